@@ -1,0 +1,36 @@
+# `make demo` and `make test` do all the set-up. To work in an environment that already has the
+# package installed, pass its interpreter: make test PYTHON=python
+PYTHON ?= .venv/bin/python
+INSTALLED := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
+CSRC := $(shell find csrc -type f)
+
+.PHONY: install demo test lint bench gpu-check clean
+
+install: $(INSTALLED)
+
+.venv/installed: pyproject.toml setup.py constraints.txt $(CSRC)
+	test -x $(PYTHON) || python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	rm -rf runs/demo
+	$(PYTHON) -m dcgp_cuda train digits --out runs/demo --minutes 1
+	$(PYTHON) -m dcgp_cuda evaluate runs/demo digits
+
+test: install
+	$(PYTHON) -m pytest -q
+
+lint: install
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: install
+	$(PYTHON) -m bench.run
+
+gpu-check: install
+	$(PYTHON) -m bench.gpu_check $(STAGES)
+
+clean:
+	rm -rf build dcgp_cuda/*.so .venv/installed

@@ -1,0 +1,34 @@
+// patch_rbf: out[n, m, p] = k(z_m, x_np).
+#pragma once
+
+#include "covariance.h"
+
+namespace dcgp::DCGP_ISA {
+
+template <class T>
+void rbf_forward(const Call<T>& call) {
+  const Tiling tiling(call);
+  const Covariance<T> covariance(call, tiling, true);
+  tiling.run([&](const Tile& tile) {
+    write_planes(call.value.out, covariance.values(tile), tile, call.shape.m,
+                 call.shape.positions());
+  });
+}
+
+template <class T>
+void rbf_backward(const Call<T>& call) {
+  const Tiling tiling(call);
+  const Covariance<T> covariance(call, tiling, true);
+  const CovarianceGradient<T> gradient(call, tiling, covariance);
+  const PerWorker<T> upstream(*call.workspace, tiling.workers, kTile, call.shape.m);
+  tiling.run([&](Index worker) { gradient.reset(worker); },
+             [&](const Tile& tile) {
+               const Matrix<T> dk = upstream[tile.worker];
+               read_planes(dk, call.grad.out, tile, call.shape.m, call.shape.positions());
+               T totals[kTile];
+               gradient.add_tile(tile, dk, totals, [&](Index p) { return Upstream<T>{dk[p], 1}; });
+             });
+  gradient.finish();
+}
+
+}  // namespace dcgp::DCGP_ISA

@@ -1,0 +1,116 @@
+// |S_r^T a|^2 for a full lower-triangular S_r: on a tile of the conditional, and as the operator
+// `spread` for the last layer, which has few rows and so deals out the outputs instead.
+#pragma once
+
+#include "product.h"
+#include "tiles.h"
+
+namespace dcgp::DCGP_ISA {
+
+// One S_r as a dense matrix, with its transpose for the backward pass.
+template <class T>
+struct Factor {
+  Matrix<T> lower, upper;
+  Index m;
+
+  void unpack(const Call<T>& call, Index r) const {
+    for (Index i = 0; i < m; ++i) {
+      copy(lower[i], call.value.q_lower + r * triangle(m) + triangle(i), i);
+      lower[i][i] = call.value.q_diag[r * m + i];
+      clear(lower[i] + i + 1, padded<T>(m) - i - 1);
+    }
+    if (!call.backward) return;
+    transpose(upper, lower, m, m);
+    clear_padding(upper, m, m);
+  }
+
+  // out[p][r] += |S^T a_p|^2, with t as scratch.
+  void forward(Matrix<T> out, Index r, Matrix<T> a, Index rows, Matrix<T> t) const {
+    product(t, plain(a), lower, rows, m, m, kLowerB);
+    for (Index p = 0; p < rows; ++p) {
+      Vec<T> sum{};
+      for (Index j = 0; j < m; j += kLanes<T>)
+        sum = multiply_add(load(t[p] + j), load(t[p] + j), sum);
+      out[p][r] += sum_lanes<T>(sum);
+    }
+  }
+
+  // With t_p = 2 upstream[p][r] S^T a_p: da_p += S t_p, and ds += a_p t_p^T unless ds is null.
+  void backward(Matrix<T> da, Matrix<T> ds, Matrix<T> upstream, Index r, Matrix<T> a, Index rows,
+                Matrix<T> t) const {
+    product(t, plain(a), lower, rows, m, m, kLowerB);
+    for (Index p = 0; p < rows; ++p) {
+      const T factor = 2 * upstream[p][r];
+      for (Index j = 0; j < m; j += kLanes<T>) store(t[p] + j, load(t[p] + j) * factor);
+    }
+    product(da, plain(t), upper, rows, m, m, kAdd | kUpperB);
+    if (ds.data) product(ds, transposed(a), t, m, m, rows, kAdd | kLowerC);
+  }
+};
+
+template <class T>
+class Factors {
+ public:
+  Factors() = default;
+  Factors(const Call<T>& call, Index count)
+      : m_(call.shape.m), lower_(*call.workspace, count, m_, m_) {
+    if (call.backward) upper_ = PerWorker<T>(*call.workspace, count, m_, m_);
+  }
+
+  Factor<T> operator[](Index i) const { return {lower_[i], upper_[i], m_}; }
+
+ private:
+  Index m_ = 0;
+  PerWorker<T> lower_, upper_;
+};
+
+// Splits row i of the gradient of S_r into its diagonal and packed parts.
+template <class T>
+void write_factor_gradient(const Call<T>& call, Index r, Index i, const T* row) {
+  const Index m = call.shape.m;
+  if (call.grad.q_lower) copy(call.grad.q_lower + r * triangle(m) + triangle(i), row, i);
+  if (call.grad.q_diag) call.grad.q_diag[r * m + i] = row[i];
+}
+
+template <class T>
+void spread_forward(const Call<T>& call) {
+  const Shape& s = call.shape;
+  const Index workers = lesser(call.threads, s.r);
+  const Factors<T> factors(call, workers);
+  const PerWorker<T> scratch(*call.workspace, workers, kTile, s.m);
+  const Matrix<T> a{call.value.x, s.m}, out{call.value.out, s.r};
+  clear(out.data, s.n * s.r);
+  parallel_for(call.threads, workers, [&](Index worker) {
+    for (Index r = worker; r < s.r; r += workers) {
+      factors[worker].unpack(call, r);
+      for (Index p = 0; p < s.n; p += kTile)
+        factors[worker].forward(out.from(p), r, a.from(p), lesser(kTile, s.n - p), scratch[worker]);
+    }
+  });
+}
+
+template <class T>
+void spread_backward(const Call<T>& call) {
+  const Shape& s = call.shape;
+  const Index workers = lesser(call.threads, s.r);
+  const Factors<T> factors(call, workers);
+  const PerWorker<T> scratch(*call.workspace, workers, kTile, s.m);
+  const PerWorker<T> da(*call.workspace, workers, s.n, s.m);
+  PerWorker<T> ds;
+  if (call.grad.q_diag || call.grad.q_lower) ds = PerWorker<T>(*call.workspace, workers, s.m, s.m);
+  const Matrix<T> a{call.value.x, s.m}, upstream{call.grad.out, s.r};
+  parallel_for(call.threads, workers, [&](Index worker) {
+    da.reset(worker);
+    for (Index r = worker; r < s.r; r += workers) {
+      factors[worker].unpack(call, r);
+      ds.reset(worker);
+      for (Index p = 0; p < s.n; p += kTile)
+        factors[worker].backward(da[worker].from(p), ds[worker], upstream.from(p), r, a.from(p),
+                                 lesser(kTile, s.n - p), scratch[worker]);
+      for (Index i = 0; i < s.m; ++i) write_factor_gradient(call, r, i, ds[worker][i]);
+    }
+  });
+  for (Index p = 0; call.grad.x && p < s.n; ++p) copy(call.grad.x + p * s.m, da.total(p), s.m);
+}
+
+}  // namespace dcgp::DCGP_ISA

@@ -1,0 +1,154 @@
+// The vector type that all CPU kernels are written over, for the instruction set being compiled.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "../params.h"
+
+namespace dcgp::DCGP_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+struct VectorTypes {
+  using Integer = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+  typedef T Real __attribute__((vector_size(kVectorBytes)));
+  typedef Integer Bits __attribute__((vector_size(kVectorBytes)));
+  typedef double Wide __attribute__((vector_size(kVectorBytes * sizeof(double) / sizeof(T))));
+};
+
+template <class T>
+using Vec = typename VectorTypes<T>::Real;
+
+// As many lanes, in double.
+template <class T>
+using Wide = typename VectorTypes<T>::Wide;
+
+template <class T>
+constexpr Index kLanes = kVectorBytes / sizeof(T);
+
+template <class T>
+DCGP_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+template <class T>
+DCGP_INLINE Vec<T> load(const T* from) {
+  Vec<T> vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class T>
+DCGP_INLINE void store(T* to, Vec<T> vector) {
+  typedef Vec<T> Unaligned __attribute__((aligned(sizeof(T))));
+  *reinterpret_cast<Unaligned*>(to) = vector;
+}
+
+// a * b + c, rounded alike for scalars and vectors. The build turns the compiler's own contraction
+// off, because a patch's norm must equal its dot product with itself, bit for bit.
+template <class V>
+DCGP_INLINE V multiply_add(V a, V b, V c) {
+#if defined(__AVX2__)
+  if constexpr (std::is_same_v<V, float>) return __builtin_fmaf(a, b, c);
+  if constexpr (std::is_same_v<V, double>) return __builtin_fma(a, b, c);
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<V, Vec<double>>) return _mm512_fmadd_pd(a, b, c);
+#else
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<V, Vec<double>>) return _mm256_fmadd_pd(a, b, c);
+#endif
+#else
+  return a * b + c;
+#endif
+}
+
+// A NaN stays a NaN.
+template <class V>
+DCGP_INLINE V at_least(V value, V floor) {
+  return value < floor ? floor : value;
+}
+
+template <class T, int Bytes = kVectorBytes, class V>
+DCGP_INLINE T sum_lanes(V vector) {
+  if constexpr (Bytes == 2 * sizeof(T)) {
+    return vector[0] + vector[1];
+  } else {
+    typedef T Half __attribute__((vector_size(Bytes / 2)));
+    Half halves[2];
+    __builtin_memcpy(halves, &vector, Bytes);
+    return sum_lanes<T, Bytes / 2>(halves[0] + halves[1]);
+  }
+}
+
+// Taylor's series of 2^f from the given term on, by Horner's rule.
+template <class T, int Degree, int Term = 0>
+DCGP_INLINE Vec<T> exp2_series(Vec<T> f, double coefficient = 1) {
+  if constexpr (Term == Degree) {
+    return splat(T(coefficient));
+  } else {
+    const double next = coefficient * 0.693147180559945309417 / (Term + 1);
+    return multiply_add(exp2_series<T, Degree, Term + 1>(f, next), f, splat(T(coefficient)));
+  }
+}
+
+// 2^t for t <= 0, to about one unit in the last place. It underflows to exactly zero.
+template <class T>
+DCGP_INLINE Vec<T> exp2_negative(Vec<T> t) {
+  constexpr bool kSingle = sizeof(T) == 4;
+  constexpr int kMantissa = kSingle ? 23 : 52, kBias = kSingle ? 127 : 1023;
+  // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+  const Vec<T> shifter = splat(T(1.5 * double(1ll << kMantissa) + kBias));
+  t = at_least(t, splat(T(-kBias)));
+  const Vec<T> rounded = t + shifter;
+  const auto power = Vec<T>(typename VectorTypes<T>::Bits(rounded) << kMantissa);
+  return exp2_series<T, (kSingle ? 7 : 13)>(t - (rounded - shifter)) * power;
+}
+
+// Multiplies a squared distance into the argument of exp2_negative.
+template <class T>
+DCGP_INLINE T exponent_scale(T lengthscale) {
+  return T(-0.5 * 1.44269504088896340736 / (double(lengthscale) * lengthscale));
+}
+
+// Interleaves the lanes of a and b, from lane First on.
+template <class T, int First, int... I>
+DCGP_INLINE Vec<T> zip(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (First + I / 2 + I % 2 * kLanes<T>)...);
+#else
+  return __builtin_shuffle(a, b,
+                           typename VectorTypes<T>::Bits{(First + I / 2 + I % 2 * kLanes<T>)...});
+#endif
+}
+
+template <class T>
+DCGP_INLINE void transpose_square(Vec<T> (&rows)[kLanes<T>]) {
+  constexpr int kHalf = kLanes<T> / 2;
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
+#pragma GCC unroll 4
+  for (int span = 1; span <= kHalf; span *= 2) {
+    Vec<T> next[kLanes<T>];
+#pragma GCC unroll 8
+    for (int i = 0; i < kHalf; ++i) {
+      next[2 * i] = zip<T, 0>(rows[i], rows[i + kHalf], lanes);
+      next[2 * i + 1] = zip<T, kHalf>(rows[i], rows[i + kHalf], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * kHalf; ++i) rows[i] = next[i];
+  }
+}
+
+}  // namespace dcgp::DCGP_ISA

@@ -1,0 +1,120 @@
+// What Python hands to a back end: sizes, pointers and a source of scratch memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Every instruction set includes this header. Forced inlining leaves the linker no out-of-line
+// AVX-512 copy to hand to the others.
+#ifdef __CUDACC__
+#define DCGP_INLINE __host__ __device__ __forceinline__
+#else
+#define DCGP_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace dcgp {
+
+using Index = int64_t;
+
+DCGP_INLINE constexpr Index lesser(Index a, Index b) { return a < b ? a : b; }
+DCGP_INLINE constexpr Index greater(Index a, Index b) { return a > b ? a : b; }
+DCGP_INLINE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+DCGP_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Where row i starts in a strictly lower triangle that is packed row by row.
+DCGP_INLINE constexpr Index triangle(Index i) { return i * (i - 1) / 2; }
+
+// `saved` holds round_up(patches, kSavedAlign) * round_up(m, kSavedAlign) values, laid out as the
+// back end likes.
+constexpr Index kSavedAlign = 16;
+
+enum class Op { rbf, sum, diag, gram, conditional, inverse_cholesky, spread };
+
+struct Shape {
+  Index n, channels, height, width;  // the images, already padded
+  Index patch_h, patch_w, stride_h, stride_w;
+  Index m;  // inducing patches, or images in gram's second batch
+  Index r;  // outputs
+
+  DCGP_INLINE Index out_h() const { return (height - patch_h) / stride_h + 1; }
+  DCGP_INLINE Index out_w() const { return (width - patch_w) / stride_w + 1; }
+  DCGP_INLINE Index positions() const { return out_h() * out_w(); }
+  DCGP_INLINE Index patches() const { return n * positions(); }
+  DCGP_INLINE Index depth() const { return channels * patch_h * patch_w; }
+  DCGP_INLINE Index pixels() const { return channels * height * width; }
+};
+
+// Contiguous arrays. Those that an operator does not use, and unwanted gradients, are null.
+template <class T>
+struct Tensors {
+  T* x;            // (N, C, H, W); inverse_cholesky: (M, M); spread: (N, M)
+  T* x2;           // (M, C, H, W)
+  T* z;            // (M, C, h, w), with the same centre taken off as x
+  T* w;            // (Ho, Wo)
+  T* lengthscale;  // ()
+  T* variance;     // ()
+  T* jitter;       // (): inverse_cholesky adds it to the diagonal
+  T* whitener;     // (M, M): the inverse Cholesky factor, zero above the diagonal
+  T* q_mu;         // (R, M)
+  T* q_diag;       // (R, M): the diagonal of S
+  T* q_lower;      // (R, triangle(M)): the rest of S, or null if S is diagonal
+  T* out;          // the result; the conditional's mean
+  T* excess;       // the conditional's variance, less the prior's
+  T* saved;        // passed from forward to backward, or null
+};
+
+// Scratch memory on the call's device, valid until the call returns. It comes from torch's
+// allocator, so it is counted by torch's tools, ordered on the stream and capturable.
+class Workspace {
+ public:
+  using Source = void* (*)(void* owner, size_t bytes);
+  Workspace(Source source, void* owner) : source_(source), owner_(owner) {}
+
+  // Uninitialised, and aligned to a cache line. Only the calling thread may ask.
+  template <class T>
+  DCGP_INLINE T* take(Index count) {
+    const Index bytes = round_up(count * sizeof(T), 64);
+    if (bytes > kBlock / 2) return static_cast<T*>(source_(owner_, bytes));
+    if (bytes > left_) {
+      next_ = static_cast<char*>(source_(owner_, kBlock));
+      left_ = kBlock;
+    }
+    left_ -= bytes;
+    return reinterpret_cast<T*>(next_ + left_);
+  }
+
+ private:
+  static constexpr Index kBlock = 1 << 18;  // small requests share a trip to Python
+  Source source_;
+  void* owner_;
+  char* next_ = nullptr;
+  Index left_ = 0;
+};
+
+template <class T>
+struct Call {
+  Op op;
+  bool backward;
+  Shape shape;  // no size is zero
+  Tensors<T> value;
+  Tensors<T> grad;  // `out` and `excess` come in; the others start at zero and go out
+  Workspace* workspace;
+  int threads;       // CPU
+  int device;        // CUDA
+  void* stream;      // CUDA
+  Index chunk_bytes; // CUDA: the bound on what passes between an operator's kernels
+};
+
+struct Backend {
+  void (*run_float)(const Call<float>&);
+  void (*run_double)(const Call<double>&);
+};
+
+extern const Backend portable_backend, avx2_backend, avx512_backend;
+extern const Backend cuda_fma_backend, cuda_tf32_backend;
+
+// The version of the CUDA runtime in this build, and the newest that the driver supports.
+int cuda_runtime_version();
+int cuda_driver_version();
+
+}  // namespace dcgp

@@ -1,0 +1,66 @@
+"""The M×M algebra. The CPU has kernels for it; on a GPU it is torch's, in float64, which no
+autocast or TF32 setting can reach."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._function import fused, refuse_second_derivative
+
+
+def _native(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu"
+
+
+def _below_diagonal(m: int, device: torch.device) -> Tensor:
+    rows, columns = torch.tril_indices(m, m, -1, device=device)
+    return rows * m + columns
+
+
+def split_factor(q_sqrt: Tensor) -> tuple[Tensor, Tensor]:
+    """(R, M, M) to its diagonal (R, M), and what lies below, row by row: (R, M(M − 1)/2)."""
+    below = _below_diagonal(q_sqrt.shape[-1], q_sqrt.device).expand(len(q_sqrt), -1)
+    return q_sqrt.diagonal(dim1=1, dim2=2), q_sqrt.flatten(1).gather(1, below)
+
+
+def join_factor(q_diag: Tensor, q_lower: Tensor) -> Tensor:
+    """The inverse of `split_factor`."""
+    r, m = q_diag.shape
+    below = _below_diagonal(m, q_diag.device).expand(r, -1)
+    return torch.diag_embed(q_diag).flatten(1).scatter(1, below, q_lower).view(r, m, m)
+
+
+class _InverseCholesky(torch.autograd.Function):
+    """Its backward pass is three products, where autograd's would be two and three solves."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, jitter: Tensor) -> Tensor:
+        eye = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+        lower, failed = torch.linalg.cholesky_ex(torch.addcmul(matrix, jitter, eye))
+        inverse = torch.linalg.solve_triangular(lower, eye, upper=False)
+        inverse = torch.where(failed == 0, inverse, torch.nan).contiguous()
+        ctx.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        refuse_second_derivative()
+        (inverse,) = ctx.saved_tensors
+        inner = upstream @ inverse.T
+        gradient = -0.5 * (inverse.T @ (inner.tril() + inner.tril(-1).T) @ inverse)
+        return gradient, gradient.diagonal().sum()
+
+
+def inverse_cholesky(matrix: Tensor, jitter: Tensor) -> Tensor:
+    """L⁻¹, where L Lᵀ = matrix + jitter·I. It holds NaN if that is not positive definite."""
+    if _native(matrix):
+        return fused("inverse_cholesky", matrix, jitter)[0]
+    return _InverseCholesky.apply(matrix, jitter)
+
+
+def spread(a: Tensor, q_diag: Tensor, q_lower: Tensor) -> Tensor:
+    """|S_rᵀ a_n|² as (N, R) in float64, for float64 rows a of shape (N, M)."""
+    if _native(a):
+        return fused("spread", a.to(q_diag.dtype), q_diag, q_lower)[0].double()
+    return (a @ join_factor(q_diag, q_lower).double()).square().sum(-1).T

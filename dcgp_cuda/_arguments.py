@@ -1,0 +1,118 @@
+"""Checks on the operators' arguments, shared by `ops` and `reference`."""
+
+import math
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Pair = int | tuple[int, int]
+Scalar = Tensor | float
+
+RELATIVE_JITTER = 1e-4  # of the kernel's variance; enough for float32 patch kernels
+
+
+def pair(name: str, value: Pair, least: int) -> tuple[int, int]:
+    both = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    if len(both) != 2 or not all(isinstance(v, Integral | torch.SymInt) for v in both):
+        raise TypeError(f"{name} must be an int or a (rows, columns) pair of ints; found {value!r}")
+    if min(both) < least:
+        raise ValueError(f"{name} must be at least {least}; found {value!r}")
+    return int(both[0]), int(both[1])
+
+
+def check_tensor(name: str, tensor: Tensor, x: Tensor, shape: tuple[int | str, ...]) -> None:
+    """The tensor must match x in dtype and device. A string in `shape` stands for any size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor; found {type(tensor).__name__}")
+    if tensor.dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"{name} must be float32 or float64; found {tensor.dtype}")
+    if tensor.dtype != x.dtype:
+        raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; convert one of them")
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}; move one of them")
+    if tensor.ndim != len(shape) or any(
+        not isinstance(size, str) and size != found
+        for size, found in zip(shape, tensor.shape, strict=True)
+    ):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape ({expected}); found {tuple(tensor.shape)}")
+
+
+def scalar(name: str, value: Scalar, x: Tensor) -> Tensor:
+    """A 0-d tensor beside x. A tensor's value is not checked, as that would synchronise a GPU."""
+    if isinstance(value, Real):
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be positive and finite; found {value}")
+        return x.new_full((), value)
+    check_tensor(name, value, x, ())  # type: ignore[arg-type]
+    return value  # type: ignore[return-value]
+
+
+class Patches(NamedTuple):
+    """How a batch of images is cut into patches."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    grid: tuple[int, int]  # (Ho, Wo)
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return *self.size, *self.stride
+
+    def pad(self, x: Tensor) -> Tensor:
+        rows, columns = self.padding
+        return functional.pad(x, (columns, columns, rows, rows)) if rows or columns else x
+
+
+def patches_of(
+    x: Tensor, size: Pair, stride: Pair, padding: Pair, name: str = "patch_size"
+) -> Patches:
+    check_tensor("x", x, x, ("N", "C", "H", "W"))
+    if x.shape[1] == 0:
+        raise ValueError(f"x must have at least one channel; found shape {tuple(x.shape)}")
+    size, stride = pair(name, size, 1), pair("stride", stride, 1)
+    padding = pair("padding", padding, 0)
+    height, width = x.shape[2] + 2 * padding[0], x.shape[3] + 2 * padding[1]
+    if size[0] > height or size[1] > width:
+        raise ValueError(
+            f"{name} is {size[0]}×{size[1]}, which is larger than x's "
+            f"{height}×{width} images, padding included"
+        )
+    grid = (height - size[0]) // stride[0] + 1, (width - size[1]) // stride[1] + 1
+    return Patches(size, stride, padding, grid)
+
+
+def patches_like(x: Tensor, z: Tensor, stride: Pair, padding: Pair) -> Patches:
+    check_tensor("x", x, x, ("N", "C", "H", "W"))
+    check_tensor("z", z, x, ("M", "C", "h", "w"))
+    if z.shape[1] != x.shape[1]:
+        raise ValueError(f"z has {z.shape[1]} channels but x has {x.shape[1]}; they must agree")
+    if z.shape[0] == 0:
+        raise ValueError("z must hold at least one inducing patch")
+    return patches_of(x, (z.shape[2], z.shape[3]), stride, padding, "the patch size of z")
+
+
+def check_posterior(x: Tensor, z: Tensor, q_mu: Tensor, q_sqrt: Tensor) -> None:
+    check_tensor("q_mu", q_mu, x, ("R", z.shape[0]))
+    full = isinstance(q_sqrt, Tensor) and q_sqrt.ndim == 3
+    check_tensor("q_sqrt", q_sqrt, x, (*q_mu.shape, z.shape[0]) if full else tuple(q_mu.shape))
+
+
+def absolute_jitter(jitter: Scalar | None, variance: Tensor) -> Tensor:
+    """In float64, like the rest of the M×M algebra."""
+    if jitter is None:
+        return RELATIVE_JITTER * variance.double()
+    if isinstance(jitter, Tensor):
+        return scalar("jitter", jitter, variance).double()
+    if not 0 <= jitter < math.inf:
+        raise ValueError(f"jitter must be finite and not negative; found {jitter}")
+    return variance.new_full((), jitter, dtype=torch.float64)
+
+
+def centre_of(z: Tensor) -> Tensor:
+    """(C, 1, 1). Taking it off both sides keeps |a|² + |b|² − 2a·b from cancelling."""
+    return z.detach().nanmean((0, 2, 3))[:, None, None]

@@ -1,0 +1,82 @@
+"""Which kernels were built, and which of them serve a device."""
+
+import functools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch  # before the extension, so that both use torch's OpenMP runtime
+
+from . import _kernels
+from .errors import BackendError
+
+KERNELS = dict(_kernels.BACKENDS)
+CUDA_ARCHITECTURES = _kernels.CUDA_ARCHITECTURES.split()
+_REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder"
+_chosen: dict[str, str] = {}  # by device type
+
+
+def available(device: torch.device | str) -> list[str]:
+    """The back ends that can run on the device. The first is its default."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        return [name for name in _kernels.BACKENDS if not name.startswith("cuda")]
+    if device.type == "cuda":
+        return _for_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    raise BackendError(f"there are kernels for cpu and cuda devices, but not for {device}")
+
+
+def current(device: torch.device) -> str:
+    """The back end that operators on the device will use."""
+    return _chosen.get(device.type) or available(device)[0]
+
+
+@contextmanager
+def use(name: str) -> Iterator[None]:
+    """Run on the named back end, in all threads, instead of its device's default."""
+    if name not in KERNELS:
+        raise BackendError(f"there is no back end {name!r} here; there are {', '.join(KERNELS)}")
+    kind = "cuda" if name.startswith("cuda") else "cpu"
+    before = _chosen.get(kind, "")
+    _chosen[kind] = name
+    try:
+        yield
+    finally:
+        _chosen[kind] = before
+
+
+@functools.cache
+def _for_gpu(index: int) -> list[str]:
+    if not CUDA_ARCHITECTURES:
+        raise BackendError(
+            "dcgp_cuda was built without its CUDA kernels. To use the GPU, put nvcc on PATH and "
+            f"{_REBUILD}. To use the CPU, pass --device cpu, or move the tensors there."
+        )
+    versions = _kernels.cuda_runtime_version(), _kernels.cuda_driver_version()
+    return for_card(torch.cuda.get_device_capability(index), CUDA_ARCHITECTURES, *versions)
+
+
+def for_card(card: tuple[int, int], built: list[str], runtime: int, driver: int) -> list[str]:
+    """The back ends for a compute capability. CUDA versions are 1000 * major + 10 * minor."""
+    targets = [(tuple(map(int, re.findall(r"\d+", entry))), "PTX" in entry) for entry in built]
+    binaries = [target for target, _ in targets if target[0] == card[0] and target <= card]
+    portable = [target for target, has_ptx in targets if has_ptx and target <= card]
+    if not binaries and not portable:
+        wanted = f"{card[0]}.{card[1]}"
+        raise BackendError(
+            f"this GPU has compute capability {wanted}, but dcgp_cuda was built for "
+            f"{', '.join(built)}. Set TORCH_CUDA_ARCH_LIST={wanted} and {_REBUILD}."
+        )
+    # Machine code runs on any driver of the same major version; PTX needs one that is as new.
+    if driver < (runtime // 1000 * 1000 if binaries else runtime):
+        have, need = (f"{version // 1000}.{version % 1000 // 10}" for version in (driver, runtime))
+        raise BackendError(
+            f"the driver supports CUDA {have}, but dcgp_cuda was built with CUDA {need}. Update "
+            f"the driver, or set CUDA_HOME to an older toolkit and {_REBUILD}."
+        )
+    if max(binaries or portable) < (8, 0):
+        return ["cuda-fma"]
+    # Only on data-centre cards is TF32 more than three times as fast as float32.
+    if card == (8, 0) or card[0] in (9, 10):
+        return ["cuda-tf32x3", "cuda-fma"]
+    return ["cuda-fma", "cuda-tf32x3"]

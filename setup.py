@@ -1,0 +1,109 @@
+"""Builds dcgp_cuda._kernels with ninja. It does not link libtorch, so the build needs no torch."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCE = Path(__file__).resolve().parent / "csrc"
+X86 = platform.machine() in ("x86_64", "AMD64")
+INSTRUCTION_SETS = {"portable": []} | (
+    {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512dq", "-mfma"]} if X86 else {}
+)
+COMMON = ["-std=c++17", "-O3"]
+HOST = ["-fPIC", "-fvisibility=hidden"]
+# No contraction: equal patches are at distance zero only if every sum rounds as it is written.
+CPU = ["-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
+DEFAULT_CARDS = ["7.5", "8.0", "8.6", "9.0", "12.0"]
+
+
+def find_nvcc() -> str | None:
+    if os.environ.get("DCGP_CPU_ONLY") == "1":
+        return None
+    home = os.environ.get("CUDA_HOME")
+    return shutil.which("nvcc", path=f"{home}/bin" if home else None)
+
+
+def output_of(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
+def architectures(nvcc: str) -> list[str]:
+    """Compute capabilities to build for, spelled as in TORCH_CUDA_ARCH_LIST."""
+    if asked := os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").split():
+        for entry in asked:
+            if not re.fullmatch(r"\d+\.\d[af]?(\+PTX)?", entry):
+                sys.exit(f"TORCH_CUDA_ARCH_LIST has {entry!r}; expected entries such as 8.6+PTX")
+        return asked
+    known = re.findall(r"compute_(\d+)(\d)\b", output_of(nvcc, "--list-gpu-arch"))
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    present = re.findall(r"^\d+\.\d$", output_of(*query), re.M) if shutil.which(query[0]) else []
+    names = {".".join(pair) for pair in known}
+    cards = sorted(names & set(present) or names & set(DEFAULT_CARDS), key=float)
+    return [*cards[:-1], f"{cards[-1]}+PTX"]
+
+
+def nvcc_flags(cards: list[str]) -> list[str]:
+    flags = [*COMMON, "--extended-lambda", "--threads=2", f"-I{SOURCE / 'cuda' / 'ptx'}"]
+    flags += ["-Xcompiler", ",".join(HOST), "-Xfatbin=-compress-all"]
+    if os.environ.get("DCGP_STRICT") == "1":
+        flags += ["-Xptxas", "-warn-spills,-Werror"]
+    for card in cards:
+        number = card.removesuffix("+PTX").replace(".", "")
+        flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
+        if card.endswith("+PTX"):
+            flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
+    return flags
+
+
+class BuildWithNinja(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        compiler = shlex.split(os.environ.get("CXX", "c++"))
+        host = [*compiler, *COMMON, *HOST]
+        bindings = [*host, "-DDCGP_MODULE=_kernels", "-DDCGP_CPU", *(["-DDCGP_X86"] if X86 else [])]
+        bindings += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+        objects: dict[str, tuple[str, list[str]]] = {}  # name: (source, command)
+        linker = [*compiler, "-fopenmp"]
+
+        if nvcc := find_nvcc():
+            cards = architectures(nvcc)
+            print(f"dcgp_cuda: building the CUDA kernels for {', '.join(cards)}")
+            objects["cuda.o"] = "cuda/backend.cu", [nvcc, *nvcc_flags(cards)]
+            bindings.append(f'-DDCGP_CUDA="{" ".join(cards)}"')
+            linker = [nvcc, "--cudart=static", "--no-device-link", "-Xcompiler=-fopenmp"]
+            linker.append("-Xlinker=--exclude-libs=ALL")  # torch has a CUDA runtime of its own
+        else:
+            print("dcgp_cuda: building for the CPU only (no nvcc, or DCGP_CPU_ONLY=1)")
+        objects["bindings.o"] = "bindings.cpp", bindings
+        for name, flags in INSTRUCTION_SETS.items():
+            names = [f"-DDCGP_ISA={name}", f"-DDCGP_BACKEND={name}_backend"]
+            objects[f"{name}.o"] = "cpu/backend.cpp", [*host, *CPU, *flags, *names]
+
+        folder = SOURCE.parent / "build" / "native"  # kept, so that a rebuild is incremental
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "build.ninja").open("w") as file:
+            writer = ninja.Writer(file, width=10_000)
+            writer.rule("compile", "$run -MD -MF $out.d -c $in -o $out", "$out", depfile="$out.d")
+            for name, (source, command) in objects.items():
+                run = ninja.escape(shlex.join(command))
+                writer.build(name, "compile", f"../../csrc/{source}", variables={"run": run})
+        subprocess.run([Path(ninja.BIN_DIR) / "ninja"], cwd=folder, check=True)
+        target = Path(self.get_ext_fullpath(ext.name)).resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run([*linker, "-shared", *objects, "-o", target], cwd=folder, check=True)
+
+
+setup(
+    ext_modules=[Extension("dcgp_cuda._kernels", sources=[])],
+    cmdclass={"build_ext": BuildWithNinja},
+)

@@ -1,0 +1,79 @@
+import contextlib
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+import torch
+
+from dcgp_cuda import _algebra, _native, backends
+
+from . import emulator
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=["explicit", "generate"],
+    suppress_health_check=["function_scoped_fixture", "too_slow", "differing_executors"],
+)
+hypothesis.settings.load_profile("seeded")
+
+CPU = backends.available("cpu")
+EMULATED = ["emulated-fma", "emulated-tf32x3"]
+CARD = ["cuda-fma", "cuda-tf32x3"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@dataclass
+class Backend:
+    name: str
+
+    @property
+    def device(self):
+        return torch.device("cuda" if self.name in CARD else "cpu")
+
+    @property
+    def emulated(self):
+        return self.name in EMULATED
+
+
+@contextlib.contextmanager
+def running_on(name):
+    """Select a back end, and hand it scratch memory that is full of NaN."""
+    if name in CARD and not (torch.cuda.is_available() and name in backends.available("cuda")):
+        pytest.skip("needs a GPU")
+    with pytest.MonkeyPatch.context() as patch:
+        if name in EMULATED:
+            kernels = emulator.load().BACKENDS[name.replace("emulated", "cuda")]
+            patch.setitem(backends.KERNELS, name, kernels)
+            patch.setattr(_algebra, "_native", lambda tensor: False)
+        scratch = _native._scratch
+        patch.setattr(_native, "_scratch", lambda *arguments: scratch(*arguments).fill_(255))
+        with backends.use(name):
+            yield Backend(name)
+
+
+@pytest.fixture(params=CPU + EMULATED + CARD)
+def backend(request):
+    with running_on(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(params=[CPU[0], EMULATED[0], CARD[0]])
+def each_kind(request):
+    """One back end of each kind, for what does not depend on the instructions."""
+    with running_on(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,86 @@
+// Stands in for CUDA's header, so that a host compiler builds the kernels and their launchers.
+#pragma once
+
+#include <math.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __shared__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define CUDART_VERSION 0
+
+using std::max;
+using std::min;
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+inline dim3 threadIdx, blockIdx;
+
+using cudaError_t = const char*;  // the message, or null
+using cudaStream_t = void*;
+constexpr cudaError_t cudaSuccess = nullptr;
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
+namespace emulator {
+
+constexpr int kWarp = 32;
+using Words = uint32_t[8];
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
+void barrier();
+void fault(const char* message);
+
+// Waits for the whole warp, and returns what each of its lanes offered.
+const Words* exchange(const void* offer, size_t bytes);
+
+void start_copy(void* to, const void* from, int bytes, int valid);
+void commit_copies();
+void wait_copies(int pending);
+
+}  // namespace emulator
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
+  static_assert((sizeof(Parameters) + ...) <= 4096, "CUDA's limit on a kernel's parameters");
+  return emulator::launch(*config, [&] { kernel(arguments...); });
+}
+
+inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaSetDevice(int device) { return device ? "no such device" : cudaSuccess; }
+inline cudaError_t cudaDriverGetVersion(int* version) { return *version = 0, cudaSuccess; }
+
+inline void __syncthreads() { emulator::barrier(); }
+
+template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lanes) {
+  if (mask != ~0u) emulator::fault("only whole warps can shuffle here");
+  const auto* offers = emulator::exchange(&value, sizeof value);
+  std::memcpy(&value, offers[(threadIdx.x % emulator::kWarp) ^ lanes], sizeof value);
+  return value;
+}
+
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }

@@ -1,0 +1,153 @@
+// Runs CUDA blocks one after another, with a fibre for each thread.
+//
+// It is built to make mistakes show. A warp runs as far as it can before the next one starts, and
+// the order of threads and blocks can be reversed, so a missing barrier gives a wrong result.
+// Shared memory starts as NaN. An asynchronous copy writes NaN at once, and its data only when it
+// is waited for. It checks indexing and arithmetic, not speed or the memory model.
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cstdlib>
+#include <deque>
+#include <vector>
+
+#include "cuda_runtime.h"
+
+constexpr size_t kSharedLimit = 48 * 1024, kMostThreads = 1024, kStackBytes = 128 * 1024;
+
+namespace dcgp::cuda {
+alignas(16) char shared_memory[2 * kSharedLimit];
+}
+
+namespace emulator {
+namespace {
+
+using dcgp::cuda::shared_memory;
+
+enum class State { ready, at_barrier, at_exchange, done };
+
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes, valid, group;
+};
+
+struct Fibre {
+  jmp_buf resume;
+  std::vector<char> stack;
+  State state;
+  int exchanges, groups;
+  std::deque<Copy> copies;
+};
+
+Fibre fibres[kMostThreads];
+jmp_buf scheduler;
+const std::function<void()>* running;
+const char* first_fault;
+Words offers[kMostThreads / kWarp][2][kWarp];  // a lane may be one exchange ahead of the others
+
+// swapcontext makes a system call on every switch, so it only serves to start a fibre.
+__attribute__((noinline)) void pause(State state) {
+  fibres[threadIdx.x].state = state;
+  if (!_setjmp(fibres[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+void fibre_main() {
+  for (;;) {
+    (*running)();
+    if (!fibres[threadIdx.x].copies.empty()) fault("a thread ended with copies in flight");
+    pause(State::done);
+  }
+}
+
+__attribute__((noinline)) void resume(unsigned thread) {
+  threadIdx.x = thread;
+  if (_setjmp(scheduler)) return;
+  Fibre& fibre = fibres[threadIdx.x];
+  if (!fibre.stack.empty()) _longjmp(fibre.resume, 1);
+  fibre.stack.resize(kStackBytes);
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {fibre.stack.data(), 0, kStackBytes};
+  makecontext(&start, fibre_main, 0);
+  setcontext(&start);
+}
+
+// Runs a warp until it stops for the rest of the block.
+State run_warp(unsigned warp, bool reversed) {
+  Fibre* lanes = fibres + warp * kWarp;
+  do {
+    for (int i = 0; i < kWarp; ++i) resume(warp * kWarp + (reversed ? kWarp - 1 - i : i));
+    for (int i = 1; i < kWarp; ++i)
+      if (lanes[i].state != lanes[0].state) fault("the lanes of a warp wait in different places");
+  } while (lanes[0].state == State::at_exchange && !first_fault);
+  return lanes[0].state;
+}
+
+void run_block(unsigned threads, size_t shared_bytes, bool reversed) {
+  std::memset(shared_memory, 0xff, shared_bytes);
+  for (unsigned i = 0; i < threads; ++i) fibres[i].exchanges = fibres[i].groups = 0;
+  const unsigned warps = threads / kWarp;
+  for (unsigned done = 0; done < warps && !first_fault;) {
+    for (unsigned i = 0; i < warps; ++i)
+      done += run_warp(reversed ? warps - 1 - i : i, reversed) == State::done;
+    if (done % warps) fault("some threads ended while others wait at a barrier");
+  }
+}
+
+}  // namespace
+
+void fault(const char* message) { first_fault = first_fault ? first_fault : message; }
+
+void barrier() { pause(State::at_barrier); }
+
+const Words* exchange(const void* offer, size_t bytes) {
+  Words* all = offers[threadIdx.x / kWarp][fibres[threadIdx.x].exchanges++ % 2];
+  std::memcpy(all[threadIdx.x % kWarp], offer, bytes);
+  pause(State::at_exchange);
+  return all;
+}
+
+void start_copy(void* to, const void* from, int bytes, int valid) {
+  if (uintptr_t(to) % bytes || uintptr_t(from) % bytes) fault("misaligned asynchronous copy");
+  if (valid < 0 || valid > bytes) fault("an asynchronous copy's source is larger than its target");
+  std::memset(to, 0xff, bytes);
+  fibres[threadIdx.x].copies.push_back({to, from, bytes, valid, fibres[threadIdx.x].groups});
+}
+
+void commit_copies() { ++fibres[threadIdx.x].groups; }
+
+void wait_copies(int pending) {
+  Fibre& fibre = fibres[threadIdx.x];
+  auto& copies = fibre.copies;
+  for (; !copies.empty() && copies.front().group < fibre.groups - pending; copies.pop_front()) {
+    std::memset(copies.front().to, 0, copies.front().bytes);
+    std::memcpy(copies.front().to, copies.front().from, copies.front().valid);
+  }
+}
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
+  const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
+  const size_t bytes = config.dynamicSmemBytes;
+  if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > kMostThreads)
+    return "invalid launch configuration";
+  if (config.gridDim.y * config.gridDim.z * config.blockDim.y * config.blockDim.z != 1 || threads % kWarp)
+    return "the emulator runs only one-dimensional launches of whole warps";
+  if (bytes > kSharedLimit) return "too much shared memory";
+
+  const bool reversed = std::getenv("DCGP_EMULATOR_REVERSED");
+  running = &kernel;
+  first_fault = nullptr;
+  std::memset(shared_memory + bytes, 0xff, kSharedLimit);
+  for (unsigned i = 0; i < blocks && !first_fault; ++i) {
+    blockIdx.x = reversed ? blocks - 1 - i : i;
+    run_block(threads, bytes, reversed);
+  }
+  if (std::count(shared_memory + bytes, shared_memory + bytes + kSharedLimit, char(0xff)) != kSharedLimit)
+    fault("a write past the end of shared memory");
+  if (first_fault)
+    for (Fibre& fibre : fibres) fibre = {};
+  return first_fault;
+}
+
+}  // namespace emulator

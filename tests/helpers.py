@@ -1,0 +1,45 @@
+"""The tolerances, and the oracles' files."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dcgp_cuda import selfcheck
+
+ORACLES = Path(__file__).parent / "oracles"
+
+
+def oracle(name, device="cpu"):
+    with np.load(ORACLES / f"{name}.npz") as arrays:
+        return {key: torch.from_numpy(arrays[key]).to(device) for key in arrays}
+
+
+def assert_value(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-11)
+
+
+def assert_gradient(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-7, atol=1e-8)
+
+
+def assert_accurate(problem, inputs):
+    """The accuracy rule of `dcgp_cuda.selfcheck`, on every result and wanted gradient."""
+    shares = selfcheck.excess_errors(problem, inputs)
+    over = {name: round(share, 2) for name, share in shares.items() if not share <= 1}
+    assert not over, f"{problem} in {inputs['x'].dtype}: multiples of the allowed error: {over}"
+
+
+def assert_same(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        torch.testing.assert_close(first[name], second[name], rtol=0, atol=0, msg=name)
+
+
+def whitened(case, lower=None):
+    """An oracle's q_mu and q_sqrt, converted with L⁻¹ if they are not whitened."""
+    if case["whitened"]:
+        return case["q_mu"], case["q_sqrt"]
+    lower = torch.linalg.cholesky(case["Kuu"]) if lower is None else lower
+    q_mu = torch.linalg.solve_triangular(lower, case["q_mu"].T, upper=False).T
+    return q_mu, torch.linalg.solve_triangular(lower, case["q_sqrt"].tril(), upper=False)

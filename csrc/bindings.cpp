@@ -16,8 +16,13 @@ namespace {
 using Addresses = std::map<std::string, uintptr_t>;
 
 const std::map<std::string, Op> kOps = {
-    {"rbf", Op::rbf}, {"sum", Op::sum}, {"diag", Op::diag}, {"gram", Op::gram},
-    {"conditional", Op::conditional}, {"inverse_cholesky", Op::inverse_cholesky}, {"spread", Op::spread},
+    {"rbf", Op::rbf},
+    {"sum", Op::sum},
+    {"diag", Op::diag},
+    {"gram", Op::gram},
+    {"conditional", Op::conditional},
+    {"inverse_cholesky", Op::inverse_cholesky},
+    {"spread", Op::spread},
 };
 
 // The back ends that were built and that this processor can run; the CPU's go fastest first.
@@ -48,9 +53,9 @@ Tensors<T> tensors(const Addresses& addresses) {
     const auto entry = addresses.find(name);
     return entry == addresses.end() ? nullptr : reinterpret_cast<T*>(entry->second);
   };
-  return {at("x"),        at("x2"),       at("z"),    at("w"),      at("lengthscale"),
-          at("variance"), at("jitter"), at("whitener"), at("q_mu"), at("q_diag"), at("q_lower"),
-          at("out"),      at("excess"),   at("saved")};
+  return {at("x"),        at("x2"),     at("z"),        at("w"),    at("lengthscale"),
+          at("variance"), at("jitter"), at("whitener"), at("q_mu"), at("q_diag"),
+          at("q_lower"),  at("out"),    at("excess"),   at("saved")};
 }
 
 void* ask_python(void* allocate, size_t bytes) {
@@ -67,8 +72,16 @@ void run(const Backend& backend, const std::string& name, bool backward, bool is
   Workspace workspace(ask_python, &allocate);
   auto call = [&](auto zero) {
     using T = decltype(zero);
-    return Call<T>{op,         backward, shape,  tensors<T>(values),              tensors<T>(grads),
-                   &workspace, threads,  device, reinterpret_cast<void*>(stream), chunk_bytes};
+    return Call<T>{op,
+                   backward,
+                   shape,
+                   tensors<T>(values),
+                   tensors<T>(grads),
+                   &workspace,
+                   threads,
+                   device,
+                   reinterpret_cast<void*>(stream),
+                   chunk_bytes};
   };
   py::gil_scoped_release released;
   is_double ? backend.run_double(call(0.0)) : backend.run_float(call(0.0f));

@@ -99,10 +99,10 @@ struct Call {
   Tensors<T> value;
   Tensors<T> grad;  // `out` and `excess` come in; the others start at zero and go out
   Workspace* workspace;
-  int threads;       // CPU
-  int device;        // CUDA
-  void* stream;      // CUDA
-  Index chunk_bytes; // CUDA: the bound on what passes between an operator's kernels
+  int threads;        // CPU
+  int device;         // CUDA
+  void* stream;       // CUDA
+  Index chunk_bytes;  // CUDA: the bound on what passes between an operator's kernels
 };
 
 struct Backend {

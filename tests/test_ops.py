@@ -84,14 +84,14 @@ def test_random_shapes_meet_the_accuracy_rule(backend, operator):
 
 
 EDGES = {
-    "all ones": dict(images=(1, 1, 1, 1), patch=(1, 1), inducing=1, outputs=1),
-    "patch as large as the image": dict(images=(5, 3, 4, 6), patch=(4, 6)),
-    "past the CUDA tile": dict(images=(1, 13, 5, 17), patch=(1, 5), inducing=65),
-    "past the CPU tile": dict(images=(2, 97, 1, 97), patch=(1, 1), inducing=17, outputs=17),
-    "many outputs": dict(images=(1, 2, 4, 4), inducing=5, outputs=65),
-    "gaps between patches": dict(images=(17, 2, 9, 11), patch=(2, 2), stride=(3, 4)),
-    "long patch": dict(images=(2, 1, 9, 10), patch=(7, 8)),
-    "a CIFAR-10 layer": dict(images=(2, 10, 10, 10), patch=(5, 5), inducing=130, outputs=2),
+    "all ones": {"images": (1, 1, 1, 1), "patch": (1, 1), "inducing": 1, "outputs": 1},
+    "patch as large as the image": {"images": (5, 3, 4, 6), "patch": (4, 6)},
+    "past the CUDA tile": {"images": (1, 13, 5, 17), "patch": (1, 5), "inducing": 65},
+    "past the CPU tile": {"images": (2, 97, 1, 97), "patch": (1, 1), "inducing": 17, "outputs": 17},
+    "many outputs": {"images": (1, 2, 4, 4), "inducing": 5, "outputs": 65},
+    "gaps between patches": {"images": (17, 2, 9, 11), "patch": (2, 2), "stride": (3, 4)},
+    "long patch": {"images": (2, 1, 9, 10), "patch": (7, 8)},
+    "a CIFAR-10 layer": {"images": (2, 10, 10, 10), "patch": (5, 5), "inducing": 130, "outputs": 2},
 }
 
 
@@ -148,7 +148,10 @@ def test_cuda_results_do_not_depend_on_the_order_of_threads(monkeypatch, operato
 @pytest.mark.parametrize("m", [1, 5, 6, 33, 100])
 def test_whitener_and_its_gradients(backend, m):
     generator = torch.Generator().manual_seed(m)
-    z, upstream = torch.randn(m, 2, 3, 2, generator=generator), torch.randn(m, m, generator=generator)
+    z, upstream = (
+        torch.randn(m, 2, 3, 2, generator=generator),
+        torch.randn(m, m, generator=generator),
+    )
     values = z, torch.tensor(2.5), torch.tensor(1.3), torch.tensor(1e-3)
     inputs = [value.to(backend.device, torch.float64).requires_grad_() for value in values]
     actual, expected = ops.whitener(*inputs), reference.whitener(*inputs)

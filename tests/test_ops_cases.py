@@ -100,7 +100,10 @@ def test_a_large_offset_costs_no_accuracy(backend, operator):
     def errors(inputs):
         exact = evaluate(problem, reference, changed(inputs, torch.Tensor.double, inputs), 4)
         found = evaluate(problem, ops, inputs, 4)
-        return {name: (found[name] - exact[name]).abs().max() / exact[name].abs().max() for name in exact}
+        return {
+            name: (found[name] - exact[name]).abs().max() / exact[name].abs().max()
+            for name in exact
+        }
 
     without = errors(changed(shifted, lambda t: t - 500))
     for name, error in errors(shifted).items():
@@ -258,7 +261,9 @@ def test_torch_compile(device, operator):
     for batch in 3, 5:  # the second makes the batch size symbolic
         problem = Problem(operator, (batch, 2, 9, 8), padding=(1, 0))
         inputs = problem.inputs(torch.float64, device)
-        torch.testing.assert_close(evaluate(problem, compiled, inputs), evaluate(problem, ops, inputs))
+        torch.testing.assert_close(
+            evaluate(problem, compiled, inputs), evaluate(problem, ops, inputs)
+        )
 
 
 @needs_gpu

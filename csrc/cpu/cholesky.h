@@ -1,4 +1,5 @@
-// inverse_cholesky: W = L^-1 where L L^T = K + jitter I and K is symmetric. A pivot that is not positive gives NaN.
+// inverse_cholesky: W = L^-1 where L L^T = K + jitter I and K is symmetric. A pivot that is not
+// positive gives NaN.
 #pragma once
 
 #include "product.h"
@@ -45,8 +46,9 @@ void inverse_cholesky_forward(const Call<T>& call) {
   const Matrix<T> earlier = take_matrix<T>(*call.workspace, kBlockRows, m);
   for (Index first = 0; first < m; first += kBlockRows) {
     [[maybe_unused]] const FlushDenormals flush;
-    solve(upper, earlier, 0, first, first / kLanes<T> * kLanes<T>, m,
-          [&](Index i) { return T(upper[i][i] > 0 ? __builtin_sqrt(upper[i][i]) : __builtin_nan("")); });
+    solve(upper, earlier, 0, first, first / kLanes<T> * kLanes<T>, m, [&](Index i) {
+      return T(upper[i][i] > 0 ? __builtin_sqrt(upper[i][i]) : __builtin_nan(""));
+    });
   }
 
   // W = L^-1 I, whose panels of columns are independent.

@@ -163,7 +163,8 @@ void conditional_backward(const Call<T>& call) {
     if (!through_k) return;
     product(dk, plain(da), whitener, tile.count, m, m, kLowerB);
     T totals[kTile];
-    kernel.template add_tile<true>(tile, dk, totals, [&](Index p) { return Upstream<T>{dk[p], 1}; });
+    kernel.template add_tile<true>(tile, dk, totals,
+                                   [&](Index p) { return Upstream<T>{dk[p], 1}; });
     if (grad.whitener)
       product(dwhitener[tile.worker], transposed(da), covariance.scratch(tile), m, m, tile.count,
               kAdd | kLowerC);
@@ -173,7 +174,8 @@ void conditional_backward(const Call<T>& call) {
   moments.finish();
   if (!grad.whitener) return;
   parallel_bands(call.threads, m, [&](Index begin, Index end) {
-    for (Index i = begin; i < end; ++i) copy(grad.whitener + i * m, dwhitener.total(i, i + 1), i + 1);
+    for (Index i = begin; i < end; ++i)
+      copy(grad.whitener + i * m, dwhitener.total(i, i + 1), i + 1);
   });
 }
 

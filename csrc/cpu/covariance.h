@@ -30,7 +30,9 @@ struct Distances {
       const Vec<T> norms = x_norm + load(z_norms + j);
       return at_least(multiply_add(load(dots + j), splat(T(-2)), norms), Vec<T>{});
     }
-    DCGP_INLINE Vec<T> correlation(Vec<T> squared) const { return exp2_negative<T>(squared * scale); }
+    DCGP_INLINE Vec<T> correlation(Vec<T> squared) const {
+      return exp2_negative<T>(squared * scale);
+    }
     DCGP_INLINE Vec<T> correlation(Index j) const { return correlation(squared(j)); }
   };
 

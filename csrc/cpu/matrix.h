@@ -112,7 +112,8 @@ class PerWorker {
 
   // Adds the first `columns` of every worker's row into worker 0's, which it returns. Call it once.
   T* total(Index row, Index columns) const {
-    for (Index worker = 1; worker < workers_; ++worker) add(all_[row], (*this)[worker][row], columns);
+    for (Index worker = 1; worker < workers_; ++worker)
+      add(all_[row], (*this)[worker][row], columns);
     return all_[row];
   }
   T* total(Index row) const { return total(row, columns_); }

@@ -85,7 +85,8 @@ class PairLanes {
   static DCGP_INLINE void box_sums(const V* values, Index count, Index stride, Index length,
                                    Index step, Out out) {
     if constexpr (Known > 0) {
-      if (length != Known) return box_sums<(Known > 3 ? Known - 2 : 0)>(values, count, stride, length, step, out);
+      if (length != Known)
+        return box_sums<(Known > 3 ? Known - 2 : 0)>(values, count, stride, length, step, out);
       length = Known;
     }
     for (Index i = 0; i < count; ++i, values += stride) {

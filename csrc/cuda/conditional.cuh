@@ -74,7 +74,8 @@ void conditional_forward(const Call<T>& call) {
       const auto& result = multiply<Policy>(block, whitener, k.summed_over_rows(chunk.count), 0,
                                             block.row0 + block.rows);
       const Index p = block.column0 + block.column();
-      if (a.data) block.for_each([&](int i, int j) { a.at(block.row0 + i, p) = result.values[i][j]; });
+      if (a.data)
+        block.for_each([&](int i, int j) { a.at(block.row0 + i, p) = result.values[i][j]; });
       for (Index r = block.half(); r < outputs; r += 2) {
         T mean = 0, excess = 0;
 #pragma unroll 8
@@ -91,7 +92,8 @@ void conditional_forward(const Call<T>& call) {
     if (full) {
       for_each_tile<Policy>(call.stream, {m, chunk.count, outputs}, [=] __device__(Block block) {
         const Dense<T, false> factor{&factors.at(block.layer, 0, 0), factors.pitch, m};
-        const auto& t = multiply<Policy>(block, factor, a.summed_over_rows(chunk.count), block.row0, m);
+        const auto& t =
+            multiply<Policy>(block, factor, a.summed_over_rows(chunk.count), block.row0, m);
         const int j = threadIdx.x;
         if (j >= block.columns) return;
         T sum = 0;
@@ -212,7 +214,8 @@ void conditional_backward(const Call<T>& call) {
 
     for_each_tile<Policy>(call.stream, covariance.grid(), [=] __device__(Block block) {
       const Index p = block.column0 + block.column();
-      const auto& slope = multiply<Policy>(block, weights, dexcess.summed_over_rows(count), 0, outputs);
+      const auto& slope =
+          multiply<Policy>(block, weights, dexcess.summed_over_rows(count), 0, outputs);
       block.for_each([&](int i, int j) {
         const T value = a.at(block.row0 + i, p);
         da.at(block.row0 + i, p) = 2 * value * slope.values[i][j];
@@ -231,7 +234,8 @@ void conditional_backward(const Call<T>& call) {
     if (!through_k) continue;
 
     for_each_tile<Policy>(call.stream, covariance.grid(), [=] __device__(Block block) {
-      const auto& result = multiply<Policy>(block, whitener, da.summed_over_rows(count), block.row0, m);
+      const auto& result =
+          multiply<Policy>(block, whitener, da.summed_over_rows(count), block.row0, m);
       block.for_each(
           [&](int i, int j) { dk.at(block.row0 + i, block.column0 + j) = result.values[i][j]; });
     });

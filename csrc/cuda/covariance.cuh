@@ -141,7 +141,8 @@ struct CovarianceGradient {
       : g(take_columns(call, call.shape.m, capacity)),
         pulls(take_columns(call, call.grad.x ? call.shape.depth() : 0, capacity)),
         totals(take_columns(call, total_rows(call.shape), capacity)),
-        scalars(call.workspace->template take<T>(2 * kWarps * Grid{call.shape.m, capacity}.blocks())),
+        scalars(
+            call.workspace->template take<T>(2 * kWarps * Grid{call.shape.m, capacity}.blocks())),
         dz(*call.workspace, call.grad.z, call.shape.m, call.shape.depth(), capacity) {}
 
   // Adds a chunk for which dk = upstream, times w at the patch's position if there is a w.

@@ -75,7 +75,8 @@ struct Gathered {
 #pragma unroll
     for (int step = 0; step < Stage::kLines; step += kThreads / Stage::kLength) {
       const int line = first_line + step;
-      copy_async<sizeof(T)>(&slab.values[line][at], patch + __ldg(slab_offsets + min(line, lines - 1)),
+      copy_async<sizeof(T)>(&slab.values[line][at],
+                            patch + __ldg(slab_offsets + min(line, lines - 1)),
                             line < lines && at < length ? sizeof(T) : 0);
     }
   }

@@ -37,7 +37,8 @@ struct PairTile {
 
   // Calls put(d, p, value) for `count` values, from d0, of Patches patches from p0.
   template <int Patches, class Put>
-  __device__ __forceinline__ void gather(const T* image, Index p0, Index d0, int count, Put put) const {
+  __device__ __forceinline__ void gather(const T* image, Index p0, Index d0, int count,
+                                         Put put) const {
     const T* source = patch(image, p0 + threadIdx.x % Patches);
 #pragma unroll 4
     for (int d = threadIdx.x / Patches; d < count; d += kThreads / Patches)
@@ -53,7 +54,8 @@ struct PairTile {
     for (int k = 0; k < count; ++k)
 #pragma unroll
       for (int n = 0; n < 8; ++n)
-        sums[n / 4][n % 4] += term(memory.left[k][row(n / 4)], memory.right[k][column(n % 4)], n / 4, n % 4);
+        sums[n / 4][n % 4] +=
+            term(memory.left[k][row(n / 4)], memory.right[k][column(n % 4)], n / 4, n % 4);
 #pragma unroll
     for (int n = 0; n < 8; ++n) totals[n / 4][n % 4] += sums[n / 4][n % 4];
   }
@@ -61,15 +63,19 @@ struct PairTile {
   // Calls body(i, j, squared distance, k / variance) on this thread's share of the tile. Shared
   // memory is free again by then.
   template <class Body>
-  __device__ __forceinline__ void for_each(const T* a, Index p0, const T* b, Index q0, Body body) const {
+  __device__ __forceinline__ void for_each(const T* a, Index p0, const T* b, Index q0,
+                                           Body body) const {
     auto& memory = shared<PairMemory<T>>();
     T squared[2][4] = {};
     for (Index d0 = 0; d0 < depth; d0 += kPairColumns) {
       const int count = lesser(kPairColumns, depth - d0);
-      gather<kPairRows>(a, p0, d0, count, [&](int d, int p, T value) { memory.left[d][p] = value; });
-      gather<kPairColumns>(b, q0, d0, count, [&](int d, int q, T value) { memory.right[d][q] = value; });
+      gather<kPairRows>(a, p0, d0, count,
+                        [&](int d, int p, T value) { memory.left[d][p] = value; });
+      gather<kPairColumns>(b, q0, d0, count,
+                           [&](int d, int q, T value) { memory.right[d][q] = value; });
       __syncthreads();
-      accumulate(squared, count, [](T left, T right, int, int) { return (left - right) * (left - right); });
+      accumulate(squared, count,
+                 [](T left, T right, int, int) { return (left - right) * (left - right); });
       __syncthreads();
     }
     const T scale = exponent_scale(*lengthscale);
@@ -84,7 +90,8 @@ struct PairTile {
     auto& memory = shared<PairMemory<T>>();
     for (Index d0 = 0; d0 < depth; d0 += kPairColumns) {
       const int count = lesser(kPairColumns, depth - d0);
-      gather<kPairColumns>(b, q0, d0, count, [&](int d, int q, T value) { memory.right[q][d] = value; });
+      gather<kPairColumns>(b, q0, d0, count,
+                           [&](int d, int q, T value) { memory.right[q][d] = value; });
       T own[2][4], sums[2][4] = {};
 #pragma unroll
       for (int n = 0; n < 8; ++n)
@@ -135,7 +142,8 @@ __global__ void __launch_bounds__(kThreads)
     total += sum;
   }
   total = sum_lanes(total * *tile.variance);
-  if (threadIdx.x % kWarp == 0) warp_sums[(Index(blockIdx.x) * kThreads + threadIdx.x) / kWarp] = total;
+  if (threadIdx.x % kWarp == 0)
+    warp_sums[(Index(blockIdx.x) * kThreads + threadIdx.x) / kWarp] = total;
 }
 
 template <class T>
@@ -194,8 +202,9 @@ __global__ void __launch_bounds__(kThreads)
           slopes[tile.column(j)][tile.row(i)] = term * tile.weight(p0 + tile.row(i)) * factor;
       });
       if (side.pulls)
-        tile.pull(a, p0, b, q0, side.pulls + layer * tile.depth * side.pitch + local * tile.positions,
-                  side.pitch, partner == layer && q0 == 0);
+        tile.pull(a, p0, b, q0,
+                  side.pulls + layer * tile.depth * side.pitch + local * tile.positions, side.pitch,
+                  partner == layer && q0 == 0);
     }
   }
 #pragma unroll
@@ -229,9 +238,11 @@ void add_side(const Call<T>& call, PairTile<T> tile, PairSide<T> side, Index ima
     if (dx)
       fold(call.stream, call.shape, {first * positions, patches}, side.pulls, side.pitch,
            side.layers, dx);
-    add_sums(call.stream, call.grad.w, positions, side.layers * count, [=] __device__(Index p, Index t) {
-      return (side.b ? 1 : 2) * *tile.variance * side.sums[t / count * side.pitch + t % count * positions + p];
-    });
+    add_sums(call.stream, call.grad.w, positions, side.layers * count,
+             [=] __device__(Index p, Index t) {
+               return (side.b ? 1 : 2) * *tile.variance *
+                      side.sums[t / count * side.pitch + t % count * positions + p];
+             });
     add_sums(call.stream, d_variance, 1, side.layers * patches, [=] __device__(Index, Index t) {
       return tile.w[t % positions] * side.sums[t / patches * side.pitch + t % patches];
     });

@@ -37,12 +37,14 @@ void fold(void* stream, Shape s, Chunk chunk, const T* pulls, Index pitch, Index
     const Index c = line / s.height % s.channels, image = first_image + pixel / s.pixels();
     const Index top = ceil_div(greater(0, y - s.patch_h + 1), s.stride_h);
     const Index left = ceil_div(greater(0, x - s.patch_w + 1), s.stride_w);
-    const Index bottom = lesser(out_h, y / s.stride_h + 1), right = lesser(out_w, x / s.stride_w + 1);
+    const Index bottom = lesser(out_h, y / s.stride_h + 1),
+                right = lesser(out_w, x / s.stride_w + 1);
     T total = 0;
     for (Index row = top; row < bottom; ++row) {
       for (Index column = left; column < right; ++column) {
         const Index p = image * positions + row * out_w + column - chunk.first;
-        const Index d = (c * s.patch_h + y - row * s.stride_h) * s.patch_w + x - column * s.stride_w;
+        const Index d =
+            (c * s.patch_h + y - row * s.stride_h) * s.patch_w + x - column * s.stride_w;
         if (p < 0 || p >= chunk.count) continue;
         for (Index layer = 0; layer < layers; ++layer)
           total += pulls[(layer * s.depth() + d) * pitch + p];

@@ -24,7 +24,8 @@ struct Fma {
 
   // out[i][k] for the owner's four rows, and four values of k.
   template <class Stage>
-  static __device__ __forceinline__ void read(T (&out)[4][4], const Stage& slab, int owner, int k0) {
+  static __device__ __forceinline__ void read(T (&out)[4][4], const Stage& slab, int owner,
+                                              int k0) {
     struct alignas(16) Quad {
       T values[4];
     };
@@ -98,7 +99,8 @@ struct Tf32x3 {
       for (int step = 0; step < kSteps; ++step)
 #pragma unroll
         for (int e = 0; e < 4; ++e)
-          a[i][step].set(e, left.at(warp / 2 * 32 + 16 * i + g + e % 2 * 8, 8 * step + t + e / 2 * 4));
+          a[i][step].set(e,
+                         left.at(warp / 2 * 32 + 16 * i + g + e % 2 * 8, 8 * step + t + e / 2 * 4));
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       Fragment<2> b[kSteps];

@@ -40,7 +40,8 @@ void sum_forward(const Call<T>& call) {
       const Index begin = (first_image + at / m) * positions - chunk.first;
       const Index tiles = ceil_div(lesser(begin + positions, chunk.count), kTile);
       T sum = begin < 0 ? out[first_image * m + at] : 0;  // the last chunk began this image
-      for (Index tile = greater(begin, 0) / kTile; tile < tiles; ++tile) sum += slots[tile * m + at];
+      for (Index tile = greater(begin, 0) / kTile; tile < tiles; ++tile)
+        sum += slots[tile * m + at];
       out[first_image * m + at] = sum;
     });
   }

@@ -66,7 +66,9 @@ __device__ __forceinline__ Result<typename Policy::Real>& multiply(const Block& 
   constexpr int kStages = Policy::kStages;
   auto& memory = shared<TileMemory<Policy>>();
   auto left_slab = [&](int i) -> auto& { return reinterpret_cast<LeftStage&>(memory.slabs[i][0]); };
-  auto right_slab = [&](int i) -> auto& { return reinterpret_cast<RightStage&>(memory.slabs[i][1]); };
+  auto right_slab = [&](int i) -> auto& {
+    return reinterpret_cast<RightStage&>(memory.slabs[i][1]);
+  };
 
   Policy product;
   T left_sum = 0;
@@ -102,7 +104,8 @@ __device__ __forceinline__ Result<typename Policy::Real>& multiply(const Block& 
 }
 
 template <class Policy, class Body>
-__global__ void __launch_bounds__(kThreads, Policy::kLeastBlocks) tile_kernel(Grid grid, Body body) {
+__global__ void __launch_bounds__(kThreads, Policy::kLeastBlocks)
+    tile_kernel(Grid grid, Body body) {
   body(grid.block());
 }
 

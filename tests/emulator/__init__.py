@@ -1,4 +1,4 @@
-"""Builds the CUDA kernels and launchers for the CPU, against the stand-in headers beside this file."""
+"""Builds the CUDA kernels and launchers for the CPU, against the stand-in headers here."""
 
 import functools
 import importlib.util

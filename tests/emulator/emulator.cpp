@@ -131,7 +131,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
   const size_t bytes = config.dynamicSmemBytes;
   if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > kMostThreads)
     return "invalid launch configuration";
-  if (config.gridDim.y * config.gridDim.z * config.blockDim.y * config.blockDim.z != 1 || threads % kWarp)
+  if (config.gridDim.y * config.gridDim.z * config.blockDim.y * config.blockDim.z != 1 ||
+      threads % kWarp)
     return "the emulator runs only one-dimensional launches of whole warps";
   if (bytes > kSharedLimit) return "too much shared memory";
 
@@ -143,7 +144,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
     blockIdx.x = reversed ? blocks - 1 - i : i;
     run_block(threads, bytes, reversed);
   }
-  if (std::count(shared_memory + bytes, shared_memory + bytes + kSharedLimit, char(0xff)) != kSharedLimit)
+  if (std::count(shared_memory + bytes, shared_memory + bytes + kSharedLimit, char(0xff)) !=
+      kSharedLimit)
     fault("a write past the end of shared memory");
   if (first_fault)
     for (Fibre& fibre : fibres) fibre = {};

@@ -64,3 +64,20 @@ def spread(a: Tensor, q_diag: Tensor, q_lower: Tensor) -> Tensor:
     if _native(a):
         return fused("spread", a.to(q_diag.dtype), q_diag, q_lower)[0].double()
     return (a @ join_factor(q_diag, q_lower).double()).square().sum(-1).T
+
+
+class _SquaredNorm(torch.autograd.Function):
+    """One pass over memory each way, where `square().sum()` takes two and three."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return torch.linalg.vector_norm(rows, dim=1).square().sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * (2 * upstream)
+
+
+def squared_norm(rows: Tensor) -> Tensor:
+    return _SquaredNorm.apply(rows)

@@ -80,3 +80,25 @@ def for_card(card: tuple[int, int], built: list[str], runtime: int, driver: int)
     if card == (8, 0) or card[0] in (9, 10):
         return ["cuda-tf32x3", "cuda-fma"]
     return ["cuda-fma", "cuda-tf32x3"]
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device or, by default, a GPU if there is one. It is known to have kernels."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise BackendError(f"device must be cpu, cuda or cuda:INDEX; found {name!r}") from None
+    if device.type == "cuda":
+        if (device.index or 0) >= (count := torch.cuda.device_count()):
+            raise BackendError(f"there is no {device}: torch {torch.__version__} sees {count} GPUs")
+        device = torch.device(
+            "cuda", torch.cuda.current_device() if device.index is None else device.index
+        )
+    available(device)
+    return torch.device("cpu") if device.type == "cpu" else device
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)"

@@ -100,7 +100,9 @@ def evaluate(
     generator = torch.Generator().manual_seed(problem.seed + 1)
     for _ in range(draws):
         upstream = [torch.randn(result.shape, generator=generator).to(result) for result in results]
-        gradients = torch.autograd.grad(results, [*wanted.values()], upstream, retain_graph=draws > 1)
+        gradients = torch.autograd.grad(
+            results, [*wanted.values()], upstream, retain_graph=draws > 1
+        )
         for name, gradient in zip(wanted, gradients, strict=True):
             found.setdefault(f"gradient of {name}", []).append(gradient)
     return {name: torch.stack(values).cpu().double() for name, values in found.items()}

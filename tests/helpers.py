@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dcgp_cuda import selfcheck
+from dcgp_cuda import Settings, selfcheck
 
 ORACLES = Path(__file__).parent / "oracles"
 
@@ -43,3 +43,20 @@ def whitened(case, lower=None):
     lower = torch.linalg.cholesky(case["Kuu"]) if lower is None else lower
     q_mu = torch.linalg.solve_triangular(lower, case["q_mu"].T, upper=False).T
     return q_mu, torch.linalg.solve_triangular(lower, case["q_sqrt"].tril(), upper=False)
+
+
+def stripes(count=60, classes=3, shape=(1, 8, 8), seed=0):
+    """Noisy uint8 images, (N, C, H, W), whose class sets the period and direction of stripes."""
+    generator = np.random.default_rng(seed)
+    labels = np.arange(count) % classes
+    rows, columns = np.indices(shape[1:])
+    waves = [np.sin((rows, columns)[label % 2] * (1 + label // 2)) for label in labels]
+    pixels = 128 + 70 * np.array(waves)[:, None] + generator.normal(0, 20, (count, *shape))
+    return pixels.clip(0, 255).astype(np.uint8), labels
+
+
+def small(**changes):
+    """Settings that train in a moment."""
+    return Settings().updated(
+        **{"inducing": 12, "channels": 3, "batch_size": 16, "steps": 6} | changes
+    )

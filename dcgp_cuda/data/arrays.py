@@ -1,0 +1,146 @@
+"""Images and labels in one form, however they were laid out."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..errors import InputError
+
+Shape = tuple[int, int, int]  # (C, H, W)
+
+
+@dataclass(frozen=True)
+class Split:
+    """(N, C, H, W) images as uint8 or float32, and (N,) labels as the user has them."""
+
+    images: np.ndarray
+    labels: np.ndarray | None
+    name: str = "the data"
+
+    @classmethod
+    def of(
+        cls,
+        images: Any,
+        labels: Any = None,
+        name: str = "the data",
+        shape: Shape | None = None,
+        layout: str | None = None,
+    ) -> "Split":
+        images = as_images(images, shape, layout)
+        if not len(images):
+            raise InputError("there are no images")
+        return cls(images, None if labels is None else as_labels(labels, len(images)), name)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Split":
+        return Split(
+            self.images[rows], None if self.labels is None else self.labels[rows], self.name
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return self.images.shape[1], self.images.shape[2], self.images.shape[3]
+
+    def require_labels(self) -> np.ndarray:
+        if self.labels is None:
+            raise InputError(f"{self.name} has no labels")
+        return self.labels
+
+    def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split"]:
+        """The rest, and a seeded share of each class."""
+        from sklearn.model_selection import train_test_split  # slow to import
+
+        labels = self.require_labels()
+        try:
+            rest, held = train_test_split(
+                np.arange(len(self)), test_size=fraction, random_state=seed, stratify=labels
+            )
+        except ValueError as error:
+            raise InputError(f"cannot hold out {fraction} of {self.name}: {error}") from error
+        return self[np.sort(rest)], self[np.sort(held)]
+
+
+def _array(values: Any) -> np.ndarray:
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+
+
+def _channels_last(found: tuple[int, ...], shape: Shape | None) -> bool:
+    """Whether images of this shape are (H, W, C), going by the expected shape or by looks."""
+    if shape is not None:
+        clues = [(found == shape, found == (*shape[1:], shape[0]))]
+        if not any(clues[0]):
+            return False  # the caller says what does not fit
+    else:
+        clues = [(found[0] in (1, 3), found[2] in (1, 3)), (found[0] <= 4, found[2] <= 4)]
+        clues.append((found[1] == found[2], found[0] == found[1]))
+    for first, last in clues:
+        if first != last:
+            return last
+    if found == (1, 1, 1):
+        return False
+    raise InputError(
+        f"are images of shape {found} (C, H, W) or (H, W, C)? Give a layout of 'NCHW' or 'NHWC', "
+        "as an entry named `layout` in an .npz or as that argument in Python."
+    )
+
+
+def as_images(images: Any, shape: Shape | None = None, layout: str | None = None) -> np.ndarray:
+    """(N, C, H, W), as uint8 or float32. With an expected shape, one image alone will also do."""
+    array = _array(images)
+    given = array.shape
+    if array.dtype.kind not in "buif":
+        raise InputError(f"images must hold real numbers; found {array.dtype}")
+    if layout not in (None, "NCHW", "NHWC"):
+        raise InputError(f"layout must be 'NCHW' or 'NHWC'; found {layout!r}")
+    if shape is not None and array.ndim < 4:
+        one_grey = array.ndim == 2 or (shape[0] == 1 and given == (*shape[1:], 1))
+        array = array[None] if one_grey or shape[0] > 1 else array
+    if array.ndim == 3:
+        array = array[:, None]
+    elif array.ndim != 4 or 0 in array.shape[1:]:
+        raise InputError(f"images must be (N, H, W), (N, H, W, C) or (N, C, H, W); found {given}")
+    elif layout == "NHWC" or (layout is None and _channels_last(array.shape[1:], shape)):
+        array = array.transpose(0, 3, 1, 2)
+    if shape is not None and array.shape[1:] != shape:
+        raise InputError(f"expected images with (C, H, W) = {shape}; found an array of {given}")
+    array = np.ascontiguousarray(array, np.uint8 if array.dtype == np.uint8 else np.float32)
+    if array.size and not np.isfinite([array.min(), array.max()]).all():
+        raise InputError(
+            f"image {np.isfinite(array).all((1, 2, 3)).argmin()} has a NaN or infinite pixel"
+        )
+    return array
+
+
+def as_labels(labels: Any, count: int) -> np.ndarray:
+    """(N,) integers or strings, from (N,), (N, 1) or one-hot rows."""
+    array = _array(labels)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():
+        array = array.argmax(1)
+    if array.shape != (count,):
+        raise InputError(
+            f"expected one label, or a one-hot row, for each of {count} images; "
+            f"found shape {array.shape}"
+        )
+    if array.dtype.kind == "O" and not all(isinstance(label, str) for label in array):
+        array = (
+            np.array(array.tolist())
+            if all(isinstance(v, Real) for v in array)
+            else np.array([np.nan])
+        )
+    if array.dtype.kind == "S":
+        return np.char.decode(array, "utf-8")
+    if array.dtype.kind in "UO":
+        return array.astype(str)
+    if (
+        array.dtype.kind not in "buif"
+        or not (np.isfinite(array) & (array == np.floor(array + 0.0))).all()
+    ):
+        raise InputError("labels must be whole numbers or strings, with none missing")
+    return array.astype(np.int64)

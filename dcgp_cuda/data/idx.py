@@ -1,0 +1,47 @@
+"""Folders of idx files, as MNIST comes."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError
+from .arrays import Shape, Split
+from .files import check_size, find, open_bytes, reading
+
+_DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_PARTS = {"train": "train", "test": "(?:t10k|test)"}
+
+
+def read_array(path: Path) -> np.ndarray:
+    with reading(path), open_bytes(path) as file:
+        magic = file.read(4)
+        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _DTYPES:
+            raise InputError("it does not start as an idx file does")
+        dtype = np.dtype(_DTYPES[magic[2]])
+        shape = [int.from_bytes(file.read(4), "big") for _ in range(magic[3])]
+        promised = math.prod(shape) * dtype.itemsize
+        check_size(promised)
+        content = file.read(promised + 1)
+        if len(content) != promised:
+            fault = "is truncated" if len(content) < promised else "goes on after its data"
+            raise InputError(f"it {fault}: its header promises an array of {tuple(shape)}")
+        return np.frombuffer(content, dtype).reshape(shape).copy()
+
+
+def _file(folder: Path, part: str, kind: str) -> Path | None:
+    paths = find(folder, rf".*{_PARTS[part]}[-_]{kind}[-_.]idx\d[-_.]\w+")
+    if len(paths) > 1:
+        raise InputError(
+            f"{folder} has both {paths[0].name} and {paths[1].name}; keep one data set in it"
+        )
+    return paths[0] if paths else None
+
+
+def read(folder: Path, part: str, shape: Shape | None) -> Split | None:
+    if not (path := _file(folder, part, "images")):
+        return None
+    labels_path = _file(folder, part, "labels")
+    images, labels = read_array(path), read_array(labels_path) if labels_path else None
+    with reading(path):
+        return Split.of(images, labels, str(path), shape)

@@ -1,0 +1,104 @@
+"""The deep convolutional GP of Blomqvist, Kaski and Heinonen."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .layers import HiddenLayer, OutputLayer, PatchGP
+from .likelihoods import Likelihood, entropy
+
+PREDICTION_SAMPLES = 8
+
+
+class Prediction(NamedTuple):
+    probs: Tensor  # (N, classes)
+    entropy: Tensor  # (N,), in nats: all of the uncertainty
+    mutual_information: Tensor  # (N,): the part of it that comes from uncertainty about f
+
+
+class DeepConvGP(nn.Module):
+    """Any number of hidden layers under an output layer, on standardised (N, C, H, W) images."""
+
+    def __init__(
+        self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Likelihood
+    ) -> None:
+        super().__init__()
+        self.hidden = nn.ModuleList(hidden)
+        self.output = output
+        self.likelihood = likelihood
+
+    @property
+    def layers(self) -> list[PatchGP]:
+        return [*self.hidden, self.output]
+
+    def whiteners(self) -> list[Tensor]:
+        return [layer.whitener() for layer in self.layers]
+
+    def representations(
+        self, x: Tensor, samples: int, whiteners: Sequence[Tensor], seed: int | None = None
+    ) -> Iterator[Tensor]:
+        """Draws from each hidden layer in turn, as (samples · N, R, Ho, Wo).
+
+        With a seed, all images share the same noise, so that none depends on its batch.
+        """
+        n = len(x)
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        for layer, whitener in zip(self.hidden, whiteners, strict=False):
+            assert isinstance(layer, HiddenLayer)
+            # The first layer's input is not random, so its moments serve all draws.
+            copies = 1 if layer is self.hidden[0] else samples
+            mean, var = (moment.unflatten(0, (copies, n)) for moment in layer(x, whitener))
+            if generator is None:
+                noise = torch.randn(samples, *mean.shape[1:], device=x.device)
+            else:
+                noise = torch.randn(samples, 1, *mean.shape[2:], generator=generator)
+            x = layer.draw(mean, var, noise.to(mean))
+            yield x
+
+    def forward(
+        self,
+        x: Tensor,
+        samples: int = 1,
+        whiteners: Sequence[Tensor] | None = None,
+        seed: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The output layer's mean and variance for each draw, both (draws, N, R).
+
+        Without a hidden layer nothing is drawn, and the first axis has size one.
+        """
+        whiteners = whiteners or self.whiteners()
+        shape = samples if self.hidden else 1, len(x)
+        *_, top = x, *self.representations(x, samples, whiteners, seed)
+        mean, var = self.output(top, whiteners[-1])
+        return mean.unflatten(0, shape), var.unflatten(0, shape)
+
+    def kl(self) -> Tensor:
+        return torch.stack([layer.kl() for layer in self.layers]).sum()
+
+    def elbo(self, x: Tensor, y: Tensor, num_data: int, samples: int = 1) -> Tensor:
+        """(num_data / N) Σ_n E[log p(y_n | f_n)] − Σ_layers KL, for (N,) class indices y."""
+        if y.shape != x.shape[:1]:
+            raise ValueError(f"y must have shape ({len(x)},); found {tuple(y.shape)}")
+        mean, var = self(x, samples)
+        return num_data * self.likelihood.expected_log_prob(mean, var, y).mean() - self.kl()
+
+    @torch.no_grad()
+    def predict_f(self, x: Tensor, samples: int = PREDICTION_SAMPLES) -> tuple[Tensor, Tensor]:
+        """The mean and variance of the mixture over draws, both (N, R)."""
+        mean, var = self(x, samples, seed=0)
+        return mean.mean(0), var.mean(0) + mean.var(0, correction=0)
+
+    @torch.no_grad()
+    def predict(
+        self, batches: Tensor | Iterable[Tensor], samples: int = PREDICTION_SAMPLES
+    ) -> Prediction:
+        """Class probabilities, averaged over draws, for one batch of images or for several."""
+        whiteners, parts = self.whiteners(), []
+        for x in [batches] if isinstance(batches, Tensor) else batches:
+            probs, expected_entropy = self.likelihood.predict(*self(x, samples, whiteners, seed=0))
+            probs = probs.sum(0) / probs.sum((0, 2))[:, None]
+            total = entropy(probs)
+            parts.append((probs, total, (total - expected_entropy.mean(0)).clamp_min(0)))
+        return Prediction(*map(torch.cat, zip(*parts, strict=True)))

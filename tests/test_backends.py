@@ -1,0 +1,72 @@
+"""The choice of a back end, its self-check, and how the extension is put together."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from dcgp_cuda import _kernels, _native, backends, selfcheck
+from dcgp_cuda.errors import BackendError
+
+BUILT = ["7.5", "8.0", "8.6", "9.0", "12.0+PTX"]
+OBJECTS = Path(__file__).parents[1] / "build" / "native"
+
+
+@pytest.mark.parametrize(
+    ("card", "default"),
+    [
+        ((7, 5), "cuda-fma"),
+        ((8, 0), "cuda-tf32x3"),
+        ((8, 9), "cuda-fma"),
+        ((9, 0), "cuda-tf32x3"),
+        ((13, 0), "cuda-fma"),
+    ],
+)
+def test_tensor_cores_are_the_default_on_data_centre_cards(card, default):
+    assert backends.for_card(card, BUILT, 13000, 13000)[0] == default
+
+
+def test_a_card_or_driver_that_the_build_does_not_cover():
+    with pytest.raises(BackendError, match=r"capability 7\.0.*built for 7\.5.*ARCH_LIST=7\.0"):
+        backends.for_card((7, 0), BUILT, 13000, 13000)
+    with pytest.raises(BackendError, match=r"supports CUDA 12\.4.*built with CUDA 13\.0"):
+        backends.for_card((9, 0), BUILT, 13000, 12040)
+    assert backends.for_card((9, 0), BUILT, 12080, 12040)
+
+
+def test_the_self_check_passes(backend):
+    assert 0 < selfcheck.check(backend.device, backend.name) <= 1
+
+
+def test_the_self_check_catches_the_precision_of_plain_tf32(monkeypatch):
+    run = _native.run
+
+    def coarse(op, sizes, values, grads):
+        if values["x"].dtype == torch.float32:
+            values = values | {"x": values["x"].half().float()}
+        run(op, sizes, values, grads)
+
+    monkeypatch.setattr(_native, "run", coarse)
+    with pytest.raises(BackendError, match="self-check failed"):
+        selfcheck.check(torch.device("cpu"), "portable")
+
+
+@pytest.mark.skipif(not shutil.which("ldd"), reason="needs ldd")
+def test_the_extension_links_neither_torch_nor_a_cuda_library():
+    libraries = subprocess.check_output(["ldd", _kernels.__file__], text=True)
+    names = [line.split()[0] for line in libraries.splitlines()]
+    assert any("gomp" in name or "libomp" in name for name in names)
+    assert not [name for name in names if re.search("torch|c10|cuda", name)]
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_an_instruction_set_shares_no_code_with_the_others(name):
+    if not (path := OBJECTS / f"{name}.o").exists():
+        pytest.skip("needs an x86 build in this folder")
+    symbols = subprocess.check_output(["nm", "--defined-only", path], text=True)
+    shareable = re.findall(r"^\w+ [WTi] (.*)", symbols, re.M)
+    assert shareable
+    assert not [symbol for symbol in shareable if f"4dcgp{len(name)}{name}" not in symbol]

@@ -21,7 +21,7 @@ const std::map<std::string, Op> kOps = {
     {"diag", Op::diag},
     {"gram", Op::gram},
     {"conditional", Op::conditional},
-    {"inverse_cholesky", Op::inverse_cholesky},
+    {"whitener", Op::whitener},
     {"spread", Op::spread},
 };
 

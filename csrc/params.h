@@ -28,7 +28,7 @@ DCGP_INLINE constexpr Index triangle(Index i) { return i * (i - 1) / 2; }
 // back end likes.
 constexpr Index kSavedAlign = 16;
 
-enum class Op { rbf, sum, diag, gram, conditional, inverse_cholesky, spread };
+enum class Op { rbf, sum, diag, gram, conditional, whitener, spread };
 
 struct Shape {
   Index n, channels, height, width;  // the images, already padded
@@ -47,13 +47,13 @@ struct Shape {
 // Contiguous arrays. Those that an operator does not use, and unwanted gradients, are null.
 template <class T>
 struct Tensors {
-  T* x;            // (N, C, H, W); inverse_cholesky: (M, M); spread: (N, M)
+  T* x;            // (N, C, H, W); whitener and spread: (N, M)
   T* x2;           // (M, C, H, W)
   T* z;            // (M, C, h, w), with the same centre taken off as x
   T* w;            // (Ho, Wo)
   T* lengthscale;  // ()
   T* variance;     // ()
-  T* jitter;       // (): inverse_cholesky adds it to the diagonal
+  T* jitter;       // (): whitener adds it to the diagonal
   T* whitener;     // (M, M): the inverse Cholesky factor, zero above the diagonal
   T* q_mu;         // (R, M)
   T* q_diag;       // (R, M): the diagonal of S

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._arguments import centre_of
 from ._function import fused, refuse_second_derivative
 
 
@@ -52,11 +53,16 @@ class _InverseCholesky(torch.autograd.Function):
         return gradient, gradient.diagonal().sum()
 
 
-def inverse_cholesky(matrix: Tensor, jitter: Tensor) -> Tensor:
-    """L⁻¹, where L Lᵀ = matrix + jitter·I. It holds NaN if that is not positive definite."""
-    if _native(matrix):
-        return fused("inverse_cholesky", matrix, jitter)[0]
-    return _InverseCholesky.apply(matrix, jitter)
+def whitener(z: Tensor, lengthscale: Tensor, variance: Tensor, jitter: Tensor) -> Tensor:
+    """L⁻¹, where L Lᵀ = k(Z, Z) + jitter·I. It holds NaN if that is not positive definite."""
+    z, lengthscale, variance = z.double(), lengthscale.double(), variance.double()
+    if _native(z):
+        return fused("whitener", z.flatten(1), lengthscale, variance, jitter)[0]
+    fixed = z.detach() - centre_of(z)
+    # k(Z, Z) and its gradient are symmetric, so one side's share of dZ is taken twice.
+    moving = fixed.add(z - z.detach(), alpha=2)
+    kuu = fused("rbf", fixed, moving, lengthscale, variance, window=(*z.shape[2:], 1, 1))[0]
+    return _InverseCholesky.apply(kuu.flatten(1), jitter)
 
 
 def spread(a: Tensor, q_diag: Tensor, q_lower: Tensor) -> Tensor:

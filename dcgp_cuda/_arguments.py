@@ -114,5 +114,5 @@ def absolute_jitter(jitter: Scalar | None, variance: Tensor) -> Tensor:
 
 
 def centre_of(z: Tensor) -> Tensor:
-    """(C, 1, 1). Taking it off both sides keeps |a|² + |b|² − 2a·b from cancelling."""
-    return z.detach().nanmean((0, 2, 3))[:, None, None]
+    """(1, C, 1, 1). Taking it off both sides keeps |a|² + |b|² − 2a·b from cancelling."""
+    return z.detach().mean((0, 2, 3), keepdim=True).nan_to_num(0, 0, 0)

@@ -17,14 +17,15 @@ _OPERANDS = {
     "diag": ("x", "w", *_KERNEL),
     "gram": ("x", "x2", "w", *_KERNEL),
     "conditional": ("x", "z", *_KERNEL, "whitener", "q_mu", "q_diag", "q_lower"),
-    "inverse_cholesky": ("x", "jitter"),
+    "whitener": ("x", *_KERNEL, "jitter"),
     "spread": ("x", "q_diag", "q_lower"),
 }
 _RESULTS = ("out", "excess")
 
 # The CPU keeps its dot products for the backward pass where they cost more to redo than to read.
 _WORTH_SAVING_DEPTH = 32
-_SUM_SAVED_BYTES = 24 << 20
+# Past this it keeps neither those of a sum, nor a full conditional's a, which is 2% of its work.
+_MOST_SAVED_BYTES = 24 << 20
 
 
 def _plan(
@@ -35,7 +36,10 @@ def _plan(
     r = operands["q_diag"].shape[0] if "q_diag" in operands else 1
     if x.ndim == 2:
         n, m = x.shape
-        return [n, *[1] * 7, m, r], [(n, r if op == "spread" else m)], 0
+        if op == "spread":
+            return [n, *[1] * 7, m, r], [(n, r)], 0
+        side = (n + SAVED_ALIGN - 1) // SAVED_ALIGN * SAVED_ALIGN
+        return [n, *[1] * 7, m, r], [(n, n)], side * (2 * side + SAVED_ALIGN)
 
     n, channels, height, width = x.shape
     m = operands.get("z", operands.get("x2", x)).shape[0]
@@ -49,12 +53,15 @@ def _plan(
     }
     rows, columns = ((size + SAVED_ALIGN - 1) // SAVED_ALIGN for size in (n * grid[0] * grid[1], m))
     saved = rows * columns * SAVED_ALIGN**2
-    saves_dots = (
-        x.device.type == "cpu"
-        and channels * window[0] * window[1] >= _WORTH_SAVING_DEPTH
-        and (op == "rbf" or (op == "sum" and saved * x.element_size() <= _SUM_SAVED_BYTES))
-    )
-    return [*x.shape, *window, m, r], shapes[op], saved if op == "conditional" or saves_dots else 0
+    modest = saved * x.element_size() <= _MOST_SAVED_BYTES
+    if x.device.type != "cpu":
+        saves = op == "conditional"
+    elif op == "conditional":
+        saves = modest or "q_lower" not in operands
+    else:
+        deep = channels * window[0] * window[1] >= _WORTH_SAVING_DEPTH
+        saves = deep and (op == "rbf" or (op == "sum" and modest))
+    return [*x.shape, *window, m, r], shapes[op], saved if saves else 0
 
 
 def _named(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -133,7 +140,7 @@ class Fused(torch.autograd.Function):
     def forward(ctx: Any, op: str, window: list[int], save: bool, *inputs: Tensor) -> Any:
         *results, saved = torch.ops.dcgp_cuda._forward.default(op, inputs, window, save)
         ctx.op, ctx.window = op, window
-        ctx.save_for_backward(results[0] if op == "inverse_cholesky" else saved, *inputs)
+        ctx.save_for_backward(saved, *inputs)
         return tuple(results)
 
     @staticmethod

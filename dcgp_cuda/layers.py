@@ -125,16 +125,12 @@ class HiddenLayer(PatchGP):
 
     def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The marginal mean and variance at each patch, both (N, R, Ho, Wo)."""
-        factor = (self.whitener() if whitener is None else whitener).to(self.z.dtype)
-        posterior = factor, self.q_mu, self.log_q_diag.exp(), self.q_lower
+        kernel = self.lengthscale, self.variance
+        if whitener is None:
+            whitener = ops.whitener(self.z, *kernel, self.jitter)
+        posterior = whitener.to(self.z.dtype), self.q_mu, self.log_q_diag.exp(), self.q_lower
         mean, var = ops.whitened_conditional(
-            x,
-            self.z,
-            *posterior,
-            self.lengthscale,
-            self.variance,
-            stride=self.stride,
-            padding=self.padding,
+            x, self.z, *posterior, *kernel, stride=self.stride, padding=self.padding
         )
         if self.mean_filter is not None:
             mean = mean + convolve(x, self.mean_filter, self.stride, self.padding)
@@ -152,6 +148,9 @@ class OutputLayer(PatchGP):
     Given `locations`, the (M, 2) rows and columns of the inducing patches from −1 to 1, g also
     knows where a patch lies: its kernel is multiplied by an RBF kernel on positions (TICK).
     """
+
+    pixels: Tensor
+    spacing: Tensor
 
     def __init__(
         self,
@@ -181,47 +180,48 @@ class OutputLayer(PatchGP):
         self.raw_w = nn.Parameter(z.new_ones(grid))
         self.locations = None if locations is None else nn.Parameter(locations.detach().clone())
         self.log_reach = None if locations is None else nn.Parameter(z.new_zeros(()))
+        # Each pixel's row and column, and what a pixel is worth on the scale of `locations`.
+        axes = list(zip(grid, self.stride, z.shape[2:], strict=True))
+        counts = [torch.arange(n * step + size).to(z) for n, step, size in axes]
+        spacing = z.new_tensor([2 / (max(n - 1, 1) * step) for n, step, _ in axes])
+        self.register_buffer("pixels", torch.stack(torch.meshgrid(*counts, indexing="ij")), False)
+        self.register_buffer("spacing", spacing[:, None, None], persistent=False)
 
     @property
     def w(self) -> Tensor:
         return self.raw_w / self.raw_w.numel()
 
-    def _coordinates(self, corners: Tensor, size: torch.Size) -> Tensor:
-        """Two channels that hold each pixel's row and column, given the first pixel's in `corners`.
+    def _with_positions(self) -> tuple[Tensor, Tensor | None]:
+        """Z with two more channels that hold each pixel's row and column, and those of an image.
 
         A product of RBF kernels is one RBF kernel on the joined inputs. So with these channels,
         scaled to add |Δposition|² / reach² to the exponent, the fused operators compute TICK.
         """
-        assert self.log_reach is not None
-        steps = [
-            2 / (max(n - 1, 1) * s) for n, s in zip(self.raw_w.shape, self.stride, strict=True)
-        ]
-        axes = [
-            step * torch.arange(n, dtype=corners.dtype, device=corners.device)
-            for n, step in zip(size, steps, strict=True)
-        ]
-        planes = corners[:, :, None, None] + torch.stack(torch.meshgrid(*axes, indexing="ij"))
-        area = self.z.shape[2] * self.z.shape[3]
-        return planes * ((self.log_lengthscale - self.log_reach).exp() / area**0.5)
+        if self.locations is None or self.log_reach is None:
+            return self.z, None
+        height, width = self.z.shape[2:]
+        scale = (self.log_lengthscale - self.log_reach).exp() / (height * width) ** 0.5
+        offsets = self.pixels * self.spacing
+        planes = self.locations[:, :, None, None] + offsets[:, :height, :width]
+        return torch.cat([self.z, planes * scale], 1), (offsets - 1) * scale
 
     def inducing_patches(self) -> Tensor:
-        if self.locations is None:
-            return self.z
-        return torch.cat([self.z, self._coordinates(self.locations, self.z.shape[2:])], 1)
+        return self._with_positions()[0]
 
     def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The marginal mean and variance of each output, both (N, R) in float64."""
         if any(self.padding):
             x = functional.pad(x, (self.padding[1],) * 2 + (self.padding[0],) * 2)
-        if self.locations is not None:
-            planes = self._coordinates(x.new_full((1, 2), -1), x.shape[2:])
-            x = torch.cat([x, planes.expand(len(x), -1, -1, -1)], 1)
-        z, w, kernel = self.inducing_patches(), self.w, (self.lengthscale, self.variance)
+        (z, planes), w, kernel = self._with_positions(), self.w, (self.lengthscale, self.variance)
+        if planes is not None:
+            x = torch.cat([x, planes[:, : x.shape[2], : x.shape[3]].expand(len(x), -1, -1, -1)], 1)
         k = ops.patch_rbf_sum(x, z, w, *kernel, stride=self.stride)
         prior = ops.patch_rbf_diag(x, w, (z.shape[2], z.shape[3]), *kernel, stride=self.stride)
 
-        a = k.double() @ (self.whitener() if whitener is None else whitener).T
-        lower = self.q_lower
-        assert lower is not None
-        spread = _algebra.spread(a, self.log_q_diag.exp(), lower)
+        if whitener is None:
+            whitener = ops.whitener(z, *kernel, self.jitter)
+        a = k.double() @ whitener.T
+        assert self.raw_q_lower is not None
+        diagonal = self.log_q_diag.exp() / OFF_DIAGONAL_SCALE  # cheaper than scaling the rest of S
+        spread = OFF_DIAGONAL_SCALE**2 * _algebra.spread(a, diagonal, self.raw_q_lower)
         return a @ self.q_mu.double().T, (prior - a.square().sum(1)).clamp_min(0)[:, None] + spread

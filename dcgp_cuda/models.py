@@ -37,7 +37,11 @@ class DeepConvGP(nn.Module):
         return [layer.whitener() for layer in self.layers]
 
     def representations(
-        self, x: Tensor, samples: int, whiteners: Sequence[Tensor], seed: int | None = None
+        self,
+        x: Tensor,
+        samples: int,
+        whiteners: Sequence[Tensor] | None = None,
+        seed: int | None = None,
     ) -> Iterator[Tensor]:
         """Draws from each hidden layer in turn, as (samples · N, R, Ho, Wo).
 
@@ -45,10 +49,11 @@ class DeepConvGP(nn.Module):
         """
         n = len(x)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        for layer, whitener in zip(self.hidden, whiteners, strict=False):
+        for depth, layer in enumerate(self.hidden):
             assert isinstance(layer, HiddenLayer)
             # The first layer's input is not random, so its moments serve all draws.
-            copies = 1 if layer is self.hidden[0] else samples
+            copies = samples if depth else 1
+            whitener = whiteners[depth] if whiteners else None
             mean, var = (moment.unflatten(0, (copies, n)) for moment in layer(x, whitener))
             if generator is None:
                 noise = torch.randn(samples, *mean.shape[1:], device=x.device)
@@ -68,10 +73,9 @@ class DeepConvGP(nn.Module):
 
         Without a hidden layer nothing is drawn, and the first axis has size one.
         """
-        whiteners = whiteners or self.whiteners()
         shape = samples if self.hidden else 1, len(x)
         *_, top = x, *self.representations(x, samples, whiteners, seed)
-        mean, var = self.output(top, whiteners[-1])
+        mean, var = self.output(top, whiteners[-1] if whiteners else None)
         return mean.unflatten(0, shape), var.unflatten(0, shape)
 
     def kl(self) -> Tensor:

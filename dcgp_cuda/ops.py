@@ -11,7 +11,7 @@ All tensors share one device and one dtype, float32 or float64, and all are diff
 
 from torch import Tensor
 
-from ._algebra import inverse_cholesky, split_factor
+from . import _algebra
 from ._arguments import (
     Pair,
     Patches,
@@ -128,7 +128,7 @@ def patch_conditional(
     """
     patches_like(x, z, stride, padding)
     check_posterior(x, z, q_mu, q_sqrt)
-    q_diag, q_lower = split_factor(q_sqrt) if q_sqrt.ndim == 3 else (q_sqrt, None)
+    q_diag, q_lower = _algebra.split_factor(q_sqrt) if q_sqrt.ndim == 3 else (q_sqrt, None)
     factor = whitener(z, lengthscale, variance, jitter).to(x.dtype)
     return whitened_conditional(
         x, z, factor, q_mu, q_diag, q_lower, lengthscale, variance, stride=stride, padding=padding
@@ -141,13 +141,7 @@ def whitener(
     """L⁻¹ as (M, M) in float64, where L Lᵀ = k(Z, Z) + jitter·I."""
     check_tensor("z", z, z, ("M", "C", "h", "w"))
     lengthscale, variance = _kernel(lengthscale, variance, z)
-    moving = z.double() - centre_of(z)
-    fixed = moving.detach()
-    # k(Z, Z) and its gradient are symmetric, so one side's share of dZ is taken twice.
-    moving = fixed.add(moving - fixed, alpha=2)
-    window = (*z.shape[2:], 1, 1)
-    kuu = fused("rbf", fixed, moving, lengthscale.double(), variance.double(), window=window)[0]
-    return inverse_cholesky(kuu.flatten(1), absolute_jitter(jitter, variance))
+    return _algebra.whitener(z, lengthscale, variance, absolute_jitter(jitter, variance))
 
 
 def whitened_conditional(

@@ -45,7 +45,7 @@ def patch_rbf(
     padding: Pair = 0,
 ) -> Tensor:
     patches = patches_like(x, z, stride, padding)
-    centre = centre_of(z).expand(z.shape[1:]).flatten()
+    centre = centre_of(z).expand_as(z[:1]).flatten()
     k = _rbf(_unfold(x, patches) - centre, z.flatten(1) - centre, lengthscale, variance)
     return k.mT.unflatten(2, patches.grid)
 

@@ -76,6 +76,9 @@ def read(path: Path) -> tuple[Classifier, dict[str, Any] | None, dict[str, Tenso
         }
         architecture = Architecture(**description["architecture"])
         shape, classes = tuple(description["image_shape"]), description["classes"]
+        grid = architecture.plan(shape, len(classes))[-1].grid
+        if tensors["model.output.raw_w"].shape != grid:  # before a false size takes memory
+            raise InputError(f"its tensors do not fit images of {shape}")
         classifier = Classifier(
             initialise.build(architecture, shape, len(classes)),
             Standardise(shape[0], whiten="standardise.zca" in tensors),
@@ -84,7 +87,7 @@ def read(path: Path) -> tuple[Classifier, dict[str, Any] | None, dict[str, Tenso
             PixelRange(*description["pixel_range"]),
             classes,
         )
-        classifier.load_state_dict(tensors, assign=True)
+        classifier.load_state_dict(tensors)
         return classifier, description["training"], extra
     except (KeyError, TypeError) as error:
         raise InputError(

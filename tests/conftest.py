@@ -1,11 +1,12 @@
 import contextlib
+import math
 from dataclasses import dataclass
 
 import hypothesis
 import pytest
 import torch
 
-from dcgp_cuda import _algebra, _native, backends
+from dcgp_cuda import _algebra, _function, _native, backends
 
 from . import emulator
 
@@ -48,6 +49,7 @@ def running_on(name):
             kernels = emulator.load().BACKENDS[name.replace("emulated", "cuda")]
             patch.setitem(backends.KERNELS, name, kernels)
             patch.setattr(_algebra, "_native", lambda tensor: False)
+            patch.setattr(_function, "_MOST_SAVED_BYTES", math.inf)  # CUDA always saves a
         scratch = _native._scratch
         patch.setattr(_native, "_scratch", lambda *arguments: scratch(*arguments).fill_(255))
         with backends.use(name):

@@ -87,7 +87,12 @@ EDGES = {
     "all ones": {"images": (1, 1, 1, 1), "patch": (1, 1), "inducing": 1, "outputs": 1},
     "patch as large as the image": {"images": (5, 3, 4, 6), "patch": (4, 6)},
     "past the CUDA tile": {"images": (1, 13, 5, 17), "patch": (1, 5), "inducing": 65},
-    "past the CPU tile": {"images": (2, 97, 1, 97), "patch": (1, 1), "inducing": 17, "outputs": 17},
+    "past the CPU tile": {
+        "images": (2, 129, 1, 193),
+        "patch": (1, 1),
+        "inducing": 17,
+        "outputs": 17,
+    },
     "many outputs": {"images": (1, 2, 4, 4), "inducing": 5, "outputs": 65},
     "gaps between patches": {"images": (17, 2, 9, 11), "patch": (2, 2), "stride": (3, 4)},
     "long patch": {"images": (2, 1, 9, 10), "patch": (7, 8)},
@@ -115,11 +120,12 @@ def test_any_thread_count_is_right_and_repeats_exactly(threads, operator, count)
     assert_same(evaluate(problem, ops, inputs), evaluate(problem, ops, inputs))
 
 
-def test_sum_is_the_same_when_it_is_too_large_to_save(monkeypatch):
-    problem = Problem("sum", (3, 4, 14, 13), inducing=21)
+@pytest.mark.parametrize("operator", ["sum", "conditional-full"])
+def test_results_are_the_same_when_there_is_too_much_to_save(monkeypatch, operator):
+    problem = Problem(operator, (3, 4, 14, 13), inducing=21)
     inputs = problem.inputs(torch.float32)
     saving = evaluate(problem, ops, inputs)
-    monkeypatch.setattr(_function, "_SUM_SAVED_BYTES", 0)
+    monkeypatch.setattr(_function, "_MOST_SAVED_BYTES", 0)
     assert_same(evaluate(problem, ops, inputs), saving)
 
 
@@ -161,11 +167,11 @@ def test_whitener_and_its_gradients(backend, m):
 
 
 def test_a_matrix_that_is_not_positive_definite_gives_nan(each_kind):
-    matrix = torch.tensor([[1.0, 2.0], [2.0, 1.0]], dtype=torch.float64, device=each_kind.device)
-    assert _algebra.inverse_cholesky(matrix, matrix.new_zeros(())).isnan().any()
+    z = torch.ones(2, 1, 3, 3, device=each_kind.device)
+    assert ops.whitener(z, 1.0, 1.0, jitter=0.0).isnan().any()
 
 
-@pytest.mark.parametrize(("n", "m", "r"), [(1, 1, 1), (7, 19, 3), (100, 70, 5)])
+@pytest.mark.parametrize(("n", "m", "r"), [(1, 1, 1), (7, 19, 3), (200, 70, 5)])
 def test_spread_and_its_gradients(backend, n, m, r):
     torch.manual_seed(0)
     a, s = (torch.randn(shape).double().to(backend.device) for shape in [(n, m), (r, m, m)])

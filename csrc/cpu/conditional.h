@@ -1,7 +1,7 @@
 // patch_conditional, a tile of patches at a time. With W the whitener and a = W k:
 //   out_r = q_mu_r . a
 //   excess_r = sum_m (s_rm^2 - 1) a_m^2 for a diagonal S, and |S_r^T a|^2 - |a|^2 for a full one.
-// The forward pass saves a. The backward pass computes k again.
+// The backward pass computes k again, and a too unless the forward pass saved it.
 #pragma once
 
 #include "covariance.h"
@@ -77,6 +77,7 @@ class MomentGradient {
     Workspace& workspace = *call.workspace;
     if (call.grad.q_mu) dq_mu_ = PerWorker<T>(workspace, workers, outputs_, m_);
     if (wants_weights()) dweights_ = PerWorker<T>(workspace, workers, outputs_, m_);
+    if (call.value.q_lower) transposes_ = PerWorker<T>(workspace, workers, 2 * m_, kTile);
     if (wants_factors()) dfactors_ = PerWorker<T>(workspace, workers, outputs_ * m_, m_);
   }
 
@@ -87,9 +88,8 @@ class MomentGradient {
   }
 
   // Sets da, and adds the tile to the other gradients.
-  void add_tile(const Tile& tile, Matrix<T> da, Matrix<T> scratch) const {
+  void add_tile(const Tile& tile, Matrix<T> a, Matrix<T> da, Matrix<T> scratch) const {
     const Index rows = tile.count, worker = tile.worker, m = m_;
-    const Matrix<T> a = saved_rows(call_, tile);
     const Matrix<T> dmean = upstream_[worker], dexcess = dmean.from(kTile);
     read_planes(dmean, call_.grad.out, tile, outputs_, call_.shape.positions());
     read_planes(dexcess, call_.grad.excess, tile, outputs_, call_.shape.positions());
@@ -107,8 +107,14 @@ class MomentGradient {
     if (call_.grad.q_mu) product(dq_mu_[worker], transposed(dmean), a, outputs_, m, rows, kAdd);
     if (wants_weights())
       product(dweights_[worker], transposed(dexcess), scratch, outputs_, m, rows, kAdd);
-    for (Index r = 0; call_.value.q_lower && r < outputs_; ++r)
-      factors_[r].backward(da, dfactors_[worker].from(r * m), dexcess, r, a, rows, scratch);
+    if (!call_.value.q_lower) return;
+    const Matrix<T> more_da = transposes_[worker];
+    clear(more_da.data, m * more_da.pitch);
+    for (Index r = 0; r < outputs_; ++r)
+      factors_[r].backward(more_da, dfactors_[worker].from(r * m), true, dexcess, r, a, rows,
+                           scratch, more_da.from(m));
+    transpose(scratch, more_da, m, rows);
+    for (Index p = 0; p < rows; ++p) add(da[p], scratch[p], m);
   }
 
   void finish() const {
@@ -135,7 +141,7 @@ class MomentGradient {
   const Matrix<T> q_mu_, weights_;
   const Factors<T> factors_;
   const PerWorker<T> upstream_;
-  PerWorker<T> dq_mu_, dweights_, dfactors_;
+  PerWorker<T> dq_mu_, dweights_, dfactors_, transposes_;
 };
 
 template <class T>
@@ -148,7 +154,10 @@ void conditional_backward(const Call<T>& call) {
   const CovarianceGradient<T> kernel(call, tiling, covariance);
   const MomentGradient<T> moments(call, tiling.workers);
   const Matrix<T> whitener = pack(call, call.value.whitener, m, m);
-  const PerWorker<T> scratch(*call.workspace, tiling.workers, 2 * kTile, m);
+  const bool saved = call.value.saved;
+  const Matrix<T> forward_whitener =
+      saved ? Matrix<T>{} : pack_transposed(call, call.value.whitener, m, m);
+  const PerWorker<T> scratch(*call.workspace, tiling.workers, (saved ? 2 : 3) * kTile, m);
   PerWorker<T> dwhitener;
   if (grad.whitener) dwhitener = PerWorker<T>(*call.workspace, tiling.workers, m, m);
 
@@ -159,11 +168,16 @@ void conditional_backward(const Call<T>& call) {
   };
   tiling.run(start, [&](const Tile& tile) {
     const Matrix<T> da = scratch[tile.worker], dk = da.from(kTile);
-    moments.add_tile(tile, da, dk);
+    const Matrix<T> a = saved ? saved_rows(call, tile) : dk.from(kTile);
+    const Distances<T> distances = covariance.distances(tile);
+    if (!saved)
+      product(a, plain(covariance.values(distances, tile, dk)), forward_whitener, tile.count, m, m,
+              kUpperB);
+    moments.add_tile(tile, a, da, dk);
     if (!through_k) return;
     product(dk, plain(da), whitener, tile.count, m, m, kLowerB);
     T totals[kTile];
-    kernel.template add_tile<true>(tile, dk, totals,
+    kernel.template add_tile<true>(tile, distances, dk, totals,
                                    [&](Index p) { return Upstream<T>{dk[p], 1}; });
     if (grad.whitener)
       product(dwhitener[tile.worker], transposed(da), covariance.scratch(tile), m, m, tile.count,

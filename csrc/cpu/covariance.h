@@ -79,10 +79,10 @@ class Covariance {
     return found;
   }
 
-  Matrix<T> values(const Tile& tile) const {
-    const Distances<T> all = distances(tile);
+  Matrix<T> values(const Tile& tile) const { return values(distances(tile), tile, scratch(tile)); }
+
+  Matrix<T> values(const Distances<T>& all, const Tile& tile, Matrix<T> k) const {
     const Vec<T> variance = splat(*call_.value.variance);
-    const Matrix<T> k = scratch(tile);
     for (Index p = 0, m = m_; p < tile.count; ++p) {
       const auto row = all[p];
       for (Index j = 0; j < m; j += kLanes<T>) store(k[p] + j, variance * row.correlation(j));
@@ -136,8 +136,8 @@ class CovarianceGradient {
   // Adds one tile, given upstream(p) for each patch. Overwrites g, which may hold the upstream
   // rows. Sets totals[p] to sum_m row_m * k_pm; with KeepValues, also leaves k in the scratch tile.
   template <bool KeepValues = false, class UpstreamOf>
-  void add_tile(const Tile& tile, Matrix<T> g, T* totals, UpstreamOf upstream) const {
-    const Distances<T> all = covariance_.distances(tile);
+  void add_tile(const Tile& tile, const Distances<T>& all, Matrix<T> g, T* totals,
+                UpstreamOf upstream) const {
     const Matrix<T> k = covariance_.scratch(tile);
     const T lengthscale = *call_.value.lengthscale, variance = *call_.value.variance;
     const T slope = variance / (lengthscale * lengthscale);

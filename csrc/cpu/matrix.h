@@ -42,6 +42,15 @@ void add(T* __restrict to, const U* __restrict from, Index count) {
   for (Index i = 0; i < count; ++i) to[i] += from[i];
 }
 
+// The sum of term(i) over i < count, in an order that the compiler may vectorise.
+template <class Term>
+auto total_of(Index count, Term term) {
+  decltype(term(0)) total = 0;
+#pragma omp simd reduction(+ : total)
+  for (Index i = 0; i < count; ++i) total += term(i);
+  return total;
+}
+
 // to[j][i] = from[i][j] for a rows x columns source. Neither side needs padding.
 template <class T>
 void transpose(Matrix<T> to, Matrix<T> from, Index rows, Index columns) {

@@ -120,7 +120,7 @@ class PairLanes {
     const Shape s = call_->shape;
     const V scale = splat(exponent_scale(*call_->value.lengthscale));
     const T multiplicity = shift.multiplicity;
-    Wide<T> shift_sum{};  // weights of either sign may cancel
+    WideSum<T> shift_sum;  // weights of either sign may cancel
     V shift_moment{};
     for (Index y = 0, out_w = s.out_w(); y < shift.rows; ++y) {
       const Index p = shift.p + y * out_w, q = shift.q + y * out_w;
@@ -131,7 +131,7 @@ class PairLanes {
                [&](Index x, V squared) __attribute__((always_inline)) {
                  const V k = exp2_negative<T>(squared * scale) * multiplicity;
                  const V half = k * w_q[x], term = half * w_p[x];
-                 shift_sum += __builtin_convertvector(half, Wide<T>) * double(w_p[x]);
+                 shift_sum.add(half, w_p[x]);
                  if constexpr (Backward) {
                    row_moment = multiply_add(term, squared, row_moment);
                    dw_q[x] = multiply_add(k, splat(w_p[x]), dw_q[x]);

@@ -14,7 +14,8 @@ constexpr int kBlockRows = 6;
 constexpr int kBlockVectors = kVectorBytes == 64 ? 4 : 2;  // of 32 registers, or of 16
 
 // A sum is taken in blocks of this many terms, which also keeps its rounding error low.
-constexpr Index depth_block(Index depth) { return ceil_div(depth, ceil_div(depth, 96)); }
+constexpr Index kDepthBlock = kVectorBytes == 64 ? 96 : 128;
+constexpr Index depth_block(Index depth) { return ceil_div(depth, ceil_div(depth, kDepthBlock)); }
 
 template <class T>
 struct Strided {
@@ -44,9 +45,11 @@ Strided<T> transposed(Matrix<T> matrix) {
   return {matrix.data, 1, matrix.pitch};
 }
 
+constexpr Index kTriangleMargin = 16;
+
 enum ProductFlags : unsigned {
   kAdd = 1,  // C += A B
-  // These operands hold zeros outside the triangle; most of them are skipped.
+  // These operands hold zeros outside the triangle. Those over kTriangleMargin away are not read.
   kLowerA = 2,
   kUpperA = 4,
   kLowerB = 8,
@@ -103,21 +106,26 @@ struct Rows {
 template <class T, class A>
 void product(Matrix<T> c, A a, Matrix<T> b, Rows rows, Index columns, Index depth,
              unsigned flags = 0) {
-  constexpr Index kPanel = kBlockVectors * kLanes<T>, kDiagonalStep = 16;
+  constexpr Index kPanel = kBlockVectors * kLanes<T>, kDiagonalStep = kTriangleMargin;
   constexpr auto kShapes = std::make_integer_sequence<int, kBlockRows * kBlockVectors>();
+  // Where B's diagonal crosses a wide panel, take short steps and leave out the zero vectors.
+  const bool steps = kPanel > kDiagonalStep && flags & (kLowerB | kUpperB);
+  // Whether the first block of terms may fail to reach some of C.
+  const bool gaps = flags & (kLowerA | kUpperA) || (steps && flags & kLowerB);
   columns = padded<T>(columns);
-  if (flags && !(flags & kAdd))
+  if (gaps && !(flags & kAdd))
     for (Index i = rows.begin; i < rows.end; ++i) clear(c[i], columns);
 
-  const Index block = depth_block(depth);
   for (Index left = 0; left < columns; left += kPanel) {
     const Index right = lesser(left + kPanel, columns);
+    const Index k_begin = flags & kLowerB ? left : 0;
     const Index k_end = flags & kUpperB ? lesser(right, depth) : depth;
-    for (Index k0 = flags & kLowerB ? left : 0, k1; k0 < k_end; k0 = k1) {
-      // Where B's diagonal crosses the panel, take short steps and leave out the zero vectors.
-      const bool on_diagonal = flags & (kLowerB | kUpperB) && k0 >= left && k0 < right;
+    const Index block = depth_block(k_end - k_begin);
+    for (Index k0 = k_begin, k1; k0 < k_end; k0 = k1) {
+      const bool on_diagonal = steps && k0 >= left && k0 < right;
+      const bool accumulate = gaps || flags & kAdd || k0 > k_begin;
       k1 = lesser(k_end, k0 + (on_diagonal ? kDiagonalStep : block));
-      if (flags & kUpperB && k0 < left) k1 = lesser(k1, left);
+      if (steps && k0 < left) k1 = lesser(k1, left);
       const Index j0 = on_diagonal && flags & kUpperB ? k0 : left;
       const Index j1 = on_diagonal && flags & kLowerB ? lesser(right, k0 + kDiagonalStep) : right;
 
@@ -128,7 +136,7 @@ void product(Matrix<T> c, A a, Matrix<T> b, Rows rows, Index columns, Index dept
         const Index to = flags & kLowerA ? lesser(k1, i + count) : k1;
         if (j_end <= j0 || to <= from) continue;
         choose_micro_kernel<T, A>(count, (j_end - j0) / kLanes<T>, kShapes)(
-            c[i] + j0, c.pitch, a, i, b[from] + j0, b.pitch, from, to, flags || k0 > 0);
+            c[i] + j0, c.pitch, a, i, b[from] + j0, b.pitch, from, to, accumulate);
       }
     }
   }

@@ -26,7 +26,8 @@ void rbf_backward(const Call<T>& call) {
                const Matrix<T> dk = upstream[tile.worker];
                read_planes(dk, call.grad.out, tile, call.shape.m, call.shape.positions());
                T totals[kTile];
-               gradient.add_tile(tile, dk, totals, [&](Index p) { return Upstream<T>{dk[p], 1}; });
+               gradient.add_tile(tile, covariance.distances(tile), dk, totals,
+                                 [&](Index p) { return Upstream<T>{dk[p], 1}; });
              });
   gradient.finish();
 }

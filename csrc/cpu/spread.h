@@ -7,21 +7,18 @@
 
 namespace dcgp::DCGP_ISA {
 
-// One S_r as a dense matrix, with its transpose for the backward pass.
+// One S_r as a dense matrix.
 template <class T>
 struct Factor {
-  Matrix<T> lower, upper;
+  Matrix<T> lower;
   Index m;
 
   void unpack(const Call<T>& call, Index r) const {
     for (Index i = 0; i < m; ++i) {
       copy(lower[i], call.value.q_lower + r * triangle(m) + triangle(i), i);
       lower[i][i] = call.value.q_diag[r * m + i];
-      clear(lower[i] + i + 1, padded<T>(m) - i - 1);
+      clear(lower[i] + i + 1, lesser(kTriangleMargin, padded<T>(m) - i - 1));
     }
-    if (!call.backward) return;
-    transpose(upper, lower, m, m);
-    clear_padding(upper, m, m);
   }
 
   // out[p][r] += |S^T a_p|^2, with t as scratch.
@@ -35,16 +32,19 @@ struct Factor {
     }
   }
 
-  // With t_p = 2 upstream[p][r] S^T a_p: da_p += S t_p, and ds += a_p t_p^T unless ds is null.
-  void backward(Matrix<T> da, Matrix<T> ds, Matrix<T> upstream, Index r, Matrix<T> a, Index rows,
-                Matrix<T> t) const {
+  // With t_p = 2 upstream[p][r] S^T a_p: column p of da gains S t_p, and ds gains a_p t_p^T unless
+  // it is null. t and its transpose are scratch. Without `add_to_ds`, ds starts from zero.
+  void backward(Matrix<T> da, Matrix<T> ds, bool add_to_ds, Matrix<T> upstream, Index r,
+                Matrix<T> a, Index rows, Matrix<T> t, Matrix<T> t_transposed) const {
     product(t, plain(a), lower, rows, m, m, kLowerB);
     for (Index p = 0; p < rows; ++p) {
       const T factor = 2 * upstream[p][r];
       for (Index j = 0; j < m; j += kLanes<T>) store(t[p] + j, load(t[p] + j) * factor);
     }
-    product(da, plain(t), upper, rows, m, m, kAdd | kUpperB);
-    if (ds.data) product(ds, transposed(a), t, m, m, rows, kAdd | kLowerC);
+    transpose(t_transposed, t, rows, m);
+    clear_padding(t_transposed, m, rows);
+    product(da, plain(lower), t_transposed, m, rows, m, kAdd | kLowerA);
+    if (ds.data) product(ds, transposed(a), t, m, m, rows, kLowerC | (add_to_ds ? kAdd : 0));
   }
 };
 
@@ -53,15 +53,13 @@ class Factors {
  public:
   Factors() = default;
   Factors(const Call<T>& call, Index count)
-      : m_(call.shape.m), lower_(*call.workspace, count, m_, m_) {
-    if (call.backward) upper_ = PerWorker<T>(*call.workspace, count, m_, m_);
-  }
+      : m_(call.shape.m), lower_(*call.workspace, count, m_, m_) {}
 
-  Factor<T> operator[](Index i) const { return {lower_[i], upper_[i], m_}; }
+  Factor<T> operator[](Index i) const { return {lower_[i], m_}; }
 
  private:
   Index m_ = 0;
-  PerWorker<T> lower_, upper_;
+  PerWorker<T> lower_;
 };
 
 // Splits row i of the gradient of S_r into its diagonal and packed parts.
@@ -95,7 +93,8 @@ void spread_backward(const Call<T>& call) {
   const Index workers = lesser(call.threads, s.r);
   const Factors<T> factors(call, workers);
   const PerWorker<T> scratch(*call.workspace, workers, kTile, s.m);
-  const PerWorker<T> da(*call.workspace, workers, s.n, s.m);
+  const PerWorker<T> transposes(*call.workspace, workers, s.m, lesser(kTile, s.n));
+  const PerWorker<T> da(*call.workspace, workers, s.m, s.n);
   PerWorker<T> ds;
   if (call.grad.q_diag || call.grad.q_lower) ds = PerWorker<T>(*call.workspace, workers, s.m, s.m);
   const Matrix<T> a{call.value.x, s.m}, upstream{call.grad.out, s.r};
@@ -103,14 +102,16 @@ void spread_backward(const Call<T>& call) {
     da.reset(worker);
     for (Index r = worker; r < s.r; r += workers) {
       factors[worker].unpack(call, r);
-      ds.reset(worker);
       for (Index p = 0; p < s.n; p += kTile)
-        factors[worker].backward(da[worker].from(p), ds[worker], upstream.from(p), r, a.from(p),
-                                 lesser(kTile, s.n - p), scratch[worker]);
+        factors[worker].backward(da[worker].from(0, p), ds[worker], p > 0, upstream.from(p), r,
+                                 a.from(p), lesser(kTile, s.n - p), scratch[worker],
+                                 transposes[worker]);
       for (Index i = 0; i < s.m; ++i) write_factor_gradient(call, r, i, ds[worker][i]);
     }
   });
-  for (Index p = 0; call.grad.x && p < s.n; ++p) copy(call.grad.x + p * s.m, da.total(p), s.m);
+  if (!call.grad.x) return;
+  for (Index i = 0; i < s.m; ++i) da.total(i);
+  transpose(Matrix<T>{call.grad.x, s.m}, da[0], s.m, s.n);
 }
 
 }  // namespace dcgp::DCGP_ISA

@@ -45,9 +45,10 @@ void sum_backward(const Call<T>& call) {
   };
   tiling.run(start, [&](const Tile& tile) {
     T totals[kTile];
-    gradient.add_tile(tile, covariance.scratch(tile), totals, [&](Index p) {
-      return Upstream<T>{upstream[tile.images[p]], call.value.w[tile.positions[p]]};
-    });
+    gradient.add_tile(
+        tile, covariance.distances(tile), covariance.scratch(tile), totals, [&](Index p) {
+          return Upstream<T>{upstream[tile.images[p]], call.value.w[tile.positions[p]]};
+        });
     for (Index p = 0; p < tile.count; ++p) dw[tile.worker].data[tile.positions[p]] += totals[p];
   });
   gradient.finish();

@@ -58,7 +58,7 @@ void parallel_ordered(int threads, Index count, Work work, Merge merge) {
 // Calls body(begin, end) on consecutive bands of rows, in parallel.
 template <class Body>
 void parallel_bands(int threads, Index rows, Body body) {
-  constexpr Index kBand = 48;
+  constexpr Index kBand = 24;
   parallel_for(threads, ceil_div(rows, kBand),
                [&](Index band) { body(band * kBand, lesser(rows, (band + 1) * kBand)); });
 }

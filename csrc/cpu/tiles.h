@@ -5,7 +5,7 @@
 
 namespace dcgp::DCGP_ISA {
 
-constexpr Index kTile = 96;
+constexpr Index kTile = 192;
 
 // Consecutive patches, counted through the whole batch. A tile may span several images.
 struct Tile {

@@ -25,15 +25,10 @@ struct VectorTypes {
   using Integer = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
   typedef T Real __attribute__((vector_size(kVectorBytes)));
   typedef Integer Bits __attribute__((vector_size(kVectorBytes)));
-  typedef double Wide __attribute__((vector_size(kVectorBytes * sizeof(double) / sizeof(T))));
 };
 
 template <class T>
 using Vec = typename VectorTypes<T>::Real;
-
-// As many lanes, in double.
-template <class T>
-using Wide = typename VectorTypes<T>::Wide;
 
 template <class T>
 constexpr Index kLanes = kVectorBytes / sizeof(T);
@@ -74,6 +69,29 @@ DCGP_INLINE V multiply_add(V a, V b, V c) {
   return a * b + c;
 #endif
 }
+
+// A sum of products for each lane, kept in double.
+template <class T>
+class WideSum {
+  static constexpr int kParts = sizeof(double) / sizeof(T);
+  Vec<double> sums_[kParts] = {};
+
+  template <int First, int... I>
+  static DCGP_INLINE Vec<double> widen(Vec<T> values, std::integer_sequence<int, I...>) {
+    return Vec<double>{values[First + I]...};
+  }
+
+ public:
+  DCGP_INLINE void add(Vec<T> values, double weight) {
+    constexpr auto lanes = std::make_integer_sequence<int, kLanes<double>>();
+    sums_[0] = multiply_add(widen<0>(values, lanes), splat(weight), sums_[0]);
+    if constexpr (kParts == 2)
+      sums_[1] = multiply_add(widen<kLanes<double>>(values, lanes), splat(weight), sums_[1]);
+  }
+  double operator[](Index lane) const {
+    return sums_[lane / kLanes<double>][lane % kLanes<double>];
+  }
+};
 
 // A NaN stays a NaN.
 template <class V>

@@ -35,7 +35,7 @@ void run(const Call<typename Policy::Real>& call) {
       return call.backward ? pairs_backward(call) : pairs_forward(call);
     case Op::conditional:
       return call.backward ? conditional_backward<Policy>(call) : conditional_forward<Policy>(call);
-    case Op::inverse_cholesky:
+    case Op::whitener:
     case Op::spread:
       throw std::logic_error("on CUDA, the M x M algebra is left to torch");
   }

@@ -45,7 +45,7 @@ def default_layers(height: int, width: int) -> str:
     """Halve the image until it is small, then sum over what is left."""
     side = min(height, width)
     if side < 16:
-        return "3:1,3:1" if side >= 5 else f"{side}:1"
+        return "3:1:same,3:1:same" if side >= 3 else f"{side}:1"
     layers = []
     while side >= 16:
         layers.append("5:2")
@@ -100,6 +100,7 @@ class Architecture:
                     f"the layers shrink the image to nothing: {sizes}. "
                     "Use fewer layers, or smaller patches or strides."
                 )
+            require_range("pool", pool, 1, max(2, *plans[-1].grid))
             rows, columns = (math.ceil(side / pool) for side in plans[-1].grid)
             shape = self.channels, rows, columns
         if plans[-1].pool > 1:

@@ -58,7 +58,9 @@ class Classifier(nn.Module):
             grow_from._check_can_grow(data, settings, len(classes))
             standardise.load_state_dict(grow_from.standardise.state_dict())
         trained = grow_from.model.layers[:-1] if grow_from else []
-        model = initialise.from_data(standardise(sample), len(classes), architecture, seed, trained)
+        model = initialise.from_data(
+            standardise(sample), len(classes), architecture, seed, trained, settings.kl_weight
+        )
         return cls(model, standardise, architecture, data.shape, pixel_range, classes)
 
     def _check_can_grow(self, data: Split, settings: Settings, classes: int) -> None:

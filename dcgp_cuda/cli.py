@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ import typer
 from . import data, doctor, metrics, presets, storage, terminal, training
 from .errors import DcgpError, InputError
 from .models import PREDICTION_SAMPLES
+from .run_folder import RunFolder
 from .settings import DEFAULT_STEPS, Settings
 
 app = typer.Typer(
@@ -53,6 +55,7 @@ def train(
     batch_size: Annotated[int | None, _setting("batch_size", "Images in a step")] = None,
     samples: Annotated[int | None, _setting("samples", "Draws for each image")] = None,
     learning_rate: Annotated[float | None, _setting("learning_rate", "Adam's")] = None,
+    kl_weight: Annotated[float | None, _setting("kl_weight", "Below 1 it tempers")] = None,
     steps: Annotated[int | None, _setting("steps", "The length of the run")] = None,
     minutes: Annotated[float | None, _setting("minutes", "Its length in time instead")] = None,
     whiten: Annotated[bool | None, _setting("whiten", "ZCA whitening")] = None,
@@ -133,6 +136,26 @@ def predict(
     terminal.write_predictions(text if out else sys.stdout, prediction, classifier.classes)
     if out:
         storage.write_atomically(out, text.getvalue().encode())
+
+
+@app.command()
+def plot(
+    run: Run,
+    source: Annotated[str | None, typer.Argument(metavar="[DATA]", help=_DATA_HELP)] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder  [default: plots, beside the model]")
+    ] = None,
+) -> None:
+    """Draw the training curves and the layers and, with DATA, the predictions for its test part."""
+    if not all(map(find_spec, ("matplotlib", "umap"))):
+        raise InputError("plots need the plot extra: pip install '.[plot]' in the source folder")
+    from . import plots
+
+    classifier, folder = storage.load(run, "cpu"), RunFolder(run if run.is_dir() else run.parent)
+    images = data.test_part(source, classifier.image_shape) if source else None
+    records = folder.records() if run.is_dir() else []
+    for path in plots.write_all(classifier, records, images, out or folder.path / "plots"):
+        print(path)
 
 
 @app.command("doctor")

@@ -59,10 +59,12 @@ def from_data(
     architecture: Architecture | None = None,
     seed: int = 0,
     trained: Sequence[PatchGP] = (),
+    kl_weight: float = 1.0,
 ) -> DeepConvGP:
     """A model for standardised images x, (N, C, H, W), in their dtype and on their device.
 
-    Its first layers are copies of `trained`.
+    Its first layers are copies of `trained`. For training at a lower `kl_weight`, hidden layers
+    start with that share of the variance, and with whitened means that make up for it.
     """
     architecture = architecture or Architecture()
     generator = torch.Generator().manual_seed(seed)
@@ -74,9 +76,11 @@ def from_data(
         if depth < len(trained):
             layer.load_state_dict(trained[depth].state_dict())
         else:
-            patches = _sample_patches(x, layer, generator)
+            count = max(_PATCHES_PER_INDUCING * len(layer.z), _LEAST_PATCHES)
+            patches = sample_patches(x, layer, count, generator)
             _place_inducing(layer, patches, generator)
             if isinstance(layer, HiddenLayer):
+                layer.log_variance.add_(math.log(kl_weight))
                 _start_hidden(layer, patches, architecture.mean, generator)
         if isinstance(layer, HiddenLayer):
             mean, var = layer(x)
@@ -86,12 +90,11 @@ def from_data(
     return model.to(device)
 
 
-def _sample_patches(x: Tensor, layer: PatchGP, generator: torch.Generator) -> Tensor:
+def sample_patches(x: Tensor, layer: PatchGP, count: int, generator: torch.Generator) -> Tensor:
     """(count, D), drawn at random from the layer's input."""
     x = functional.pad(x, (layer.padding[1],) * 2 + (layer.padding[0],) * 2)
-    m, _, height, width = layer.z.shape
+    height, width = layer.z.shape[2:]
     windows = x.unfold(2, height, layer.stride[0]).unfold(3, width, layer.stride[1])  # a view
-    count = max(_PATCHES_PER_INDUCING * m, _LEAST_PATCHES)
     n, row, column = (
         torch.randint(windows.shape[i], (count,), generator=generator) for i in (0, 2, 3)
     )

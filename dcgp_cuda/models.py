@@ -81,12 +81,15 @@ class DeepConvGP(nn.Module):
     def kl(self) -> Tensor:
         return torch.stack([layer.kl() for layer in self.layers]).sum()
 
-    def elbo(self, x: Tensor, y: Tensor, num_data: int, samples: int = 1) -> Tensor:
+    def elbo(
+        self, x: Tensor, y: Tensor, num_data: int, samples: int = 1, kl_weight: float = 1.0
+    ) -> Tensor:
         """(num_data / N) Σ_n E[log p(y_n | f_n)] − Σ_layers KL, for (N,) class indices y."""
         if y.shape != x.shape[:1]:
             raise ValueError(f"y must have shape ({len(x)},); found {tuple(y.shape)}")
         mean, var = self(x, samples)
-        return num_data * self.likelihood.expected_log_prob(mean, var, y).mean() - self.kl()
+        expected = num_data * self.likelihood.expected_log_prob(mean, var, y).mean()
+        return expected.sub(self.kl(), alpha=kl_weight)
 
     @torch.no_grad()
     def predict_f(self, x: Tensor, samples: int = PREDICTION_SAMPLES) -> tuple[Tensor, Tensor]:

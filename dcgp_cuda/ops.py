@@ -174,4 +174,4 @@ def whitened_conditional(
     lengthscale, variance = _kernel(lengthscale, variance, x)
     operands = *_centred(x, z, patches), lengthscale, variance, *posterior
     mean, excess = fused("conditional", *operands, window=patches.window)
-    return mean, (variance + excess).clamp_min(0)
+    return mean, (variance + excess).relu_()

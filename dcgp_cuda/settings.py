@@ -14,7 +14,8 @@ class Settings:
     architecture: Architecture = field(default_factory=Architecture)
     batch_size: int = 32
     samples: int = 1  # draws through the hidden layers, for each image
-    learning_rate: float = 0.01
+    learning_rate: float = 0.03
+    kl_weight: float = 1.0  # below one, the posterior is tempered and the ELBO is no longer a bound
     steps: int | None = None  # the run's length is one of these two, or DEFAULT_STEPS
     minutes: float | None = None
     whiten: bool = False
@@ -27,6 +28,7 @@ class Settings:
         require_range("batch size", self.batch_size, 1)
         require_range("samples", self.samples, 1, 1000)
         require_range("learning rate", self.learning_rate, 1e-12)
+        require_range("KL weight", self.kl_weight, 1e-4, 1)
         require_range("shift", self.shift, 0, 1000)
         require_range("validation", self.validation, 0, 0.9)
         require_range("seed", self.seed, 0, 2**32 - 1)

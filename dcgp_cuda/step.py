@@ -1,5 +1,7 @@
 """One training step. All that it reads or writes stays on the device, so a GPU can replay it."""
 
+import re
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from .data import Split
 from .pixels import augment
 from .settings import Settings
 
-DECAY_SHARE = 0.4  # the learning rate falls linearly to zero over this last part of a run
+DECAY_SHARE = 0.8  # the learning rate falls linearly to zero over this last part of a run
 
 
 class Step:
@@ -40,6 +42,11 @@ class Step:
         self.first = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
         self.second = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
         self.ages = {name: torch.zeros((), device=device) for name in self.parameters}
+        self.groups: dict[float, list[str]] = {}  # by learning rate
+        for name in self.parameters:
+            # Tempered, the hidden means are that much larger; see `initialise.from_data`.
+            scale = settings.kl_weight**-0.5 if re.search(r"hidden.*q_mu", name) else 1.0
+            self.groups.setdefault(settings.learning_rate * scale, []).append(name)
 
     def optimiser_state(self) -> dict[str, Tensor]:
         """What a checkpoint holds beside the model. These are the live tensors."""
@@ -82,23 +89,27 @@ class Step:
         rows = self.batches.index_select(0, self.count % len(self.batches))[0]
         images = augment(self.images.index_select(0, rows), settings.flip, settings.shift)
         x, y = self.classifier.standardise(images), self.labels.index_select(0, rows)
-        loss = self.classifier.model.elbo(x, y, size, settings.samples) / -size
-        parameters: list[Tensor] = list(self.parameters.values())
-        gradients = [g.contiguous() for g in torch.autograd.grad(loss, parameters)]
-
+        loss = self.classifier.model.elbo(x, y, size, settings.samples, settings.kl_weight) / -size
+        gradients = torch.autograd.grad(loss, list(self.parameters.values()))
         with torch.no_grad():
-            left = torch.addcmul(self.left[0], self.count[0], self.left[1])
-            rate = (left / DECAY_SHARE).clamp(0, 1).float() * settings.learning_rate
+            self._update(dict(zip(self.parameters, gradients, strict=True)))
+            self.elbo_sum -= loss
+            self.count += 1
+
+    def _update(self, gradients: dict[str, Tensor]) -> None:
+        left = torch.addcmul(self.left[0], self.count[0], self.left[1])
+        share = (left / DECAY_SHARE).clamp(0, 1).float()
+        for rate, names in self.groups.items():
             adam(
-                parameters,
-                gradients,
-                list(self.first.values()),
-                list(self.second.values()),
+                [self.parameters[name] for name in names],
+                [gradients[name].contiguous() for name in names],
+                [self.first[name] for name in names],
+                [self.second[name] for name in names],
                 [],
-                list(self.ages.values()),
+                [self.ages[name] for name in names],
                 fused=True,
                 capturable=self.device.type == "cuda",
-                lr=rate,
+                lr=share * rate,
                 beta1=0.9,
                 beta2=0.999,
                 eps=1e-8,
@@ -106,5 +117,3 @@ class Step:
                 amsgrad=False,
                 maximize=False,
             )
-            self.elbo_sum -= loss
-            self.count += 1

@@ -66,6 +66,14 @@ def test_predictions_are_the_models_and_stay_text(dcgp, tmp_path, npz):
     assert json.loads(scores)["auroc"] > 0.9
 
 
+def test_plots_that_need_no_data(dcgp, tmp_path, npz):
+    dcgp("train", npz, "--out", tmp_path, "--steps", 3, *SMALL)
+    expected = [
+        str(tmp_path / "plots" / f"{name}.png") for name in ("training", "inducing", "weights")
+    ]
+    assert dcgp("plot", tmp_path).split() == expected
+
+
 def test_a_killed_run_resumes_to_the_same_bits(dcgp, tmp_path, npz):
     arguments = ["train", npz, "--steps", 300, *SMALL, "--out"]
     script = (

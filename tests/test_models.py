@@ -119,8 +119,11 @@ def plain_elbo(model, x, y, num_data, samples):
             )
             if layer.mean_filter is not None:
                 mean = mean + functional.conv2d(x, layer.mean_filter, **window)
-            x = mean + var.sqrt() * torch.randn(mean.shape, device=x.device)
-            x = functional.avg_pool2d(x, layer.pool, ceil_mode=True)
+            counts = functional.avg_pool2d(
+                var * 0 + 1, layer.pool, ceil_mode=True, divisor_override=1
+            )
+            mean, var = (functional.avg_pool2d(t, layer.pool, ceil_mode=True) for t in (mean, var))
+            x = mean + (var / counts).sqrt() * torch.randn(mean.shape, device=x.device)
     k = reference.patch_rbf_sum(x, layer.z, layer.w, *kernel, **window)
     a = k @ reference.whitener(layer.z, *kernel).T
     prior = reference.patch_rbf_diag(x, layer.w, layer.z.shape[2:], *kernel, **window)
@@ -171,6 +174,22 @@ def test_positions_multiply_the_patch_kernel_by_a_kernel_on_positions(device):
         -1
     ).T
     torch.testing.assert_close(layer(x), (a @ layer.q_mu.T, var))
+
+
+def test_pooled_moments_are_those_of_pooled_draws():
+    model, x, _ = model_and_data(layers="3:1:pool2,2:1")
+    layer = model.hidden[0].requires_grad_(False)
+    mean, var = layer(x[:1])
+    layer.pool = 1
+    draws = layer.draw(*layer(x[:1]), torch.randn(20_000, 3, 7, 6))
+    pooled = functional.avg_pool2d(draws, 2, ceil_mode=True)
+    torch.testing.assert_close(pooled.mean(0), mean[0], rtol=0, atol=0.04)
+    torch.testing.assert_close(pooled.var(0), var[0], rtol=0.05, atol=0)
+
+
+def test_a_kl_weight_scales_the_kl_alone():
+    model, x, y = model_and_data(layers="3:1", likelihood="robust-max")
+    assert_value(model.elbo(x, y, 50, kl_weight=0.25), model.elbo(x, y, 50) + 0.75 * model.kl())
 
 
 def test_softmax_expectations_match_quadrature():
@@ -243,4 +262,4 @@ def test_layers_that_shrink_the_image_to_nothing_are_refused_with_their_sizes():
 @pytest.mark.parametrize("side", [1, 2, 4, 5, 8, 15, 16, 17, 28, 32, 64, 100, 128])
 def test_the_default_layers_suit_any_image(side):
     rows, _ = Architecture().plan((3, side, side + 3), 10)[-1].grid
-    assert 1 <= rows <= 13
+    assert 1 <= rows <= 15

@@ -41,7 +41,7 @@ def at_step(number, action):
 
 def test_the_learning_rate_falls_over_the_last_part(tmp_path, rates):
     train(DATA, tmp_path, small(steps=10), device="cpu")
-    assert rates == pytest.approx([0.01] * 7 + [0.0075, 0.005, 0.0025])
+    assert rates == pytest.approx([0.03 * min(1, (10 - k) / 8) for k in range(10)])
 
 
 def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, rates, monkeypatch):
@@ -50,7 +50,7 @@ def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, 
     with pytest.raises(training.Interrupted):
         train(DATA, tmp_path, small().updated(minutes=1), device="cpu", reporter=stop)
     train(DATA, tmp_path, small().updated(minutes=1), device="cpu", resume=True)
-    assert rates == pytest.approx([0.01 * min(1, (60 - k) / 24) for k in range(60)])
+    assert rates == pytest.approx([0.03 * min(1, (60 - k) / 48) for k in range(60)])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -1,0 +1,24 @@
+"""What the pictures share."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+
+def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, np.ndarray]:
+    """A grid of axes, each of that size in inches."""
+    figure = Figure((columns * width + 0.6, rows * height + 0.4), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def stretched(image: ArrayLike) -> np.ndarray:
+    """(C, H, W) to (H, W, 3) from 0 to 1. It shows three channels as colours, or one as grey."""
+    planes = np.asarray(image, float)
+    planes = planes[:3] if len(planes) >= 3 else planes[[0, 0, 0]]
+    return ((planes - planes.min()) / (np.ptp(planes) or 1)).transpose(1, 2, 0)
+
+
+def show(axes: Axes, picture: np.ndarray) -> None:
+    axes.imshow(picture, interpolation="nearest")
+    axes.set(xticks=[], yticks=[], frame_on=False)

@@ -1,0 +1,129 @@
+"""What the layers have learnt: the paper's figures, and the last layer's weights."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from ..classifier import Classifier
+from ..data import Split
+from ..errors import InputError
+from ..initialise import sample_patches
+from ..models import DeepConvGP
+from .canvas import panels, show, stretched
+
+_POINTS, _LEAST_POINTS = 1500, 5  # in an embedding
+_MOST_CLASSES, _MOST_CHANNELS, _MOST_PATCHES = 20, 16, 100  # in one picture
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Some images on their way through a model, in one draw."""
+
+    data: Split
+    inputs: list[Tensor]  # of each layer
+    outputs: Tensor
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, classifier: Classifier, data: Split) -> "Trace":
+        if len(data) < _LEAST_POINTS:
+            raise InputError(f"embedding needs {_LEAST_POINTS} images; {data.name} has {len(data)}")
+        data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]
+        x = next(classifier.inputs(data.images, len(data), "NCHW"))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            inputs = [x, *classifier.model.representations(x, 1)]
+        return cls(data, inputs, classifier.model.output(inputs[-1])[0])
+
+    def rows_by_class(self) -> dict[Any, np.ndarray]:
+        labels = self.data.require_labels()
+        return {label: np.flatnonzero(labels == label) for label in np.unique(labels).tolist()}
+
+
+def _embedding(points: Tensor) -> np.ndarray:
+    rows = points.detach().flatten(1).double()
+    with warnings.catch_warnings(action="ignore"):  # about parts of UMAP that are not used
+        from umap import UMAP  # slow to import
+
+        umap = UMAP(min(15, len(rows) - 1), metric="precomputed", init="random", random_state=0)
+        return umap.fit_transform(torch.cdist(rows, rows).fill_diagonal_(0).numpy())
+
+
+def representations(trace: Trace) -> Figure:
+    titles = ["Images", *(f"Layer {depth}" for depth in range(1, len(trace.inputs) + 1))]
+    figure, (row,) = panels(1, len(titles), 3, 3)
+    for axes, title, points in zip(row, titles, [*trace.inputs, trace.outputs], strict=True):
+        places = _embedding(points)
+        dots = [
+            axes.scatter(*places[rows].T, s=5, linewidths=0)
+            for rows in trace.rows_by_class().values()
+        ]
+        axes.set(title=title, xticks=[], yticks=[])
+    if len(dots) <= 10:  # there are ten colours
+        figure.legend(
+            dots, [*map(str, trace.rows_by_class())], loc="outside right center", markerscale=3
+        )
+    return figure
+
+
+def patch_spaces(trace: Trace, model: DeepConvGP) -> Figure:
+    figure, (row,) = panels(1, len(model.layers), 3.4, 3.4)
+    generator = torch.Generator().manual_seed(0)
+    for depth, (axes, layer, x) in enumerate(zip(row, model.layers, trace.inputs, strict=True), 1):
+        places = _embedding(
+            torch.cat([sample_patches(x, layer, _POINTS, generator), layer.z.flatten(1)])
+        )
+        axes.scatter(*places[:_POINTS].T, s=5, linewidths=0, color="0.65", label="patches")
+        axes.scatter(*places[_POINTS:].T, s=9, linewidths=0, color="C3", label="inducing patches")
+        axes.set(title=f"Layer {depth}", xticks=[], yticks=[])
+    figure.legend(
+        *row[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, markerscale=2
+    )
+    return figure
+
+
+def _mosaic(pictures: list[np.ndarray], columns: int) -> np.ndarray:
+    framed = [np.pad(picture, ((0, 1), (0, 1), (0, 0)), constant_values=1) for picture in pictures]
+    framed += [np.ones_like(framed[0])] * (-len(framed) % columns)
+    return np.vstack([np.hstack(framed[i : i + columns]) for i in range(0, len(framed), columns)])
+
+
+def inducing_patches(model: DeepConvGP) -> Figure:
+    figure, (row,) = panels(1, len(model.layers), 3.4, 3.4)
+    for depth, (axes, layer) in enumerate(zip(row, model.layers, strict=True), 1):
+        z = layer.z.detach()[:_MOST_PATCHES]
+        show(axes, _mosaic([stretched(patch) for patch in z], math.ceil(len(z) ** 0.5)))
+        note = ", three channels" if z.shape[1] > 3 else ""
+        axes.set_title(f"Layer {depth}: {len(z)} of {len(layer.z)}{note}")
+    return figure
+
+
+def draws(trace: Trace, depth: int) -> Figure:
+    """An image of each class, beside a draw of each channel of that hidden layer."""
+    firsts = [(label, rows[0]) for label, rows in trace.rows_by_class().items()][:_MOST_CLASSES]
+    channels = trace.inputs[depth][:, :_MOST_CHANNELS]
+    figure, grid = panels(len(firsts), 1 + channels.shape[1], 0.6, 0.6)
+    for row, (label, index) in zip(grid, firsts, strict=True):
+        for axes, image in zip(
+            row, [trace.data.images[index], *channels[index, :, None]], strict=True
+        ):
+            show(axes, stretched(image))
+        row[0].set_ylabel(str(label), rotation=0, ha="right", va="center")
+    figure.suptitle(f"Layer {depth}: a draw of each channel")
+    return figure
+
+
+def patch_weights(model: DeepConvGP) -> Figure:
+    w = model.output.w.detach().numpy()
+    figure, ((axes,),) = panels(1, 1, 3.6, 3)
+    image = axes.imshow(w, cmap="RdBu_r", vmin=-abs(w).max(), vmax=abs(w).max())
+    axes.set(title="The last layer's patch weights", xlabel="column", ylabel="row")
+    axes.locator_params(integer=True)
+    figure.colorbar(image)
+    return figure

@@ -1,0 +1,88 @@
+"""Each operator's forward and backward pass: its speed, and the memory that it needs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dcgp_cuda import ops, reference
+from dcgp_cuda.selfcheck import Problem
+
+from .baselines import Operators
+from .cases import MODELS, flops
+from .measure import Contender, Record, peak_bytes, race, require_agreement
+
+
+def contender(problem: Problem, module: Any, inputs: dict[str, Tensor]) -> Contender:
+    wanted = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    upstream: list[Tensor] = []
+
+    def run() -> dict[str, Tensor]:
+        results = problem.call(module, inputs)
+        if not upstream:  # the same numbers for all, each laid out as its own results are
+            generator = torch.Generator().manual_seed(0)
+            upstream.extend(
+                torch.empty_like(r).copy_(torch.rand(r.shape, generator=generator)) for r in results
+            )
+        gradients = torch.autograd.grad(results, [*wanted.values()], upstream)
+        found = {f"result {i}": result.detach() for i, result in enumerate(results)}
+        return found | dict(zip(wanted, gradients, strict=True))
+
+    return Contender(run, run)
+
+
+def speed(device: torch.device) -> Iterator[Record]:
+    for model in MODELS.values():
+        calls = dict.fromkeys(
+            call for case in model.variants() for call in case.operators(extra=True)
+        )
+        for depth, problem in calls:
+            inputs, passes = problem.inputs(torch.float32, device), 2 if depth == 1 else 3
+            for name in {"x", "x2"} & inputs.keys():
+                inputs[name].requires_grad_(depth > 1)  # the first layer's input is data
+            modules = {"unfold": Operators("unfold"), "fused": ops}
+            if "z" in inputs:
+                modules["conv2d"] = Operators("conv2d")
+            if problem.images[0] <= model.batch:
+                modules = {"reference": reference} | modules
+            yield {
+                "operator": problem.operator,
+                "model": model.name,
+                "layer": depth,
+                "images": problem.images[0],
+                "inducing": problem.inducing,
+                "flops": flops(problem, passes),
+                "flops_done": flops(problem, passes, recomputed=True),
+                "results": race(
+                    {name: contender(problem, module, inputs) for name, module in modules.items()},
+                    device,
+                    lambda form, p=problem, i=inputs: contender(
+                        p, Operators(form, compiled=True), i
+                    ),
+                ),
+            }
+
+
+def workspace(device: torch.device) -> Iterator[Record]:
+    """Memory beyond inputs, outputs and gradients, where the patches alone would take 102 MB."""
+    for operator in "sum", "diag", "conditional", "conditional-full":
+        problem = Problem(operator, (256, 10, 24, 24), (5, 5), inducing=384, outputs=10)
+        inputs, backward = problem.inputs(torch.float32, device), not operator.startswith("cond")
+
+        def run(p: Problem = problem, i: dict[str, Tensor] = inputs, grad: bool = backward) -> Any:
+            with torch.set_grad_enabled(grad):
+                results = p.call(ops, i)
+            return results, torch.autograd.grad(results[0].sum(), [*i.values()]) if grad else ()
+
+        (results, gradients), peak = peak_bytes(run, device)
+        last = inputs | {"x": inputs["x"][-2:]}
+        expected = replace(problem, images=tuple(last["x"].shape)).call(reference, last)
+        found = {"result": results[-1][-2:].detach()}
+        require_agreement(operator, found, {"result": expected[-1].detach()})
+        if backward:
+            (dx,) = torch.autograd.grad(expected[0].sum(), last["x"])
+            require_agreement(operator, {"dx": gradients[0][-2:]}, {"dx": dx})
+        kept = sum(tensor.nbytes for tensor in (*results, *gradients))
+        yield {"operator": operator, "backward": backward, "mb": round((peak - kept) / 1e6, 1)}

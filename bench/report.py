@@ -120,8 +120,7 @@ def parts(found: Record) -> dict[str, str]:
         "machine": "Measured on {device}: {cpu}, {backend} kernels, torch {torch}. ".format(
             **machine
         )
-        + f"The best matrix-multiply rate, called peak below, was {gflops:,.0f} GFLOP/s. "
-        + f"The run took {found['seconds'] / 60:.1f} minutes.",
+        + f"The best matrix-multiply rate, called peak below, was {gflops:,.0f} GFLOP/s.",
         "headline": table("What|Geometric mean (range)", _headline(found)),
     }
     for name in "operators", "training", "prediction":

@@ -23,7 +23,7 @@ _OPERANDS = {
 _RESULTS = ("out", "excess")
 
 # The CPU keeps its dot products for the backward pass where they cost more to redo than to read.
-_WORTH_SAVING_DEPTH = 32
+_WORTH_SAVING_DEPTH = 64
 # Past this it keeps neither those of a sum, nor a full conditional's a, which is 2% of its work.
 _MOST_SAVED_BYTES = 24 << 20
 

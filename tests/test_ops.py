@@ -122,7 +122,7 @@ def test_any_thread_count_is_right_and_repeats_exactly(threads, operator, count)
 
 @pytest.mark.parametrize("operator", ["sum", "conditional-full"])
 def test_results_are_the_same_when_there_is_too_much_to_save(monkeypatch, operator):
-    problem = Problem(operator, (3, 4, 14, 13), inducing=21)
+    problem = Problem(operator, (3, 8, 14, 13), inducing=21)
     inputs = problem.inputs(torch.float32)
     saving = evaluate(problem, ops, inputs)
     monkeypatch.setattr(_function, "_MOST_SAVED_BYTES", 0)

@@ -17,14 +17,17 @@ inline void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] I
 #ifdef MADV_HUGEPAGE
   constexpr Index kPage = 2 << 20;
   const Index begin = round_up(Index(memory), kPage), end = (Index(memory) + bytes) / kPage * kPage;
-  if (bytes >= 8 * kPage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (bytes >= 4 * kPage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
 
 template <class T>
 void run(const Call<T>& call) {
-  if (!call.backward && call.value.saved && call.op != Op::whitener)
-    ask_for_huge_pages(call.value.saved, call.shape.patches() * call.shape.m * sizeof(T));
+  if (!call.backward && call.op != Op::whitener) {
+    const Index bytes = call.shape.patches() * call.shape.m * sizeof(T);
+    if (call.value.saved) ask_for_huge_pages(call.value.saved, bytes);
+    if (call.op == Op::rbf) ask_for_huge_pages(call.value.out, bytes);
+  }
   switch (call.op) {
     case Op::rbf:
       return call.backward ? rbf_backward(call) : rbf_forward(call);

@@ -47,12 +47,19 @@ class Experiment:
         return " ".join(words + (["--grow-from RUN"] if self.grown_from else []))
 
 
+_SHALLOW = "3:1:pool2:m32,4:3"
+
+
 def _feature(name: str, grown_from: str | None = None, **changes: Any) -> Experiment:
     return Experiment(name, "cifar-10", {"minutes": 0.75} | changes, "cifar", grown_from=grown_from)
 
 
 def _equal_steps(name: str, **changes: Any) -> Experiment:
-    return Experiment(name, "cifar-10", {"steps": 1500, "positions": False} | changes)
+    return Experiment(
+        name,
+        "cifar-10",
+        {"steps": 1500, "batch_size": 32, "kl_weight": 1, "positions": False} | changes,
+    )
 
 
 PAPER = [name for name in presets.PRESETS if name.startswith("paper")]
@@ -62,8 +69,25 @@ GROUPS = {
         Experiment("mnist-5", "mnist", {"minutes": 5}, on_test=True),
         Experiment("cifar-10", "cifar-10", {"minutes": 10}, "cifar", on_test=True),
         Experiment("fashion-10", "fashion-mnist", {"minutes": 10}, on_test=True),
+        Experiment("mnist-long", "mnist", {"minutes": 30}, "mnist", on_test=True),
     ],
-    "features": [],
+    "features": [
+        _feature("the preset"),
+        _feature("no whitening", whiten=False),
+        _feature("no flips or shifts", flip=False, shift=0),
+        _feature("strides for pooling", layers="3:2:m32,3:2:m128,4:1"),
+        _feature("same-size padding", layers="3:1:same:pool2:m32,3:1:same:pool2:m128,4:1"),
+        _feature("a linear mean", mean="linear"),
+        _feature("an identity mean", mean="identity"),
+        _feature("no positions", positions=False),
+        _feature("a KL weight of 1", kl_weight=1),
+        _feature("its first layer alone, for a third of the time", layers=_SHALLOW, minutes=0.25),
+        _feature(
+            "grown from that, for the rest",
+            "its first layer alone, for a third of the time",
+            minutes=0.5,
+        ),
+    ],
     "depth": [
         _equal_steps(f"{depth}", layers=layers)
         for depth, layers in enumerate(("5:1", "5:3,5:1", "4:2,5:1,5:1"), 1)
@@ -92,7 +116,7 @@ def run(experiment: Experiment, root: Path, runs: Path, device: torch.device) ->
 
     log = RunFolder(folder).records()
     samples = 8 if experiment.on_test else 2
-    scored = scored if log[-1]["step"] > 100 else scored[:500]
+    scored = scored if log[-1]["step"] > 100 else scored[:200]  # such a run is for its timing
     prediction = classifier.predict(scored.images, samples)
     scores = metrics.scores(prediction.probs, classifier.class_indices(scored))
     for name in UNFAMILIAR if experiment.on_test and experiment.data == "mnist" else ():

@@ -23,7 +23,7 @@ class Case:
 
     @property
     def settings(self) -> Settings:
-        return Settings(batch_size=self.batch, samples=self.draws).updated(
+        return Settings(batch_size=self.batch, samples=self.draws, kl_weight=1.0).updated(
             layers=self.layers,
             inducing=self.inducing,
             covariance=self.covariance,

@@ -41,16 +41,22 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
 
     found = {"machine": measure.machine(device), "gflops": 0.0}
+    if arguments.sections and arguments.out.exists():  # keep this machine's other sections
+        earlier = json.loads(arguments.out.read_text())
+        found = earlier if earlier["machine"] == found["machine"] else found
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.sections or SECTIONS:
         found["gflops"] = max(found["gflops"], measure.matmul_rate(device))
         found[name] = []
         for record in (SECTIONS | OPTIONAL)[name](device):
             found[name].append(record)
-            found["seconds"] = round(time.monotonic() - began)
             times = {who: round(each["ms"], 1) for who, each in record.get("results", {}).items()}
             print(
-                f"{found['seconds']:4} s", name, *list(record.values())[:6], times or "", flush=True
+                f"{time.monotonic() - began:4.0f} s",
+                name,
+                *list(record.values())[:6],
+                times or "",
+                flush=True,
             )
             arguments.out.write_text(json.dumps(found, indent=1) + "\n")
     (page := arguments.out.with_suffix(".md")).unlink(missing_ok=True)

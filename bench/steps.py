@@ -126,7 +126,9 @@ def recipes(device: torch.device) -> Iterator[Record]:
     """Not the same maths: our default recipe, against the paper's formulation in float64."""
     for case in MODELS["mnist2"], MODELS["cifar2"]:
         paper = case.settings.updated(covariance="full", samples=10, likelihood="robust-max")
-        default = case.settings.updated(positions=Settings().architecture.positions)
+        default = Settings(batch_size=case.batch).updated(
+            layers=case.layers, inducing=case.inducing
+        )
         graph = device.type == "cuda"
         contenders = {
             form: stepping(classifier_of(case, paper, form).to(device, torch.float64), case, paper)

@@ -46,11 +46,11 @@ def default_layers(height: int, width: int) -> str:
     side = min(height, width)
     if side < 16:
         return "3:1:same,3:1:same" if side >= 3 else f"{side}:1"
-    layers = []
-    while side >= 16:
-        layers.append("5:2")
-        side = (side - 5) // 2 + 1
-    return ",".join([*layers, "5:1"])
+    layers, side = ["4:2"], (side - 4) // 2 + 1
+    while side > 8:
+        layers.append("3:2")
+        side = (side - 3) // 2 + 1
+    return ",".join([*layers, "3:1"])
 
 
 @dataclass(frozen=True)

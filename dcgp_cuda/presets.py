@@ -3,7 +3,7 @@
 from .architecture import require_choice
 from .settings import Settings
 
-_PAPER = Settings().updated(
+_PAPER = Settings(batch_size=32, kl_weight=1.0).updated(
     inducing=384,
     positions=False,
     covariance="full",
@@ -13,7 +13,7 @@ _PAPER = Settings().updated(
     learning_rate=0.01,
 )
 
-_OURS = Settings(batch_size=64, learning_rate=0.04, kl_weight=0.03).updated(channels=16)
+_OURS = Settings(kl_weight=0.03).updated(channels=16)
 
 PRESETS = {
     "mnist": _OURS.updated(

@@ -12,10 +12,10 @@ DEFAULT_STEPS = 10_000
 @dataclass(frozen=True)
 class Settings:
     architecture: Architecture = field(default_factory=Architecture)
-    batch_size: int = 32
+    batch_size: int = 64
     samples: int = 1  # draws through the hidden layers, for each image
-    learning_rate: float = 0.03
-    kl_weight: float = 1.0  # below one, the posterior is tempered and the ELBO is no longer a bound
+    learning_rate: float = 0.04
+    kl_weight: float = 0.1  # 1 is the ELBO itself; less tempers the posterior
     steps: int | None = None  # the run's length is one of these two, or DEFAULT_STEPS
     minutes: float | None = None
     whiten: bool = False

@@ -200,6 +200,8 @@ def train(
     settings.architecture.plan(data.shape, len(set(data.require_labels().tolist())))
     backend = backends.current(device)
     reporter.note(f"Back end: {backend} on {backends.describe(device)}")
+    if settings.kl_weight < 1:
+        reporter.note(f"The ELBO is tempered: its KL term has a weight of {settings.kl_weight:g}")
     if device.type == "cuda":
         selfcheck.check(device, backend)
     data, held_out = data.hold_out(settings.validation, 0) if settings.validation else (data, None)

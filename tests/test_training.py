@@ -40,17 +40,27 @@ def at_step(number, action):
 
 
 def test_the_learning_rate_falls_over_the_last_part(tmp_path, rates):
-    train(DATA, tmp_path, small(steps=10), device="cpu")
-    assert rates == pytest.approx([0.03 * min(1, (10 - k) / 8) for k in range(10)])
+    train(DATA, tmp_path, small(steps=10, kl_weight=1), device="cpu")
+    assert rates == pytest.approx([0.04 * min(1, (10 - k) / 8) for k in range(10)])
+
+
+def test_tempered_hidden_layers_start_with_less_noise_and_the_same_mean(tmp_path, rates):
+    x = torch.randn(5, 1, 8, 8)
+    plain, tempered = (
+        Classifier.from_data(DATA, small(kl_weight=w)).model.hidden[0](x) for w in (1, 0.25)
+    )
+    torch.testing.assert_close(tempered, (plain[0], plain[1] / 4), rtol=1e-3, atol=1e-3)
+    train(DATA, tmp_path, small(steps=1, kl_weight=0.25), device="cpu")
+    assert sorted(rates) == pytest.approx([0.04, 0.08])
 
 
 def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, rates, monkeypatch):
     monkeypatch.setattr(training.time, "monotonic", lambda: 1.0 * len(rates))  # a second a step
     stop = at_step(20, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(training.Interrupted):
-        train(DATA, tmp_path, small().updated(minutes=1), device="cpu", reporter=stop)
-    train(DATA, tmp_path, small().updated(minutes=1), device="cpu", resume=True)
-    assert rates == pytest.approx([0.03 * min(1, (60 - k) / 48) for k in range(60)])
+        train(DATA, tmp_path, small(kl_weight=1).updated(minutes=1), device="cpu", reporter=stop)
+    train(DATA, tmp_path, small(kl_weight=1).updated(minutes=1), device="cpu", resume=True)
+    assert rates == pytest.approx([0.04 * min(1, (60 - k) / 48) for k in range(60)])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -13,7 +13,7 @@ from ..models import Prediction
 from .canvas import panels, show, stretched
 
 _CURVES = {
-    "elbo": "ELBO for each image",
+    "elbo": "ELBO for each image, at the run's KL weight",
     "images_per_second": "Images a second",
     "validation_accuracy": "Validation accuracy",
     "validation_nll": "Validation NLL",

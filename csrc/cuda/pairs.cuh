@@ -12,6 +12,8 @@
 namespace dcgp::cuda {
 
 constexpr int kPairRows = 16, kPairColumns = 64;
+// Resident on a multiprocessor. Left to choose, the compiler spills registers to fit more.
+constexpr int kPairBlocks = 4;
 
 template <class T>
 struct alignas(16) PairMemory {
@@ -124,7 +126,7 @@ PairTile<T> pair_tile(const Call<T>& call) {
 // A block for each pair and tile of rows. Without x2, an image is its own partner, and half of the
 // columns will do.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kPairBlocks)
     pair_sums_kernel(PairTile<T> tile, const T* x, const T* x2, Index partners, Index first_pair,
                      T* warp_sums) {
   const Index pair = first_pair + blockIdx.x / tile.row_tiles();
@@ -181,7 +183,7 @@ struct PairSide {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kPairBlocks)
     pair_slopes_kernel(PairTile<T> tile, PairSide<T> side, Index first_image) {
   const Index p0 = blockIdx.x % tile.row_tiles() * kPairRows;
   const Index layer = blockIdx.x / tile.row_tiles() % side.layers;

@@ -1,0 +1,37 @@
+"""Files that a release wrote must open in every later one. Never regenerate those under stored/."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from dcgp_cuda import load, storage, train, training
+from dcgp_cuda.data import Split
+
+VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
+each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+
+
+def test_todays_format_has_a_stored_sample():
+    assert f"v{storage.FORMAT_VERSION}" in [folder.name for folder in VERSIONS]
+
+
+@each_version
+@pytest.mark.parametrize("name", ["model.safetensors", "checkpoint.safetensors"])
+def test_a_stored_file_gives_the_same_predictions(folder, name):
+    expected, classifier = np.load(folder / "expected.npz"), load(folder / name)
+    assert classifier.classes == ["a", "b", "c"]
+    np.testing.assert_allclose(
+        classifier.predict(expected["x"]).probs, expected["probs"], atol=1e-4
+    )
+
+
+@each_version
+def test_a_stored_checkpoint_resumes(folder, tmp_path):
+    expected = np.load(folder / "expected.npz")
+    shutil.copy(folder / "checkpoint.safetensors", tmp_path)
+    settings = training.stored_settings(tmp_path).updated(steps=22)
+    data = Split.of(expected["x"], expected["y"])
+    probs = train(data, tmp_path, settings, device="cpu", resume=True).predict(expected["x"]).probs
+    np.testing.assert_allclose(probs, expected["resumed_probs"], atol=1e-4)

@@ -53,6 +53,7 @@ def _test_runs(group: str) -> str:
         [
             f"`{r['command']}`",
             f"{r['log']['seconds'][-1] / 60:.0f} min",
+            r["machine"]["device"],
             _steps(r),
             *_scores(r),
             _tricks(r["settings"]),
@@ -60,7 +61,9 @@ def _test_runs(group: str) -> str:
         for r in _results(group).values()
     ]
     return (
-        table("Command|Time|Steps|Accuracy|NLL|ECE|Extras", rows) if rows else "None has been run."
+        table("Command|Time|On|Steps|Accuracy|NLL|ECE|Extras", rows)
+        if rows
+        else "None has been run."
     )
 
 

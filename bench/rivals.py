@@ -60,6 +60,9 @@ class _SparseGP(gpytorch.models.ApproximateGP):
         super().__init__(
             variational.VariationalStrategy(self, torch.randn(INDUCING, FEATURES), posterior)
         )
+        # From the prior, where GPyTorch starts, noise drowns the features and nothing is learnt.
+        posterior.chol_variational_covar.data.mul_(0.1)
+        self.variational_strategy.variational_params_initialized.fill_(1)
         self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
         self.kernel.outputscale, self.kernel.base_kernel.lengthscale = 25.0, FEATURES**0.5
 
@@ -68,7 +71,7 @@ class _SparseGP(gpytorch.models.ApproximateGP):
 
 
 class DeepKernel(nn.Module):
-    """The same network, with a GP for each class on its features, and our softmax likelihood."""
+    """The same network, with a GP for each class on its features, and our likelihood and KL weight."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,7 +84,8 @@ class DeepKernel(nn.Module):
 
     def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
         expected = self.likelihood.expected_log_prob(*self._moments(x), y).mean()
-        return self.gp.variational_strategy.kl_divergence().sum() / size - expected
+        kl = self.gp.variational_strategy.kl_divergence().sum()
+        return SETTINGS.kl_weight * kl / size - expected
 
     def forward(self, x: Tensor) -> Tensor:
         return self.likelihood.predict(*self._moments(x))[0]
@@ -93,7 +97,9 @@ def _fit_rival(
     images, labels = torch.from_numpy(training.images), torch.from_numpy(training.labels)
     standardise, began = Standardise(1), time.monotonic()
     standardise.fit(images[:1000])
-    optimiser = torch.optim.Adam(model.parameters(), fused=True)
+    named = dict(model.named_parameters())
+    fast = [named.pop(name) for name in list(named) if name.endswith("variational_mean")]
+    optimiser = torch.optim.Adam([{"params": [*named.values()]}, {"params": fast}], fused=True)
     while True:
         for rows in torch.randperm(len(images)).split(BATCH):
             if (left := 1 - (time.monotonic() - began) / seconds) <= 0:
@@ -101,7 +107,8 @@ def _fit_rival(
                 return model, lambda split: torch.cat(
                     [model(standardise(x)) for x in torch.from_numpy(split.images).split(500)]
                 )
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, left / DECAY_SHARE)
+            for group, factor in zip(optimiser.param_groups, (1, 10), strict=True):
+                group["lr"] = factor * LEARNING_RATE * min(1, left / DECAY_SHARE)
             optimiser.zero_grad()
             x = standardise(augment(images[rows], SETTINGS.flip, SETTINGS.shift))
             model.loss(x, labels[rows], len(images)).backward()
@@ -124,13 +131,15 @@ FITS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", metavar="DATA", type=Path)
-    root = parser.parse_args().root
+    parser.add_argument("--only", choices=FITS)
+    arguments = parser.parse_args()
+    root, names = arguments.root, [arguments.only] if arguments.only else FITS
     everything, test = data.training_part(root / "mnist"), data.test_part(root / "mnist")
     for count, seconds in SECONDS.items():
         training = everything if count == len(everything) else everything.hold_out(count, 0)[1]
-        for name, fit in FITS.items():
+        for name in names:
             torch.manual_seed(0)
-            model, predict = fit(training, seconds)
+            model, predict = FITS[name](training, seconds)
             with torch.no_grad():
                 probs = predict(test).double()
                 scores = metrics.scores(probs, torch.from_numpy(test.labels))

@@ -164,12 +164,22 @@ def examine() -> None:
     raise typer.Exit(0 if doctor.examine(print) else 1)
 
 
+def _fail(message: str, status: int = 1) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
 def main() -> None:
     try:
         app(prog_name="dcgp")
-    except (DcgpError, OSError, MemoryError, torch.OutOfMemoryError) as error:
-        advice = (
-            "" if isinstance(error, DcgpError | OSError) else " Lower the batch size or --samples."
-        )
-        print(f"error: {error}{advice}", file=sys.stderr)
-        sys.exit(128 + error.number if isinstance(error, training.Interrupted) else 1)
+    except training.Interrupted as error:
+        _fail(str(error), 128 + error.number)
+    except (DcgpError, OSError) as error:
+        _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        # On the CPU, torch runs out of memory with a plain RuntimeError.
+        if not isinstance(
+            error, MemoryError | torch.OutOfMemoryError
+        ) and "CPUAllocator" not in str(error):
+            raise
+        _fail(f"out of memory. Lower --batch-size, --samples, --channels or --inducing. {error}")

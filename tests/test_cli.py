@@ -143,6 +143,11 @@ def test_missing_files_are_named(dcgp, tmp_path, npz):
     assert "no model at" in dcgp("evaluate", tmp_path, npz, status=1)
 
 
+def test_running_out_of_memory_says_what_to_lower(dcgp, tmp_path, npz, monkeypatch):
+    monkeypatch.setattr(cli.training, "train", lambda *_, **__: torch.empty(1 << 55))
+    assert "Lower --batch-size" in dcgp("train", npz, "--out", tmp_path, status=1)
+
+
 def test_a_gpu_without_kernels_stops_training(dcgp, tmp_path, npz, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

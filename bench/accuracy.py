@@ -93,7 +93,10 @@ GROUPS = {
         for depth, layers in enumerate(("5:1", "5:3,5:1", "4:2,5:1,5:1"), 1)
     ],
     "channels": [_equal_steps(f"{n}", layers="5:3,5:1", channels=n) for n in (1, 2, 5, 10, 16, 32)],
-    "paper": [Experiment(name, DATA_OF[name], {"steps": 20}, name) for name in PAPER],
+    "paper": [
+        Experiment(name, DATA_OF[name], {"steps": 400 if name.endswith("1") else 20}, name)
+        for name in PAPER
+    ],
     "gpu": [
         Experiment("cifar-10", "cifar-10", {"minutes": 10}, "cifar", on_test=True),
         *(Experiment(name, DATA_OF[name], {}, name, on_test=True) for name in PAPER),

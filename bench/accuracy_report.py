@@ -89,8 +89,8 @@ def parts() -> dict[str, str]:
         "depth": table("Layers|Accuracy|ELBO", rows("depth", accuracy, _late_elbo)),
         "channels": table("Channels|Accuracy|ELBO", rows("channels", accuracy, _late_elbo)),
         "paper": table(
-            "Preset|ms a step|First ELBO|Last ELBO",
-            rows("paper", _ms_per_step, elbo_at(0), elbo_at(-1)),
+            "Preset|Steps|ms a step|First ELBO|Last ELBO|Accuracy",
+            rows("paper", _steps, _ms_per_step, elbo_at(0), elbo_at(-1), accuracy),
         ),
         "uncertainty": table(
             f"Command|{uncertainty}",

@@ -86,9 +86,8 @@ def gpflow(device: torch.device) -> Iterator[Record]:
     elbo = ours[64].model.elbo(x, y, len(data)).detach()
     require_agreement("GPflow", {"elbo": torch.tensor(float(model.elbo(batch)))}, {"elbo": elbo})
     adam = gpflow.keras.tf_keras.optimizers.Adam(1e-5)
-    step = tf.function(
-        lambda: adam.minimize(lambda: model.training_loss(batch), model.trainable_variables)
-    )
+    loss = model.training_loss_closure(batch, compile=False)
+    step = tf.function(lambda: adam.minimize(loss, model.trainable_variables))
     step()
     for bits, classifier in ours.items():
         fused = steps.stepping(classifier, case, settings)

@@ -71,7 +71,7 @@ class _SparseGP(gpytorch.models.ApproximateGP):
 
 
 class DeepKernel(nn.Module):
-    """The same network, with a GP for each class on its features, and our likelihood and KL weight."""
+    """That network under a GP for each class, with our likelihood and KL weight."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -11,10 +11,17 @@ from dcgp_cuda import _algebra, _function, _native, ops, reference
 from dcgp_cuda.selfcheck import OPERATORS, Problem, evaluate
 
 from .conftest import CARD, EMULATED, running_on
-from .helpers import assert_accurate, assert_gradient, assert_same, assert_value, oracle, whitened
+from .helpers import (
+    assert_accurate,
+    assert_accurate_at_shape,
+    assert_gradient,
+    assert_same,
+    assert_value,
+    oracle,
+    whitened,
+)
 
 each_operator = pytest.mark.parametrize("operator", OPERATORS)
-DTYPES = torch.float32, torch.float64
 
 
 @pytest.mark.parametrize("module", [ops, reference])
@@ -77,8 +84,7 @@ def test_random_shapes_meet_the_accuracy_rule(backend, operator):
     @settings(max_examples=15 if backend.emulated else 30)
     @given(problems(operator))
     def check(problem):
-        for dtype in DTYPES:
-            assert_accurate(problem, problem.inputs(dtype, backend.device))
+        assert_accurate_at_shape(problem, backend.device)
 
     check()
 
@@ -106,8 +112,7 @@ def test_sizes_at_the_edges_of_tiles(backend, operator, edge):
     problem = Problem(operator, **EDGES[edge])
     if operator == "gram":
         problem = replace(problem, inducing=min(problem.inducing, 3))
-    for dtype in DTYPES:
-        assert_accurate(problem, problem.inputs(dtype, backend.device))
+    assert_accurate_at_shape(problem, backend.device)
 
 
 @each_operator

@@ -121,7 +121,7 @@ def run(experiment: Experiment, root: Path, runs: Path, device: torch.device) ->
     samples = 8 if experiment.on_test else 2
     scored = scored if log[-1]["step"] > 100 else scored[:200]  # such a run is for its timing
     prediction = classifier.predict(scored.images, samples)
-    scores = metrics.scores(prediction.probs, classifier.class_indices(scored))
+    scores = metrics.scores(prediction.probs, classifier.encode(scored))
     for name in UNFAMILIAR if experiment.on_test and experiment.data == "mnist" else ():
         unfamiliar = classifier.predict(data.test_part(root / name).images)
         scores[f"auroc {name}"] = metrics.auroc(prediction.entropy, unfamiliar.entropy)

@@ -23,7 +23,7 @@ from .measure import Contender, Record, matmul_rate, race
 def random_data(image: tuple[int, int, int]) -> Split:
     """Speed does not depend on the pixels."""
     pixels = np.random.default_rng(0).integers(0, 256, (320, *image), np.uint8)
-    return Split(pixels, np.arange(len(pixels)) % CLASSES)
+    return Split(pixels, labels=np.arange(len(pixels)) % CLASSES)
 
 
 @functools.cache

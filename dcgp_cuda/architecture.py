@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from .errors import InputError
 from .likelihoods import LIKELIHOODS
+from .limits import MOST_INDUCING, MOST_PARAMETERS, require_choice, require_range
 
-MOST_INDUCING = 4096
-MOST_PARAMETERS = 500_000_000
 COVARIANCES = "diagonal", "full"
 MEANS = "zero", "linear", "identity"
 
@@ -28,17 +27,6 @@ class LayerPlan(NamedTuple):
     def grid(self) -> tuple[int, int]:
         rows, columns = (side + 2 * self.padding - self.size for side in self.input_shape[1:])
         return rows // self.stride + 1, columns // self.stride + 1
-
-
-def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}; found {value!r}")
-
-
-def require_range(name: str, value: float, least: float, most: float = math.inf) -> None:
-    if not least <= value <= most or value == math.inf:
-        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise InputError(f"{name} must be {bounds}; found {value}")
 
 
 def default_layers(height: int, width: int) -> str:
@@ -105,18 +93,33 @@ class Architecture:
             shape = self.channels, rows, columns
         if plans[-1].pool > 1:
             raise InputError("the last layer sums over its patches, so it cannot take :pool")
-        self._check_size(plans, classes)
+        if (count := self._parameters(plans, classes)) > MOST_PARAMETERS:
+            raise InputError(
+                f"a model of {classes} classes would have {count:,} parameters, and the limit is "
+                f"{MOST_PARAMETERS:,}. Lower inducing or channels."
+            )
         return plans
 
-    def _check_size(self, plans: list[LayerPlan], classes: int) -> None:
+    def _parameters(self, plans: list[LayerPlan], classes: int) -> int:
         count = classes * plans[-1].inducing ** 2 // 2
         count += sum(p.inducing * p.input_shape[0] * p.size**2 for p in plans)
         for p in plans[:-1]:
             count += (
                 self.channels * p.inducing * (p.inducing // 2 if self.covariance == "full" else 2)
             )
-        if count > MOST_PARAMETERS:
-            raise InputError(
-                f"a model of {classes} classes would have {count:,} parameters, and the limit is "
-                f"{MOST_PARAMETERS:,}. Lower inducing or channels."
-            )
+        return count
+
+    def memory(
+        self, image_shape: tuple[int, int, int], classes: int, batch_size: int, samples: int
+    ) -> dict[str, int]:
+        """The least bytes that a training step needs, as `limits.require_memory` takes them."""
+        plans = self.plan(image_shape, classes)
+        values = 0  # for each image: the layers' inputs, their moments, and a = L⁻¹k
+        for depth, p in enumerate(plans):
+            saved = p.inducing if self.covariance == "diagonal" else 0
+            outputs = math.prod(p.grid) * (3 * self.channels + saved) * (p is not plans[-1])
+            values += (samples if depth else 1) * (2 * math.prod(p.input_shape) + outputs)
+        return {  # a parameter has a gradient and Adam's two moments beside it
+            "Lower inducing or channels.": 16 * self._parameters(plans, classes),
+            "Lower batch size, samples or image size.": 4 * batch_size * values,
+        }

@@ -1,5 +1,7 @@
 """Failures that the user can mend. The command line shows them without a traceback."""
 
+from importlib.util import find_spec
+
 
 class DcgpError(Exception):
     pass
@@ -15,3 +17,10 @@ class BackendError(DcgpError, RuntimeError):
 
 class TrainingError(DcgpError, RuntimeError):
     """The run cannot go on."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(map(find_spec, modules)):
+        raise InputError(
+            f"this needs the {extra} extra: pip install '.[{extra}]' in the source folder"
+        )

@@ -101,17 +101,21 @@ def sample_patches(x: Tensor, layer: PatchGP, count: int, generator: torch.Gener
     return windows[n, :, row, column].flatten(1)
 
 
-def _place_inducing(layer: PatchGP, patches: Tensor, generator: torch.Generator) -> None:
-    """Z from k-means, and the lengthscale from the median distance between distinct patches."""
+def cluster_centres(rows: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """k-means over the distinct rows or, if they are too few, those rows repeated."""
     from sklearn.cluster import KMeans  # slow to import, and prediction does not need it
 
-    m, distinct = len(layer.z), patches.unique(dim=0)
-    if len(distinct) > m:
-        seed = int(torch.randint(2**31, (), generator=generator))
-        k_means = KMeans(m, n_init=1, max_iter=10, random_state=seed).fit(distinct.numpy())
-        centres = torch.from_numpy(k_means.cluster_centers_)
-    else:
-        centres = distinct[torch.arange(m) % len(distinct)]
+    distinct = rows.unique(dim=0)
+    if len(distinct) <= count:
+        return distinct[torch.arange(count) % len(distinct)]
+    seed = int(torch.randint(2**31, (), generator=generator))
+    k_means = KMeans(count, n_init=1, max_iter=10, random_state=seed).fit(distinct.numpy())
+    return torch.from_numpy(k_means.cluster_centers_)
+
+
+def _place_inducing(layer: PatchGP, patches: Tensor, generator: torch.Generator) -> None:
+    """Z from k-means, and the lengthscale from the median distance between distinct patches."""
+    centres = cluster_centres(patches, len(layer.z), generator)
     distances = torch.pdist(patches[:1000])
     distances = distances[distances > 0]
     lengthscale = 0.7 * float(distances.median()) if len(distances) else 1.0

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .classifier import Classifier
-from .data import Split
+from .data import Split, Streamed
 from .models import PREDICTION_SAMPLES
 
 CALIBRATION_BINS = 15
@@ -40,14 +40,14 @@ def auroc(familiar: Tensor, unfamiliar: Tensor) -> float:
 
 
 def evaluate(
-    classifier: Classifier, data: Split, ood: Split | None = None, samples: int = PREDICTION_SAMPLES
+    classifier: Classifier,
+    data: Split | Streamed,
+    ood: Split | Streamed | None = None,
+    samples: int = PREDICTION_SAMPLES,
 ) -> dict[str, float]:
     """`scores`, and with `ood` the AUROC of telling its images apart by predictive entropy."""
-    y = classifier.class_indices(data)
-    prediction = classifier.predict(data.images, samples, "NCHW")
+    y, prediction = classifier.encode(data), classifier.predict(data, samples)
     found = scores(prediction.probs, y)
     if ood is not None:
-        found["auroc"] = auroc(
-            prediction.entropy, classifier.predict(ood.images, samples, "NCHW").entropy
-        )
+        found["auroc"] = auroc(prediction.entropy, classifier.predict(ood, samples).entropy)
     return found

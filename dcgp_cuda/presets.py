@@ -1,6 +1,6 @@
 """Named recipes. docs/training.md says how each was chosen."""
 
-from .architecture import require_choice
+from .limits import require_choice
 from .settings import Settings
 
 _PAPER = Settings(batch_size=32, kl_weight=1.0).updated(

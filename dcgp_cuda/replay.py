@@ -38,6 +38,8 @@ def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]
 
 def checked_replay(step: Step) -> Callable[[], None]:
     """What to call in place of `step()`. The step's state is left as it was."""
+    if step.team.size > 1:
+        raise NoGraph("the processes exchange their gradients within each step")
     first, live = int(step.count), step.state()
     before = {name: tensor.clone() for name, tensor in live.items()}
 

@@ -5,19 +5,29 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from .errors import InputError
-from .storage import MODEL_FILE, write_atomically
+from torch import Tensor
+
+from . import storage
+from .errors import InputError, require_extra
+from .learner import Learner
+from .settings import RunSettings
+
+S = TypeVar("S", bound=RunSettings)
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, tensorboard: bool = False) -> None:
         self.path = Path(path)
-        self.model = self.path / MODEL_FILE
+        self.model = self.path / storage.MODEL_FILE
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.settings = self.path / "settings.json"
         self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = tensorboard
+        self._board: Any = None
+        if tensorboard:
+            require_extra("tensorboard", "tensorboard")
 
     def check_start(self, resume: bool) -> None:
         """Refuse to overwrite anything. With `resume`, a folder that has no run starts one."""
@@ -35,7 +45,7 @@ class RunFolder:
                 )
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def claimed(self, resume: bool) -> Iterator[None]:
         """Create the folder, and keep other runs out of it. The lock ends with the process."""
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("a") as file:
@@ -43,21 +53,58 @@ class RunFolder:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"another run is writing to {self.path}") from None
+            self.check_start(resume)  # another run may have ended just now
             yield
 
+    def _read_checkpoint(self, kind: type[S]) -> tuple[Learner, S, Any, dict[str, Tensor]]:
+        learner, training, tensors = storage.read(self.checkpoint)
+        if not training:
+            raise InputError(f"{self.checkpoint} holds a model, but no state of training")
+        if not training["settings"].keys() <= kind().flat().keys():
+            raise InputError(f"cannot resume: {self.path} holds the run of a {learner.kind}")
+        return learner, kind().updated(**training["settings"]), training, tensors
+
+    def stored_settings(self, kind: type[S]) -> S | None:
+        """The settings of the run that `resume` would continue."""
+        return self._read_checkpoint(kind)[1] if self.checkpoint.exists() else None
+
+    def resume(
+        self, settings: RunSettings, fingerprint: str
+    ) -> tuple[Learner, float, dict[str, Tensor]]:
+        """The model, the seconds so far and the optimiser's state, if this is the same run."""
+        learner, stored, training, tensors = self._read_checkpoint(type(settings))
+        for name, value in stored.flat().items():
+            if name not in ("steps", "minutes") and value != (asked := settings.flat()[name]):
+                raise InputError(f"cannot resume with {name} = {asked!r}: the run has {value!r}")
+        if training["data"] != fingerprint:
+            raise InputError("cannot resume: the run was started on other training data")
+        return learner, training["seconds"], tensors
+
     def write_settings(self, values: dict[str, Any]) -> None:
-        write_atomically(self.settings, (json.dumps(values, indent=2) + "\n").encode())
+        storage.write_atomically(self.settings, (json.dumps(values, indent=2) + "\n").encode())
+
+    @contextmanager
+    def logging_after(self, step: int) -> Iterator[None]:
+        """Open the logs, without the records of later steps, which no checkpoint kept."""
+        kept = [json.dumps(record) + "\n" for record in self.records() if record["step"] <= step]
+        storage.write_atomically(self.metrics, "".join(kept).encode())
+        if not self.tensorboard:
+            yield
+            return
+        from torch.utils.tensorboard import SummaryWriter
+
+        with SummaryWriter(self.path / "tensorboard", purge_step=step + 1) as self._board:
+            yield
 
     def log(self, record: dict[str, float]) -> None:
         with self.metrics.open("a") as file:
             file.write(json.dumps(record) + "\n")
+        if self._board:
+            for name in record.keys() - {"step"}:
+                self._board.add_scalar(name, record[name], record["step"])
+            self._board.flush()
 
     def records(self) -> list[dict[str, float]]:
         """The log, without a last line that a crash cut short."""
         text = self.metrics.read_text() if self.metrics.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]
-
-    def forget_after(self, step: int) -> None:
-        """Drop the records of steps that no checkpoint kept."""
-        kept = [json.dumps(record) + "\n" for record in self.records() if record["step"] <= step]
-        write_atomically(self.metrics, "".join(kept).encode())

@@ -1,35 +1,34 @@
 """Everything that decides a training run, apart from its data."""
 
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Self
 
-from .architecture import Architecture, require_range
+from .architecture import Architecture
 from .errors import InputError
+from .limits import MOST_SIDE, require_range
 
 DEFAULT_STEPS = 10_000
 
 
-@dataclass(frozen=True)
-class Settings:
-    architecture: Architecture = field(default_factory=Architecture)
-    batch_size: int = 64
-    samples: int = 1  # draws through the hidden layers, for each image
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """What the trainer needs to know, whatever the model."""
+
+    batch_size: int = 64  # in each process
+    samples: int | None = None  # draws through the hidden layers, for each image or row
     learning_rate: float = 0.04
     kl_weight: float = 0.1  # 1 is the ELBO itself; less tempers the posterior
-    steps: int | None = None  # the run's length is one of these two, or DEFAULT_STEPS
+    steps: int | None = None  # the run's length is one of these two, or else a default
     minutes: float | None = None
-    whiten: bool = False
-    flip: bool = False
-    shift: int = 0  # pixels
-    validation: float = 0.0  # the share of the training images to hold out
+    validation: float = 0.0  # the share of the training data to hold out
     seed: int = 0
 
     def __post_init__(self) -> None:
         require_range("batch size", self.batch_size, 1)
-        require_range("samples", self.samples, 1, 1000)
+        if self.samples is not None:
+            require_range("samples", self.samples, 1, 1000)
         require_range("learning rate", self.learning_rate, 1e-12)
         require_range("KL weight", self.kl_weight, 1e-4, 1)
-        require_range("shift", self.shift, 0, 1000)
         require_range("validation", self.validation, 0, 0.9)
         require_range("seed", self.seed, 0, 2**32 - 1)
         if self.steps is not None and self.minutes is not None:
@@ -39,15 +38,44 @@ class Settings:
         if self.minutes is not None:
             require_range("minutes", self.minutes, 0.001)
 
+    @property
+    def total_steps(self) -> int:
+        """The length of a run that is not timed."""
+        return self.steps or DEFAULT_STEPS
+
     def flat(self) -> dict[str, Any]:
-        """All settings by name, the architecture's included."""
+        """All settings by name."""
+        return asdict(self)
+
+    def updated(self, **changes: Any) -> Self:
+        """A copy with changes, named as in `flat`. A new length replaces the old one."""
+        if changes.keys() & {"steps", "minutes"}:
+            changes = {"steps": None, "minutes": None} | changes
+        return replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Settings(RunSettings):
+    """For a classifier of images."""
+
+    architecture: Architecture = field(default_factory=Architecture)
+    samples: int = field(default=1, kw_only=True)
+    image_size: int | None = None  # the side of the square that images are resized to
+    whiten: bool = False
+    flip: bool = False
+    shift: int = 0  # pixels
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range("shift", self.shift, 0, 1000)
+        if self.image_size is not None:
+            require_range("image size", self.image_size, 1, MOST_SIDE)
+
+    def flat(self) -> dict[str, Any]:
         values = asdict(self)
         return values.pop("architecture") | values
 
-    def updated(self, **changes: Any) -> "Settings":
-        """A copy with changes, named as in `flat`. A new length replaces the old one."""
+    def updated(self, **changes: Any) -> Self:
         names = [each.name for each in fields(Architecture) if each.name in changes]
         architecture = replace(self.architecture, **{name: changes.pop(name) for name in names})
-        if changes.keys() & {"steps", "minutes"}:
-            changes = {"steps": None, "minutes": None} | changes
-        return replace(self, architecture=architecture, **changes)
+        return super().updated(architecture=architecture, **changes)

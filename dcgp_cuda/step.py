@@ -1,18 +1,30 @@
 """One training step. All that it reads or writes stays on the device, so a GPU can replay it."""
 
-import re
+from collections.abc import Sequence
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.adam import adam
 
-from .classifier import Classifier
-from .data import Split
-from .pixels import augment
-from .settings import Settings
+from .batches import Batches, Data
+from .learner import Learner, Pace
+from .settings import RunSettings
+from .team import Team
 
 DECAY_SHARE = 0.8  # the learning rate falls linearly to zero over this last part of a run
+
+
+class _Loss(nn.Module):
+    """−ELBO for each datum. Every process has the whole KL in it, and their gradients are
+    averaged, so it counts once."""
+
+    def __init__(self, learner: Learner, num_data: int, settings: RunSettings) -> None:
+        super().__init__()
+        self.learner, self.num_data, self.settings = learner, num_data, settings
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.learner.objective(x, y, self.num_data, self.settings) / -self.num_data
 
 
 class Step:
@@ -22,31 +34,29 @@ class Step:
     random state, and a resumed run repeats an unbroken one.
     """
 
-    def __init__(self, classifier: Classifier, data: Split, settings: Settings) -> None:
-        self.classifier, self.settings = classifier, settings
-        self.device = device = classifier.standardise.mean.device
-        self.images = torch.from_numpy(data.images).to(device)
-        self.labels = classifier.class_indices(data).to(device)
-        self.batch_size = min(settings.batch_size, len(data))
-        self.batches = torch.empty(
-            len(data) // self.batch_size, self.batch_size, dtype=torch.long, device=device
-        )
-        self.epoch = -1  # the one that `batches` holds
+    def __init__(
+        self, learner: Learner, data: Data, settings: RunSettings, team: Team | None = None
+    ) -> None:
+        self.learner, self.settings = learner, settings
+        self.parameters = dict(learner.named_parameters())
+        self.team = team = team or Team(next(learner.parameters()).device)
+        self.device = device = team.device
+        self.batches = Batches(learner, data, settings, team)
+        self.loss: nn.Module = _Loss(learner, len(data), settings)
+        if team.size > 1:
+            self.loss = DistributedDataParallel(self.loss)
 
         self.count = torch.zeros(1, dtype=torch.long, device=device)
-        self.elbo_sum = torch.zeros((), dtype=torch.float64, device=device)  # for each image
+        self.elbo_sum = torch.zeros((), dtype=torch.float64, device=device)  # for each datum
         # The share of the run that is left at step k is left[0] + k * left[1].
         self.left = torch.tensor([1.0, 0.0], dtype=torch.float64, device=device)
 
-        self.parameters = dict(classifier.named_parameters())
         self.first = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
         self.second = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
         self.ages = {name: torch.zeros((), device=device) for name in self.parameters}
-        self.groups: dict[float, list[str]] = {}  # by learning rate
+        self.groups: dict[Pace, list[str]] = {}
         for name in self.parameters:
-            # Tempered, the hidden means are that much larger; see `initialise.from_data`.
-            scale = settings.kl_weight**-0.5 if re.search(r"hidden.*q_mu", name) else 1.0
-            self.groups.setdefault(settings.learning_rate * scale, []).append(name)
+            self.groups.setdefault(learner.pace(name, settings), []).append(name)
 
     def optimiser_state(self) -> dict[str, Tensor]:
         """What a checkpoint holds beside the model. These are the live tensors."""
@@ -67,39 +77,39 @@ class Step:
         self.left.copy_(torch.tensor(line, dtype=torch.float64))
 
     def prepare(self, step: int) -> None:
-        """Seed the device's generator, and shuffle at the start of an epoch."""
+        """Load the batch, and seed the device's generator."""
+        self.batches.load(step)
         on_gpu = self.device.type == "cuda"
         generator = (
             torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
         )
-        if (epoch := step // len(self.batches)) != self.epoch:
-            self.epoch = epoch
-            order = np.random.default_rng([self.settings.seed, 0, epoch]).permutation(
-                len(self.images)
-            )
-            self.batches.copy_(
-                torch.from_numpy(order[: self.batches.numel()]).view_as(self.batches)
-            )
-        generator.manual_seed(
-            int(np.random.SeedSequence([self.settings.seed, 1, step]).generate_state(1)[0])
-        )
+        generator.manual_seed(self.batches.seed_of(step, purpose=1))
 
     def __call__(self) -> None:
-        settings, size = self.settings, len(self.images)
-        rows = self.batches.index_select(0, self.count % len(self.batches))[0]
-        images = augment(self.images.index_select(0, rows), settings.flip, settings.shift)
-        x, y = self.classifier.standardise(images), self.labels.index_select(0, rows)
-        loss = self.classifier.model.elbo(x, y, size, settings.samples, settings.kl_weight) / -size
-        gradients = torch.autograd.grad(loss, list(self.parameters.values()))
+        loss = self.loss(self.batches.x, self.batches.y)
+        gradients = dict(zip(self.parameters, self._gradients(loss), strict=True))
         with torch.no_grad():
-            self._update(dict(zip(self.parameters, gradients, strict=True)))
+            self._update(gradients, skip=loss.isfinite().logical_not().float())
             self.elbo_sum -= loss
             self.count += 1
 
-    def _update(self, gradients: dict[str, Tensor]) -> None:
+    def _gradients(self, loss: Tensor) -> Sequence[Tensor]:
+        if self.team.size == 1:
+            return torch.autograd.grad(loss, list(self.parameters.values()))
+        self.learner.zero_grad()
+        loss.backward()  # DistributedDataParallel sees no other way
+        return [p.grad for p in self.parameters.values() if p.grad is not None]
+
+    def _update(self, gradients: dict[str, Tensor], skip: Tensor) -> None:
+        """A NaN loss changes nothing, so that its cause can still be found afterwards."""
         left = torch.addcmul(self.left[0], self.count[0], self.left[1])
         share = (left / DECAY_SHARE).clamp(0, 1).float()
-        for rate, names in self.groups.items():
+        if longest := self.learner.longest_gradient:
+            length = nn.utils.get_total_norm(gradients.values())
+            factor = (longest / length).clamp_max(1)
+            gradients = {name: gradient * factor for name, gradient in gradients.items()}
+        for pace, names in self.groups.items():
+            rate = share * (self.settings.learning_rate * pace.scale)
             adam(
                 [self.parameters[name] for name in names],
                 [gradients[name].contiguous() for name in names],
@@ -109,7 +119,8 @@ class Step:
                 [self.ages[name] for name in names],
                 fused=True,
                 capturable=self.device.type == "cuda",
-                lr=share * rate,
+                found_inf=skip,
+                lr=rate * (left <= 1 - pace.held) if pace.held else rate,
                 beta1=0.9,
                 beta2=0.999,
                 eps=1e-8,

@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from . import backends, initialise
-from .architecture import Architecture, default_layers
+from . import backends
 from .classifier import Classifier
 from .errors import InputError
-from .pixels import PixelRange, Standardise
+from .learner import Learner
+from .regression.regressor import Regressor
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
 _KEY, _EXTRA = "dcgp_cuda", "training."
+_KINDS: dict[str, type[Learner]] = {kind.kind: kind for kind in (Classifier, Regressor)}
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -36,29 +36,20 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def save(
-    classifier: Classifier,
+    learner: Learner,
     path: str | Path,
     training: dict[str, Any] | None = None,
     training_tensors: dict[str, Tensor] | None = None,
 ) -> None:
     """Write a model file or, with the state of training, a checkpoint."""
-    architecture = asdict(classifier.architecture)
-    architecture["layers"] = architecture["layers"] or default_layers(*classifier.image_shape[1:])
-    description = {
-        "format_version": FORMAT_VERSION,
-        "kind": "classifier",
-        "architecture": architecture,
-        "image_shape": classifier.image_shape,
-        "pixel_range": astuple(classifier.pixel_range),
-        "classes": classifier.classes,
-        "training": training,
-    }
-    tensors = classifier.state_dict() | {_EXTRA + k: t for k, t in (training_tensors or {}).items()}
+    description = {"format_version": FORMAT_VERSION, "kind": learner.kind, "training": training}
+    description |= learner.description()
+    tensors = learner.state_dict() | {_EXTRA + k: t for k, t in (training_tensors or {}).items()}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     write_atomically(Path(path), safetensors.torch.save(tensors, {_KEY: json.dumps(description)}))
 
 
-def read(path: Path) -> tuple[Classifier, dict[str, Any] | None, dict[str, Tensor]]:
+def read(path: Path) -> tuple[Learner, dict[str, Any] | None, dict[str, Tensor]]:
     """What `save` was given, on the CPU."""
     try:
         with safe_open(path, "pt") as file:
@@ -74,21 +65,9 @@ def read(path: Path) -> tuple[Classifier, dict[str, Any] | None, dict[str, Tenso
             for name in list(tensors)
             if name.startswith(_EXTRA)
         }
-        architecture = Architecture(**description["architecture"])
-        shape, classes = tuple(description["image_shape"]), description["classes"]
-        grid = architecture.plan(shape, len(classes))[-1].grid
-        if tensors["model.output.raw_w"].shape != grid:  # before a false size takes memory
-            raise InputError(f"its tensors do not fit images of {shape}")
-        classifier = Classifier(
-            initialise.build(architecture, shape, len(classes)),
-            Standardise(shape[0], whiten="standardise.zca" in tensors),
-            architecture,
-            shape,
-            PixelRange(*description["pixel_range"]),
-            classes,
-        )
-        classifier.load_state_dict(tensors)
-        return classifier, description["training"], extra
+        learner = _KINDS[description["kind"]].described(description, tensors)
+        learner.load_state_dict(tensors)
+        return learner, description["training"], extra
     except (KeyError, TypeError) as error:
         raise InputError(
             f"{path} is not a dcgp_cuda model: its description is incomplete"
@@ -97,8 +76,8 @@ def read(path: Path) -> tuple[Classifier, dict[str, Any] | None, dict[str, Tenso
         raise InputError(f"cannot read {path}: {error}") from error
 
 
-def load(path: str | Path, device: str | torch.device | None = None) -> Classifier:
-    """Open a run folder or a model file. By default it goes on the GPU if there is one."""
+def load(path: str | Path, device: str | torch.device | None = None) -> Any:
+    """The `Classifier` or `Regressor` in a run folder or a model file, by default on a GPU."""
     path = Path(path)
     file = path / MODEL_FILE if path.is_dir() else path
     if not file.exists():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from dcgp_cuda import backends, cli, load, presets
+from dcgp_cuda import backends, cli, load, presets, training
 
 from .helpers import assert_same, stripes
 
@@ -77,8 +77,8 @@ def test_plots_that_need_no_data(dcgp, tmp_path, npz):
 def test_a_killed_run_resumes_to_the_same_bits(dcgp, tmp_path, npz):
     arguments = ["train", npz, "--steps", 300, *SMALL, "--out"]
     script = (
-        "from dcgp_cuda import cli, training; "
-        "training.CHECKPOINT_SECONDS = training._BURST_SECONDS = 1e-9; cli.main()"
+        "from dcgp_cuda import cli, loop; "
+        "loop.CHECKPOINT_SECONDS = loop._BURST_SECONDS = 1e-9; cli.main()"
     )
     log = tmp_path / "b" / "metrics.jsonl"
     with subprocess.Popen(
@@ -144,7 +144,7 @@ def test_missing_files_are_named(dcgp, tmp_path, npz):
 
 
 def test_running_out_of_memory_says_what_to_lower(dcgp, tmp_path, npz, monkeypatch):
-    monkeypatch.setattr(cli.training, "train", lambda *_, **__: torch.empty(1 << 55))
+    monkeypatch.setattr(training, "train", lambda *_, **__: torch.empty(1 << 55))
     assert "Lower --batch-size" in dcgp("train", npz, "--out", tmp_path, status=1)
 
 

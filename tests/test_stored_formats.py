@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dcgp_cuda import load, storage, train, training
+from dcgp_cuda import Settings, load, storage, train
 from dcgp_cuda.data import Split
+from dcgp_cuda.run_folder import RunFolder
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -31,7 +32,7 @@ def test_a_stored_file_gives_the_same_predictions(folder, name):
 def test_a_stored_checkpoint_resumes(folder, tmp_path):
     expected = np.load(folder / "expected.npz")
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
-    settings = training.stored_settings(tmp_path).updated(steps=22)
+    settings = RunFolder(tmp_path).stored_settings(Settings).updated(steps=22)
     data = Split.of(expected["x"], expected["y"])
     probs = train(data, tmp_path, settings, device="cpu", resume=True).predict(expected["x"]).probs
     np.testing.assert_allclose(probs, expected["resumed_probs"], atol=1e-4)

@@ -9,7 +9,7 @@ import signal
 import pytest
 import torch
 
-from dcgp_cuda import Classifier, load, replay, step, storage, train, training
+from dcgp_cuda import Classifier, classifier, load, loop, replay, step, storage, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError, TrainingError
 from dcgp_cuda.run_folder import RunFolder
@@ -23,8 +23,8 @@ DATA = Split.of(*stripes())
 @pytest.fixture
 def single_steps(monkeypatch):
     """Look at signals and save a checkpoint after every step."""
-    monkeypatch.setattr(training, "_BURST_SECONDS", 1e-9)
-    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def rates(monkeypatch):
 
 
 def at_step(number, action):
-    return training.Reporter(progress=lambda _, record: record["step"] == number and action())
+    return loop.Reporter(progress=lambda _, record: record["step"] == number and action())
 
 
 def test_the_learning_rate_falls_over_the_last_part(tmp_path, rates):
@@ -55,9 +55,9 @@ def test_tempered_hidden_layers_start_with_less_noise_and_the_same_mean(tmp_path
 
 
 def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, rates, monkeypatch):
-    monkeypatch.setattr(training.time, "monotonic", lambda: 1.0 * len(rates))  # a second a step
+    monkeypatch.setattr(loop.time, "monotonic", lambda: 1.0 * len(rates))  # a second a step
     stop = at_step(20, lambda: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(training.Interrupted):
+    with pytest.raises(loop.Interrupted):
         train(DATA, tmp_path, small(kl_weight=1).updated(minutes=1), device="cpu", reporter=stop)
     train(DATA, tmp_path, small(kl_weight=1).updated(minutes=1), device="cpu", resume=True)
     assert rates == pytest.approx([0.04 * min(1, (60 - k) / 48) for k in range(60)])
@@ -68,7 +68,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, single_steps, num
     settings = small(steps=9, flip=True, shift=1, samples=2)  # three steps to an epoch
     unbroken = train(DATA, tmp_path / "a", settings, device="cpu")
     stop = at_step(4, lambda: signal.raise_signal(number))
-    with pytest.raises(training.Interrupted, match="step 4"):
+    with pytest.raises(loop.Interrupted, match="step 4"):
         train(DATA, tmp_path / "b", settings, device="cpu", reporter=stop)
     resumed = train(DATA, tmp_path / "b", settings, device="cpu", resume=True)
     assert_same(resumed.state_dict(), unbroken.state_dict())
@@ -94,7 +94,9 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
     tmp_path, single_steps, monkeypatch
 ):
     calls = itertools.count(1)
-    monkeypatch.setattr(step, "augment", lambda x, *_: x if next(calls) < 4 else x * torch.nan)
+    monkeypatch.setattr(
+        classifier, "augment", lambda x, *_: x if next(calls) < 4 else x * torch.nan
+    )
     with pytest.raises(
         TrainingError, match=r"NaN or infinite by step 4\. The checkpoint from step 3"
     ):
@@ -111,7 +113,7 @@ def test_a_run_is_never_overwritten(tmp_path):
         train(DATA[1:], tmp_path, small(), resume=True)
     with pytest.raises(InputError, match="inducing = 13: the run has 12"):
         train(DATA, tmp_path, small(inducing=13), resume=True)
-    with RunFolder(tmp_path).locked(), pytest.raises(InputError, match="another run"):
+    with RunFolder(tmp_path).claimed(resume=True), pytest.raises(InputError, match="another run"):
         train(DATA, tmp_path, small(), resume=True)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
@@ -123,7 +125,7 @@ def test_the_folder_holds_settings_and_a_log(tmp_path, device):
         tmp_path,
         small(validation=0.2),
         device=device,
-        reporter=training.Reporter(notes.append),
+        reporter=loop.Reporter(notes.append),
     )
     assert notes[0].startswith("Back end: ")
     assert json.loads((tmp_path / "settings.json").read_text()) == small(validation=0.2).flat()

@@ -1,24 +1,79 @@
 """Images and labels in one form, however they were laid out."""
 
-from dataclasses import dataclass
+import math
+import zlib
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
+from PIL import Image
 from torch import Tensor
 
 from ..errors import InputError
+from ..limits import require_memory
+from ..pixels import PixelRange
 
 Shape = tuple[int, int, int]  # (C, H, W)
 
 
-@dataclass(frozen=True)
-class Split:
-    """(N, C, H, W) images as uint8 or float32, and (N,) labels as the user has them."""
+@dataclass(frozen=True, kw_only=True)
+class Images:
+    """What images in memory and streamed ones share. Labels are as the user has them."""
 
-    images: np.ndarray
+    unit = "images"
     labels: np.ndarray | None
     name: str = "the data"
+    names: np.ndarray | None = None  # of picture files
+    marks: np.ndarray | None = None  # by which a model knows those that it was trained on
+    notes: tuple[str, ...] = ()  # what the user should hear about the reading
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        raise NotImplementedError
+
+    def _facts_about(self, rows: np.ndarray | slice) -> dict[str, Any]:
+        facts = {"labels": self.labels, "names": self.names, "marks": self.marks}
+        return {key: None if each is None else each[rows] for key, each in facts.items()}
+
+    def noting(self, text: str) -> Self:
+        return replace(self, notes=(*self.notes, text))
+
+    def require_labels(self) -> np.ndarray:
+        if self.labels is None:
+            hint = "" if self.names is None else ": its pictures lie in no class folders"
+            raise InputError(f"{self.name} has no labels{hint}")
+        return self.labels
+
+    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
+        """The rest, and a seeded share of each class."""
+        from sklearn.model_selection import train_test_split  # slow to import
+
+        labels = self.require_labels()
+        classes, counts = np.unique(labels, return_counts=True)
+        if counts.min() < 2:
+            raise InputError(
+                f"cannot hold out a part of {self.name}: it has only one image of class "
+                f"{classes.tolist()[counts.argmin()]!r}"
+            )
+        count = max(math.ceil(fraction * len(self)), len(classes))
+        try:
+            rest, held = train_test_split(
+                np.arange(len(self)), test_size=count, random_state=seed, stratify=labels
+            )
+        except ValueError as error:
+            raise InputError(f"cannot hold out {fraction} of {self.name}: {error}") from error
+        return self[np.sort(rest)], self[np.sort(held)]
+
+
+@dataclass(frozen=True)
+class Split(Images):
+    """(N, C, H, W) images in memory, as uint8 or float32."""
+
+    images: np.ndarray
 
     @classmethod
     def of(
@@ -28,45 +83,50 @@ class Split:
         name: str = "the data",
         shape: Shape | None = None,
         layout: str | None = None,
-    ) -> "Split":
+    ) -> Self:
         images = as_images(images, shape, layout)
         if not len(images):
             raise InputError("there are no images")
-        return cls(images, None if labels is None else as_labels(labels, len(images)), name)
+        labels = None if labels is None else as_labels(labels, len(images))
+        return cls(images, labels=labels, name=name)
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, rows: np.ndarray | slice) -> "Split":
-        return Split(
-            self.images[rows], None if self.labels is None else self.labels[rows], self.name
-        )
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return replace(self, images=self.images[rows], **self._facts_about(rows))
 
     @property
     def shape(self) -> Shape:
         return self.images.shape[1], self.images.shape[2], self.images.shape[3]
 
-    def require_labels(self) -> np.ndarray:
-        if self.labels is None:
-            raise InputError(f"{self.name} has no labels")
-        return self.labels
+    @property
+    def pixel_range(self) -> PixelRange:
+        return PixelRange.of(self.images)
 
-    def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split"]:
-        """The rest, and a seeded share of each class."""
-        from sklearn.model_selection import train_test_split  # slow to import
+    def resized(self, size: tuple[int, int]) -> Self:
+        return replace(self, images=resized(self.images, size))
 
-        labels = self.require_labels()
-        try:
-            rest, held = train_test_split(
-                np.arange(len(self)), test_size=fraction, random_state=seed, stratify=labels
-            )
-        except ValueError as error:
-            raise InputError(f"cannot hold out {fraction} of {self.name}: {error}") from error
-        return self[np.sort(rest)], self[np.sort(held)]
+    def fingerprint(self) -> str:
+        checksum = zlib.crc32(self.require_labels().tobytes(), zlib.crc32(self.images.data))
+        return f"{self.images.shape} {checksum:08x}"
 
 
-def _array(values: Any) -> np.ndarray:
+def as_array(values: Any) -> np.ndarray:
     return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+
+
+def resized(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """(N, C, H, W) stretched to (rows, columns), by Pillow's antialiased bilinear filter."""
+    if images.shape[2:] == size:
+        return images
+    shape = *images.shape[:2], *size
+    require_memory({"Lower image size.": math.prod(shape) * images.itemsize}, torch.device("cpu"))
+    result = np.empty(shape, images.dtype)
+    for index in np.ndindex(images.shape[:2]):
+        plane = Image.fromarray(images[index])
+        result[index] = plane.resize((size[1], size[0]), Image.Resampling.BILINEAR)
+    return result
 
 
 def _channels_last(found: tuple[int, ...], shape: Shape | None) -> bool:
@@ -91,7 +151,7 @@ def _channels_last(found: tuple[int, ...], shape: Shape | None) -> bool:
 
 def as_images(images: Any, shape: Shape | None = None, layout: str | None = None) -> np.ndarray:
     """(N, C, H, W), as uint8 or float32. With an expected shape, one image alone will also do."""
-    array = _array(images)
+    array = as_array(images)
     given = array.shape
     if array.dtype.kind not in "buif":
         raise InputError(f"images must hold real numbers; found {array.dtype}")
@@ -118,7 +178,7 @@ def as_images(images: Any, shape: Shape | None = None, layout: str | None = None
 
 def as_labels(labels: Any, count: int) -> np.ndarray:
     """(N,) integers or strings, from (N,), (N, 1) or one-hot rows."""
-    array = _array(labels)
+    array = as_array(labels)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():

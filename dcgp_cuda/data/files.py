@@ -3,6 +3,7 @@
 import gzip
 import lzma
 import re
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import InputError
+from ..limits import MOST_BYTES
 
-MOST_BYTES = 16 << 30  # in one array
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
-_FAULTS = OSError, EOFError, ValueError, MemoryError, lzma.LZMAError, zlib.error, zipfile.BadZipFile
+_ARCHIVE_FAULTS = lzma.LZMAError, zlib.error, zipfile.BadZipFile, tarfile.TarError
+_FAULTS = OSError, EOFError, ValueError, MemoryError, *_ARCHIVE_FAULTS
 
 
 @contextmanager

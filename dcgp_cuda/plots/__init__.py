@@ -1,26 +1,28 @@
 """Pictures of a run. They need the `plot` extra: matplotlib and umap-learn."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 from ..classifier import Classifier
-from ..data import Split
-from . import layers, results
+from ..data import Split, Streamed, Table
+from ..regression.deep import DeepGP
+from ..regression.regressor import Regressor
+from . import layers, priors, regression, results
+
+Figures = Iterator[tuple[str, Figure]]
 
 
-def _figures(
-    classifier: Classifier, records: list[dict[str, float]], data: Split | None
-) -> Iterator[tuple[str, Figure]]:
-    if records:
-        yield "training", results.training_curves(records)
+def _of_classifier(classifier: Classifier, data: Split | Streamed | None) -> Figures:
     yield "inducing", layers.inducing_patches(classifier.model)
     yield "weights", layers.patch_weights(classifier.model)
     if data is None:
         return
-    y, prediction = classifier.class_indices(data), classifier.predict(data.images, layout="NCHW")
+    y, prediction = classifier.encode(data), classifier.predict(data)
     yield "reliability", results.reliability_diagram(prediction.probs, y)
     yield "unsure", results.least_sure(data, prediction, classifier.classes)
     trace = layers.Trace.of(classifier, data)
@@ -30,12 +32,29 @@ def _figures(
     yield "patches", layers.patch_spaces(trace, classifier.model)
 
 
+def _of_regressor(regressor: Regressor, table: Table | None) -> Figures:
+    yield "fit", regression.fit(regressor, table)
+    yield "samples", regression.samples(regressor, table)
+    if table is not None:
+        yield "observed", regression.against_observed(regressor, table)
+    if isinstance(regressor.model, DeepGP):
+        yield "mappings", regression.mappings(regressor)
+        yield "pinball", regression.pinball(regressor)
+        yield "folding", priors.folding(max(4, len(regressor.model.chain)))
+
+
 def write_all(
-    classifier: Classifier, records: list[dict[str, float]], data: Split | None, folder: Path
+    model: Classifier | Regressor, records: list[dict[str, float]], data: Any, folder: Path
 ) -> Iterator[Path]:
-    """Write PNGs for a classifier on the CPU and its log, and yield each path."""
+    """Write PNGs for a model on the CPU and its log, and yield each path."""
     folder.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # labels stay text
-        for name, figure in _figures(classifier, records, data):
+        curves = [("training", results.training_curves(records))] if records else []
+        rest = (
+            _of_regressor(model, data)
+            if isinstance(model, Regressor)
+            else _of_classifier(model, data)
+        )
+        for name, figure in itertools.chain(curves, rest):
             figure.savefig(path := folder / f"{name}.png", dpi=110)
             yield path

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..classifier import Classifier
-from ..data import Split
+from ..data import Split, Streamed
 from ..errors import InputError
 from ..initialise import sample_patches
 from ..models import DeepConvGP
@@ -25,13 +25,13 @@ _MOST_CLASSES, _MOST_CHANNELS, _MOST_PATCHES = 20, 16, 100  # in one picture
 class Trace:
     """Some images on their way through a model, in one draw."""
 
-    data: Split
+    data: Split | Streamed
     inputs: list[Tensor]  # of each layer
     outputs: Tensor
 
     @classmethod
     @torch.no_grad()
-    def of(cls, classifier: Classifier, data: Split) -> "Trace":
+    def of(cls, classifier: Classifier, data: Split | Streamed) -> "Trace":
         if len(data) < _LEAST_POINTS:
             raise InputError(f"embedding needs {_LEAST_POINTS} images; {data.name} has {len(data)}")
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]

@@ -8,15 +8,17 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from .. import metrics
-from ..data import Split
+from ..data import Split, Streamed
 from ..models import Prediction
 from .canvas import panels, show, stretched
 
 _CURVES = {
-    "elbo": "ELBO for each image, at the run's KL weight",
+    "elbo": "ELBO for each datum, at the run's KL weight",
+    "rows_per_second": "Rows a second",
     "images_per_second": "Images a second",
     "validation_accuracy": "Validation accuracy",
     "validation_nll": "Validation NLL",
+    "validation_log_density": "Validation log density",
 }
 
 
@@ -48,19 +50,19 @@ def reliability_diagram(probs: Tensor, y: Tensor) -> Figure:
     return figure
 
 
-def least_sure(data: Split, prediction: Prediction, classes: Sequence[Any]) -> Figure:
+def least_sure(data: Split | Streamed, prediction: Prediction, classes: Sequence[Any]) -> Figure:
     figure, grid = panels(3, 8, 1.1, 1.35)
     for axes in grid.flat:
         axes.set_axis_off()
     order = prediction.entropy.argsort(descending=True).tolist()
     for axes, index in zip(grid.flat, order, strict=False):
         probs, truth = prediction.probs[index], data.require_labels()[index]
-        show(axes, stretched(data.images[index]))
+        show(axes, stretched(data[index : index + 1].images[0]))
         guess = classes[int(probs.argmax())]
         axes.set_title(
             f"is {truth}\nsays {guess}, {probs.max():.0%}",
             size=8,
-            color="k" if guess == truth else "C3",
+            color="k" if str(guess) == str(truth) else "C3",
         )
     figure.suptitle("The images with the highest predictive entropy")
     return figure

@@ -1,0 +1,40 @@
+"""The arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from ..run_folder import RunFolder
+from ..settings import RunSettings
+
+S = TypeVar("S", bound=RunSettings)
+
+DATA_HELP = (
+    "A folder of class folders, of idx files or of CIFAR-10 batches; an .npz; "
+    "or digits, mnist, fashion-mnist or cifar-10"
+)
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder or a model file")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:INDEX  [default: a GPU if there is one]")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Log to OUT/tensorboard too")]
+
+
+def setting(defaults: dict[str, Any], name: str, text: str) -> Any:
+    """An option that is None unless it is given, so that a preset or a checkpoint can fill it."""
+    return typer.Option(help=f"{text}  [default: {defaults[name]}]", show_default=False)
+
+
+def settings_from(context: typer.Context, default: S, preset: S | None = None) -> S:
+    """The given options, over the preset, or else over the run that is being resumed."""
+    options = context.params
+    given = {name: options[name] for name in default.flat() if options[name] is not None}
+    resumes = options["resume"] and options["out"]
+    stored = RunFolder(options["out"]).stored_settings(type(default)) if resumes else None
+    settings = (preset or stored or default).updated(**given)
+    if stored and not given.keys() & {"steps", "minutes"}:
+        return settings.updated(steps=stored.steps, minutes=stored.minutes)
+    return settings

@@ -1,0 +1,73 @@
+"""`dcgp regress`"""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import team, terminal
+from ..data import Table
+from ..regression import fitting
+from ..regression.settings import RegressionSettings
+from . import options, results
+
+_SCORED_ROWS = 10_000  # of the training table, where there is no other
+_SUITED = dict.fromkeys(("width", "inducing", "samples", "steps"), "suited to the table")
+_setting = functools.partial(options.setting, RegressionSettings().flat() | _SUITED)
+
+
+def _columns(text: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="COLUMN", help=f"{text}; may be repeated", show_default=False)
+
+
+def regress(
+    context: typer.Context,
+    source: Annotated[Path, typer.Argument(metavar="TRAIN.csv", help="Numbers under a header")],
+    target: Annotated[list[str], _columns("What to predict")],
+    test: Annotated[Path | None, typer.Option(help="A table to score the model on")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder to write")] = None,
+    ignore: Annotated[list[str] | None, _columns("A column that is no input")] = None,
+    side: Annotated[list[str] | None, _columns("An output of a hidden layer's side node")] = None,
+    side_layer: Annotated[int | None, _setting("side_layer", "That hidden layer, from 1")] = None,
+    layers: Annotated[int | None, _setting("layers", "GP layers; 0 is the exact GP")] = None,
+    width: Annotated[int | None, _setting("width", "Outputs of a hidden layer")] = None,
+    inducing: Annotated[int | None, _setting("inducing", "Inducing points in a layer")] = None,
+    batch_size: Annotated[int | None, _setting("batch_size", "Rows in a step")] = None,
+    samples: Annotated[int | None, _setting("samples", "Weighted draws for each row")] = None,
+    learning_rate: Annotated[float | None, _setting("learning_rate", "Adam's")] = None,
+    kl_weight: Annotated[float | None, _setting("kl_weight", "1 is the plain ELBO")] = None,
+    steps: Annotated[int | None, _setting("steps", "The length of the run")] = None,
+    minutes: Annotated[float | None, _setting("minutes", "Its length in time instead")] = None,
+    validation: Annotated[float | None, _setting("validation", "A share to hold out")] = None,
+    seed: Annotated[int | None, _setting("seed", "For the start, batches and draws")] = None,
+    device: options.Device = None,
+    resume: options.Resume = False,
+    tensorboard: options.TensorBoard = False,
+    as_json: options.Json = False,
+) -> None:
+    """Fit a deep GP to a table."""
+    settings = options.settings_from(context, RegressionSettings())
+    table = Table.read(source, target, side=side or (), ignore=ignore or ())
+    scored = (
+        Table.read(test, target, inputs=table.inputs) if test else table.sample(_SCORED_ROWS, 0)
+    )
+    with terminal.training_display(stderr=as_json) as reporter:
+        regressor = fitting.regress(
+            table,
+            out,
+            settings,
+            device=device,
+            resume=resume,
+            tensorboard=tensorboard,
+            reporter=reporter,
+        )
+    if not team.is_leader():
+        return
+    news = sys.stderr if as_json else sys.stdout
+    if out:
+        print(f"Saved the model in {out}", file=news)
+    if not test:
+        print(f"Without --test, these scores are of {len(scored):,} training rows", file=news)
+    results.show(regressor.scores(scored), as_json)

@@ -1,0 +1,65 @@
+"""`dcgp train`"""
+
+import functools
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import presets, storage, team, terminal, training
+from ..settings import DEFAULT_STEPS, Settings
+from . import options
+
+_DEFAULTS = {"layers": "suited to the images", "steps": DEFAULT_STEPS, "image_size": "their own"}
+_setting = functools.partial(options.setting, Settings().flat() | _DEFAULTS)
+
+
+def train(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(metavar="DATA", help=options.DATA_HELP)],
+    out: Annotated[Path, typer.Option(help="The run folder to write")],
+    preset: Annotated[str | None, typer.Option(help=", ".join(presets.PRESETS))] = None,
+    layers: Annotated[str | None, _setting("layers", "SIZE:STRIDE of each, as in 5:2,5:1")] = None,
+    inducing: Annotated[int | None, _setting("inducing", "Inducing patches in a layer")] = None,
+    channels: Annotated[int | None, _setting("channels", "Outputs of a hidden layer")] = None,
+    covariance: Annotated[str | None, _setting("covariance", "diagonal or full")] = None,
+    mean: Annotated[str | None, _setting("mean", "zero, linear or identity")] = None,
+    positions: Annotated[bool | None, _setting("positions", "TICK in the last layer")] = None,
+    likelihood: Annotated[str | None, _setting("likelihood", "softmax or robust-max")] = None,
+    batch_size: Annotated[int | None, _setting("batch_size", "Images in a step")] = None,
+    samples: Annotated[int | None, _setting("samples", "Draws for each image")] = None,
+    learning_rate: Annotated[float | None, _setting("learning_rate", "Adam's")] = None,
+    kl_weight: Annotated[float | None, _setting("kl_weight", "1 is the plain ELBO")] = None,
+    steps: Annotated[int | None, _setting("steps", "The length of the run")] = None,
+    minutes: Annotated[float | None, _setting("minutes", "Its length in time instead")] = None,
+    image_size: Annotated[int | None, _setting("image_size", "Resize to this side")] = None,
+    whiten: Annotated[bool | None, _setting("whiten", "ZCA whitening")] = None,
+    flip: Annotated[bool | None, _setting("flip", "Mirror images at random")] = None,
+    shift: Annotated[int | None, _setting("shift", "Move them by up to so many pixels")] = None,
+    validation: Annotated[float | None, _setting("validation", "A share to hold out")] = None,
+    seed: Annotated[int | None, _setting("seed", "For the start, batches and draws")] = None,
+    grow_from: Annotated[
+        Path | None, typer.Option(help="A run whose hidden layers to start from")
+    ] = None,
+    device: options.Device = None,
+    resume: options.Resume = False,
+    tensorboard: options.TensorBoard = False,
+) -> None:
+    """Train a classifier of images."""
+    settings = options.settings_from(
+        context, Settings(), presets.preset(preset) if preset else None
+    )
+    shallower = storage.load(grow_from, "cpu") if grow_from else None
+    with terminal.training_display() as reporter:
+        training.train(
+            source,
+            out,
+            settings,
+            device=device,
+            resume=resume,
+            grow_from=shallower,
+            tensorboard=tensorboard,
+            reporter=reporter,
+        )
+    if team.is_leader():
+        print(f"Saved the model in {out}")

@@ -1,0 +1,1 @@
+"""Dense deep GPs on tables. docs/regression.md is their manual."""

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dcgp_cuda import RegressionSettings, Table
 from dcgp_cuda.initialise import cluster_centres
+from dcgp_cuda.regression.regressor import DRAWS
 from dcgp_cuda.step import DECAY_SHARE
 
 
@@ -44,12 +45,11 @@ class Model(DeepGP):
         self.likelihood = gpytorch.likelihoods.GaussianLikelihood()
         self.likelihood.noise = 0.01
 
-    def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
-        # The strategy itself takes the rows once; the layer's own call copies them for each output.
+    def forward(self, x: Tensor, draws: int) -> gpytorch.distributions.MultivariateNormal:
+        """For (draws · N) rows. A layer's own call would factorise K for each draw and output."""
         f = self.hidden.variational_strategy(x)
-        draws = gpytorch.settings.num_likelihood_samples.value()
         h = x + torch.distributions.Normal(f.mean.T, f.variance.T.sqrt()).rsample((draws,))
-        return self.output(h, are_samples=True)
+        return self.output.variational_strategy(h.flatten(0, 1))
 
 
 class Fitted:
@@ -59,20 +59,19 @@ class Fitted:
         x, y = self.scaled(table)
         generator = torch.manual_seed(0)
         self.model = model = Model(cluster_centres(x, settings.shape(table).inducing, generator))
-        elbo = gpytorch.mlls.DeepApproximateMLL(
-            gpytorch.mlls.VariationalELBO(model.likelihood, model, len(x), settings.kl_weight)
-        )
+        elbo = gpytorch.mlls.VariationalELBO(model.likelihood, model, len(x), settings.kl_weight)
         optimiser = torch.optim.Adam(model.parameters(), settings.learning_rate, fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimiser, lambda step: min(1, (1 - step / steps) / DECAY_SHARE)
         )
-        with gpytorch.settings.num_likelihood_samples(settings.draws(settings.batch_size)):
-            for _ in range(steps):
-                rows = torch.randperm(len(x))[: settings.batch_size]
-                optimiser.zero_grad()
-                (-elbo(model(x[rows]), y[rows])).backward()
-                optimiser.step()
-                schedule.step()
+        draws = settings.draws(settings.batch_size)
+        torch.set_flush_denormal(True)  # as our kernels do
+        for _ in range(steps):
+            rows = torch.randperm(len(x))[: settings.batch_size]
+            optimiser.zero_grad()
+            (-elbo(model(x[rows], draws), y[rows].repeat(draws))).backward()
+            optimiser.step()
+            schedule.step()
 
     def scaled(self, table: Table) -> tuple[Tensor, Tensor]:
         pairs = (table.x, self.table.x), (table.y, self.table.y)
@@ -82,10 +81,9 @@ class Fitted:
     @torch.no_grad()
     def scores(self, table: Table) -> dict[str, float]:
         x, y = self.scaled(table)
-        with gpytorch.settings.num_likelihood_samples(256):
-            parts = [self.model.likelihood(self.model.eval()(rows)) for rows in x.split(128)]
-        mean = torch.cat([part.mean for part in parts], 1)
-        sd = torch.cat([part.variance for part in parts], 1).sqrt()
+        parts = [self.model.likelihood(self.model.eval()(rows, DRAWS)) for rows in x.split(8)]
+        mean = torch.cat([part.mean.view(DRAWS, -1) for part in parts], 1)
+        sd = torch.cat([part.variance.view(DRAWS, -1) for part in parts], 1).sqrt()
         logs = torch.distributions.Normal(mean, sd).log_prob(y).logsumexp(0) - math.log(len(mean))
         scale = float(self.table.y.std())
         return {

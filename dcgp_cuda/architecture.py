@@ -30,11 +30,12 @@ class LayerPlan(NamedTuple):
 
 
 def default_layers(height: int, width: int) -> str:
-    """Halve the image until it is small, then sum over what is left."""
+    """Shrink the image until it is small, then sum over what is left."""
     side = min(height, width)
     if side < 16:
         return "3:1:same,3:1:same" if side >= 3 else f"{side}:1"
-    layers, side = ["4:2"], (side - 4) // 2 + 1
+    stride = 2 if side <= 64 else 4
+    layers, side = [f"{2 * stride}:{stride}"], side // stride - 1
     while side > 8:
         layers.append("3:2")
         side = (side - 3) // 2 + 1

@@ -8,6 +8,7 @@ import torch
 from . import limits, loop, metrics, team
 from .classifier import Classifier
 from .data import Split, Streamed, for_training
+from .errors import InputError
 from .run_folder import RunFolder
 from .settings import Settings
 
@@ -34,6 +35,8 @@ def train(
     pairs, or a DataLoader over one.
     """
     settings, folder = settings or Settings(), RunFolder(out, tensorboard)
+    if grow_from is not None and not isinstance(grow_from, Classifier):
+        raise InputError("the model to grow from is no classifier")
     with team.joined(device) as processes:
         processes.from_leader(lambda: folder.check_start(resume))
         images = for_training(data, settings.image_size)

@@ -1,12 +1,13 @@
 import contextlib
 import math
+import sys
 from dataclasses import dataclass
 
 import hypothesis
 import pytest
 import torch
 
-from dcgp_cuda import _algebra, _function, _native, backends
+from dcgp_cuda import _algebra, _function, _native, backends, cli
 
 from . import emulator
 
@@ -79,3 +80,18 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def dcgp(capsys, monkeypatch):
+    """Runs the command. Gives its standard output or, where it is to fail, its standard error."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["dcgp", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        output = capsys.readouterr()
+        assert stop.value.code == status, output.err
+        return output.err if status else output.out
+
+    return run

@@ -10,25 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from dcgp_cuda import backends, cli, load, presets, training
+from dcgp_cuda import backends, load, presets, training
 
 from .helpers import assert_same, stripes
 
 SMALL = "--inducing", 12, "--channels", 3, "--device", "cpu"
 NAMES = np.array(["=1+1", "b, c", "d"])
-
-
-@pytest.fixture
-def dcgp(capsys, monkeypatch):
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["dcgp", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        output = capsys.readouterr()
-        assert stop.value.code == status, output.err
-        return output.err if status else output.out
-
-    return run
 
 
 @pytest.fixture

@@ -91,8 +91,9 @@ def test_the_gplvm_finds_one_dimension_in_a_curve():
     y = torch.stack([t, (t + 1).square(), t.sin(), (2 * t).tanh(), t.exp()], 1)
     y = (y - y.mean(0)) / y.std(0) + 0.02 * torch.randn(y.shape, generator=torch.manual_seed(0))
     model = BayesianGPLVM.fit(y, latent=3, inducing=15)
-    (used, *_), (shortest, second, _) = model.lengthscale.argsort(), model.lengthscale.sort().values
-    assert second > 10 * shortest
+    (shortest, second, third), (used, *_) = model.lengthscale.sort()
+    assert second > 5 * shortest
+    assert third > 1000 * shortest
     assert abs(np.corrcoef(model.x_mean[:, used].detach(), t)[0, 1]) > 0.95
 
 

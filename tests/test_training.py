@@ -192,3 +192,31 @@ def test_a_step_replays_as_one_graph():
     eager.prepare(0)
     advance()
     assert int(eager.count) == 1
+
+
+def test_a_failed_cholesky_names_its_layer_and_keeps_the_checkpoint(
+    tmp_path, single_steps, monkeypatch
+):
+    prepare = step.Step.prepare
+
+    def make_singular(self, index):
+        prepare(self, index)
+        if index == 3:
+            layer = self.learner.model.hidden[1]
+            layer.jitter, layer.z.data[:] = 0.0, 0
+
+    monkeypatch.setattr(step.Step, "prepare", make_singular)
+    with pytest.raises(
+        TrainingError, match=r"Cholesky factorisation of layer 2 failed.*from step 3"
+    ):
+        train(DATA, tmp_path, small(layers="3:1,3:1,3:1"), device="cpu")
+    assert load(tmp_path).predict(DATA.images).probs.isfinite().all()
+
+
+def test_tensorboard_gets_the_log(tmp_path, single_steps):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train(DATA, tmp_path, small(), tensorboard=True)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("elbo")
+    expected = {record["step"]: record["elbo"] for record in RunFolder(tmp_path).records()}
+    assert {event.step: event.value for event in events} == pytest.approx(expected)

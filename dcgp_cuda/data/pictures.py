@@ -71,4 +71,4 @@ def pixels(picture: Image.Image | Path, shape: Shape) -> np.ndarray:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     planes = np.atleast_3d(np.asarray(picture.convert("L" if shape[0] == 1 else "RGB")))
-    return resized(planes.transpose(2, 0, 1)[None], shape[1:])[0]
+    return resized(np.ascontiguousarray(planes.transpose(2, 0, 1))[None], shape[1:])[0]

@@ -40,7 +40,7 @@ class BayesianGPLVM(nn.Module):
 
     @classmethod
     def fit(
-        cls, y: Tensor, latent: int, inducing: int = 30, iterations: int = 500, seed: int = 0
+        cls, y: Tensor, latent: int, inducing: int = 30, iterations: int = 2000, seed: int = 0
     ) -> Self:
         """L-BFGS from the principal components. An unused dimension gets a long lengthscale."""
         y, generator = torch.as_tensor(y).double(), torch.Generator().manual_seed(seed)

@@ -1,0 +1,35 @@
+"""The example scripts run. The lecture's get a generated table and a short run here."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+from dcgp_cuda import RegressionSettings
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+HEADERS = {
+    "olympic": "year,pace",
+    "gene": "time,expression",
+    "motorcycle": "times,accel",
+    "step": "",
+}
+
+
+@pytest.mark.parametrize("name", HEADERS)
+def test_a_lecture_example_draws_its_picture(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(RegressionSettings, "default_steps", lambda self, rows: 5)
+    monkeypatch.setattr(sys, "argv", [name, "t.csv"])
+    x = np.linspace(0, 200, 20)
+    np.savetxt("t.csv", np.c_[x, np.sin(x / 30)], delimiter=",", header=HEADERS[name], comments="")
+    runpy.run_path(EXAMPLES / f"{name}.py")
+    assert imread(f"{name}.png").std() > 0.02
+
+
+@pytest.mark.parametrize("name", ["gp_on_cnn", "gpytorch_digits"])
+def test_a_digits_example_learns(name):
+    assert runpy.run_path(EXAMPLES / f"{name}.py")["accuracy"] > 0.93

@@ -54,17 +54,17 @@ class Model(DeepGP):
 
 class Fitted:
     def __init__(self, table: Table) -> None:
-        settings = RegressionSettings()
-        self.table, steps = table, settings.default_steps(len(table))
+        settings = RegressionSettings().suited_to(table)
+        self.table, steps = table, settings.total_steps
         x, y = self.scaled(table)
         generator = torch.manual_seed(0)
-        self.model = model = Model(cluster_centres(x, settings.shape(table).inducing, generator))
+        self.model = model = Model(cluster_centres(x, settings.inducing, generator))
         elbo = gpytorch.mlls.VariationalELBO(model.likelihood, model, len(x), settings.kl_weight)
         optimiser = torch.optim.Adam(model.parameters(), settings.learning_rate, fused=True)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimiser, lambda step: min(1, (1 - step / steps) / DECAY_SHARE)
         )
-        draws = settings.draws(settings.batch_size)
+        draws = settings.samples
         torch.set_flush_denormal(True)  # as our kernels do
         for _ in range(steps):
             rows = torch.randperm(len(x))[: settings.batch_size]

@@ -5,9 +5,25 @@ from typing import Any, Self
 
 from .architecture import Architecture
 from .errors import InputError
-from .limits import MOST_SIDE, require_range
+from .limits import MOST_INDUCING, MOST_SIDE, require_range
 
 DEFAULT_STEPS = 10_000
+_RANGES: dict[str, tuple[float, ...]] = {  # the least, and the most if there is one
+    "batch_size": (1,),
+    "samples": (1, 1000),
+    "learning_rate": (1e-12,),
+    "kl_weight": (1e-4, 1),
+    "steps": (1,),
+    "minutes": (0.001,),
+    "validation": (0, 0.9),
+    "seed": (0, 2**32 - 1),
+    "image_size": (1, MOST_SIDE),
+    "shift": (0, 1000),
+    "layers": (0, 100),
+    "width": (1, 10_000),
+    "inducing": (1, MOST_INDUCING),
+    "side_layer": (1,),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +31,7 @@ class RunSettings:
     """What the trainer needs to know, whatever the model."""
 
     batch_size: int = 64  # in each process
-    samples: int | None = None  # draws through the hidden layers, for each image or row
+    samples: int = 1  # draws through the hidden layers, for each image or row
     learning_rate: float = 0.04
     kl_weight: float = 0.1  # 1 is the ELBO itself; less tempers the posterior
     steps: int | None = None  # the run's length is one of these two, or else a default
@@ -24,19 +40,11 @@ class RunSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_range("batch size", self.batch_size, 1)
-        if self.samples is not None:
-            require_range("samples", self.samples, 1, 1000)
-        require_range("learning rate", self.learning_rate, 1e-12)
-        require_range("KL weight", self.kl_weight, 1e-4, 1)
-        require_range("validation", self.validation, 0, 0.9)
-        require_range("seed", self.seed, 0, 2**32 - 1)
+        for name, bounds in _RANGES.items():
+            if (value := getattr(self, name, None)) is not None:
+                require_range(name.replace("_", " "), value, *bounds)
         if self.steps is not None and self.minutes is not None:
             raise InputError("give steps or minutes, not both")
-        if self.steps is not None:
-            require_range("steps", self.steps, 1)
-        if self.minutes is not None:
-            require_range("minutes", self.minutes, 0.001)
 
     @property
     def total_steps(self) -> int:
@@ -59,17 +67,10 @@ class Settings(RunSettings):
     """For a classifier of images."""
 
     architecture: Architecture = field(default_factory=Architecture)
-    samples: int = field(default=1, kw_only=True)
     image_size: int | None = None  # the side of the square that images are resized to
     whiten: bool = False
     flip: bool = False
     shift: int = 0  # pixels
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_range("shift", self.shift, 0, 1000)
-        if self.image_size is not None:
-            require_range("image size", self.image_size, 1, MOST_SIDE)
 
     def flat(self) -> dict[str, Any]:
         values = asdict(self)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from dcgp_cuda import RegressionSettings
+from dcgp_cuda.regression import settings
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 HEADERS = {
@@ -22,14 +22,14 @@ HEADERS = {
 @pytest.mark.parametrize("name", HEADERS)
 def test_a_lecture_example_draws_its_picture(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(RegressionSettings, "default_steps", lambda self, rows: 5)
+    monkeypatch.setattr(settings, "LEAST_STEPS", 5)
     monkeypatch.setattr(sys, "argv", [name, "t.csv"])
     x = np.linspace(0, 200, 20)
     np.savetxt("t.csv", np.c_[x, np.sin(x / 30)], delimiter=",", header=HEADERS[name], comments="")
-    runpy.run_path(EXAMPLES / f"{name}.py")
+    runpy.run_path(f"{EXAMPLES}/{name}.py")
     assert imread(f"{name}.png").std() > 0.02
 
 
 @pytest.mark.parametrize("name", ["gp_on_cnn", "gpytorch_digits"])
 def test_a_digits_example_learns(name):
-    assert runpy.run_path(EXAMPLES / f"{name}.py")["accuracy"] > 0.93
+    assert runpy.run_path(f"{EXAMPLES}/{name}.py")["accuracy"] > 0.93

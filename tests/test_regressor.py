@@ -100,7 +100,7 @@ def test_a_side_node_shapes_its_hidden_layer():
     def gradients(targets):
         torch.manual_seed(0)
         elbo = regressor.objective(
-            torch.tensor(x), torch.tensor(targets), 80, RegressionSettings(samples=1)
+            torch.tensor(x), torch.tensor(targets), 80, RegressionSettings(samples=1, kl_weight=1)
         )
         return torch.autograd.grad(elbo, [layer.q_mu for layer in regressor.model.hidden])
 

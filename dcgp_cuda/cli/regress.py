@@ -14,7 +14,9 @@ from ..regression.settings import RegressionSettings
 from . import options, results
 
 _SCORED_ROWS = 10_000  # of the training table, where there is no other
-_SUITED = dict.fromkeys(("width", "inducing", "samples", "steps"), "suited to the table")
+_SUITED = dict.fromkeys(
+    ("width", "inducing", "samples", "kl_weight", "steps"), "suited to the table"
+)
 _setting = functools.partial(options.setting, RegressionSettings().flat() | _SUITED)
 
 

@@ -51,11 +51,10 @@ def regress(
     reporter: loop.Reporter | None = None,
 ) -> Regressor:
     """Fit a deep GP or, with no layers, the exact GP. With `out`, that run folder is written."""
-    settings = settings or RegressionSettings()
+    settings = (settings or RegressionSettings()).suited_to(table)
     folder = None if out is None else RunFolder(out, tensorboard)
     if folder is None and (resume or tensorboard):
         raise InputError("resuming and TensorBoard need a run folder: give --out")
-    shape = settings.shape(table)
     with team.joined(device) as processes:
         device = processes.device
         if not settings.layers:
@@ -63,9 +62,7 @@ def regress(
             return processes.from_leader(exact)
 
         rows = min(settings.batch_size, len(table))
-        limits.require_memory(shape.memory(rows, settings.draws(rows)), device)
-        if settings.steps is None and settings.minutes is None:
-            settings = settings.updated(steps=settings.default_steps(len(table)))
+        limits.require_memory(settings.shape.memory(rows, settings.samples), device)
         start = functools.partial(Regressor.from_data, settings=settings, device=device)
         job = loop.Job(table, settings, start, _validate)
         return loop.run(job, processes, folder, resume, reporter)

@@ -66,7 +66,7 @@ class Regressor(Learner):
         """Without a model as yet."""
         super().__init__()
         self.inputs, self.targets, self.sides = table.inputs, table.targets, table.sides
-        self.shape = settings.shape(table)
+        self.shape = settings.suited_to(table).shape
         self.x_units, self.y_units = Units(table.x), Units(table.y)
 
     @classmethod
@@ -86,7 +86,7 @@ class Regressor(Learner):
     def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Any) -> Tensor:
         assert isinstance(self.model, DeepGP)
         x, y = self.x_units(x), self.y_units(y)
-        return self.model.elbo(x, y, num_data, settings.draws(len(x)), settings.kl_weight)
+        return self.model.elbo(x, y, num_data, settings.samples, settings.kl_weight)
 
     def pace(self, name: str, settings: RegressionSettings) -> Pace:
         # Free from the start, the noise would explain what the functions have yet to learn.

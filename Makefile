@@ -4,7 +4,7 @@ PYTHON ?= .venv/bin/python
 INSTALLED := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 CSRC := $(shell find csrc -type f)
 
-.PHONY: install demo test lint bench gpu-check clean
+.PHONY: install demo test lint bench gpu-check install-check clean
 
 install: $(INSTALLED)
 
@@ -31,6 +31,9 @@ bench: install
 
 gpu-check: install
 	$(PYTHON) -m bench.gpu_check $(STAGES)
+
+install-check:
+	python3 scripts/check_install.py
 
 clean:
 	rm -rf build dcgp_cuda/*.so .venv/installed

@@ -26,6 +26,7 @@ from .settings import Settings
 
 _BATCH_PIXELS = 1 << 21  # in one prediction batch, over all its draws
 _MOST_ROWS = 2048  # and images times draws
+_START_PIXELS = 1 << 25  # in the images that a model starts from
 
 
 class Classifier(Learner):
@@ -61,7 +62,8 @@ class Classifier(Learner):
         pixel_range = data.pixel_range
         if pixel_range.low == pixel_range.high:
             raise InputError(f"every pixel in {data.name} is {pixel_range.low:g}")
-        rows = np.random.default_rng(seed).permutation(len(data))[: initialise.IMAGES]
+        count = min(initialise.IMAGES, math.ceil(_START_PIXELS / math.prod(data.shape)))
+        rows = np.random.default_rng(seed).permutation(len(data))[:count]
         sample = torch.from_numpy(data[rows].images)
         standardise = Standardise(data.shape[0], settings.whiten)
         if grow_from is None:

@@ -59,10 +59,10 @@ class Team:
 
 
 @contextmanager
-def joined(name: str | torch.device | None) -> Iterator[Team]:
+def joined(name: str | torch.device | None, alone: bool = False) -> Iterator[Team]:
     """Under torchrun, `cuda` stands for this process's own GPU."""
     device = backends.choose_device(name)
-    if not _under_torchrun():
+    if alone or not _under_torchrun():
         yield Team(device)
         return
     if device.type == "cuda":

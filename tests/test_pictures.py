@@ -115,7 +115,7 @@ def test_files_folders_and_arrays_get_the_training_runs_preprocessing(dcgp, tmp_
     monkeypatch.chdir(tmp_path)
     images = write(tmp_path / "a", shape=(3, 20, 26))
     dcgp("train", "a", "--out", "run", "--image-size", 9, "--whiten", "--steps", 20, *SMALL)
-    np.save("x.npy", images[:1].transpose(0, 2, 3, 1))
+    np.save("x.npy", images[0].transpose(1, 2, 0))
     shutil.copy("a/=1+1/n° 00.png", "=1.png")
     header, *rows = csv.reader(dcgp("predict", "run", "=1.png", "x.npy", "a").splitlines())
     assert (header[0], len(rows)) == ("name", 32)
@@ -131,6 +131,20 @@ def test_files_folders_and_arrays_get_the_training_runs_preprocessing(dcgp, tmp_
     found = [classifier.predict(each).probs[0].tolist() for each in same]
     numbers = np.array([row[2:5] for row in rows[:3]] + found, float)
     np.testing.assert_allclose(numbers, numbers[[0] * 7], rtol=1e-4)
+
+
+def test_parts_without_class_folders_are_not_taken_for_classes(tmp_path):
+    write(tmp_path, classes=["train", "test"])
+    with pytest.raises(InputError, match="lie in no class folders"):
+        train(tmp_path, tmp_path / ".run", small())
+
+
+def test_a_run_inside_the_folder_and_a_class_named_train_are_no_parts(tmp_path):
+    write(tmp_path)
+    write(tmp_path / "train", 1, classes=["steam"])
+    train(tmp_path, tmp_path / "run", small(steps=1))
+    Image.fromarray(GREY).save(tmp_path / "run" / "plot.png")
+    assert train(tmp_path, tmp_path / "run", small(steps=2), resume=True).classes == [*CLASSES]
 
 
 def test_a_folder_too_large_to_hold_streams_to_the_same_model(tmp_path, monkeypatch):

@@ -171,6 +171,8 @@ def test_a_frames_columns_are_matched_by_name_and_bad_values_are_named():
         regressor.predict(frame[["a"]])
     with pytest.raises(InputError, match=r"shape \(rows, 2\)"):
         regressor.predict(x.T)
+    with pytest.raises(InputError, match="column 'c'"):
+        Table.of(frame.assign(c="text"), y)
     frame.loc[7, "b"] = np.nan
     with pytest.raises(InputError, match="nan in row 7, column 'b'"):
         Table.of(frame, y)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dcgp_cuda import Settings, load, storage, train
+from dcgp_cuda import RegressionSettings, Settings, Table, load, regress, storage, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.run_folder import RunFolder
 
@@ -36,3 +36,32 @@ def test_a_stored_checkpoint_resumes(folder, tmp_path):
     data = Split.of(expected["x"], expected["y"])
     probs = train(data, tmp_path, settings, device="cpu", resume=True).predict(expected["x"]).probs
     np.testing.assert_allclose(probs, expected["resumed_probs"], atol=1e-4)
+
+
+@each_version
+@pytest.mark.parametrize("name", ["deep/model", "deep/checkpoint", "exact/model"])
+def test_a_stored_regressor_gives_the_same_predictions(folder, name):
+    path = folder / f"{name}.safetensors"
+    expected, regressor = np.load(path.with_name("expected.npz")), load(path)
+    assert regressor.inputs == ("x1", "x2")
+    np.testing.assert_allclose(regressor.predict(expected["x"]), expected["forecast"], 1e-6)
+
+
+@each_version
+def test_a_stored_regression_resumes(folder, tmp_path):
+    expected = np.load(folder / "deep" / "expected.npz")
+    shutil.copy(folder / "deep" / "checkpoint.safetensors", tmp_path)
+    settings = RunFolder(tmp_path).stored_settings(RegressionSettings).updated(steps=22)
+    table = Table.of(expected["x"], expected["y"], expected["side"])
+    regressor = regress(table, tmp_path, settings, device="cpu", resume=True)
+    np.testing.assert_allclose(regressor.predict(table.x), expected["resumed_forecast"], 1e-5)
+
+
+@each_version
+def test_a_stored_classifier_of_pictures_resizes_and_knows_what_it_was_trained_on(folder):
+    expected, classifier = np.load(folder / "pictures" / "expected.npz"), load(folder / "pictures")
+    np.testing.assert_allclose(
+        classifier.predict(expected["x"]).probs, expected["probs"], atol=1e-4
+    )
+    held_out = classifier.test_part(folder / "pictures" / "classes").names
+    assert [Path(name).name for name in held_out] == expected["held_out"].tolist()

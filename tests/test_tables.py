@@ -68,6 +68,7 @@ def test_columns_are_matched_by_name(read):
         ("a,b,y\nred,2,3\n", "line 2 has 'red' in the column 'a'"),
         (CLEAN + "1,5,2,3\n", "line 4"),
         (CLEAN + "1,5,2,5,3\n", "line 4"),
+        ("a,y,\n1,5,2\n", "line 2 has more cells"),
         ('a,y\n"1,234",5\n', "fraction, or thousands"),
         ("a;y\n1.234;5\n", "fraction, or thousands"),
         ("a;y\n1.234;5\n7;0,5\n", "line 2 has '1.234' .* but line 3 has '0,5'"),

@@ -76,9 +76,12 @@ def a_signal_to_one_stops_both_and_the_run_resumes(pair, folder):
     assert all(torch.equal(*gathered(p.detach())) for p in resumed.parameters())
 
 
-def tables_train_too():
+def tables_train_too(pair, folder):
     table = Table.of(DATA.images[:, 0, 0], DATA.labels)
-    regressor = regress(table, None, RegressionSettings(steps=3, inducing=8), device="cpu")
+    settings = RegressionSettings(steps=3, inducing=8)
+    if pair.rank:
+        regress(table, None, settings, device="cpu")  # on its own, so it must not wait
+    regressor = regress(table, folder / "table", settings, device="cpu")
     assert all(torch.equal(*gathered(p.detach())) for p in regressor.parameters())
 
 
@@ -88,5 +91,5 @@ if __name__ == "__main__":
             storage.write_atomically = None  # only the first may write
         gradients_equal_those_of_the_joint_batch(processes)
         a_signal_to_one_stops_both_and_the_run_resumes(processes, Path(sys.argv[1]))
-        tables_train_too()
+        tables_train_too(processes, Path(sys.argv[1]))
         print(f"process {processes.rank} passed")

@@ -78,11 +78,16 @@ class Header:
             places(wanted, best.names)
         return best
 
+    @property
+    def width(self) -> int:
+        """Up to the last column that has a name."""
+        return max(place for place, name in enumerate(self.names, 1) if name)
+
     def read(self, wanted: Sequence[str]) -> np.ndarray:
         """Those columns as (N, len(wanted)) in float64. Only wholly empty rows are passed over."""
         import pandas  # slow to import
 
-        parts, marks, width = [], _DecimalMarks(self.separator), len(self.names)
+        parts, marks = [], _DecimalMarks(self.separator)
         with _text(self.path) as file:
             columns = places(wanted, self.names)
             for _ in range(self.line - 1):
@@ -90,17 +95,19 @@ class Header:
             for chunk in pandas.read_csv(
                 file,
                 sep=self.separator,
-                names=range(width + 1),  # one to spare, which shows a row that is too long
+                names=range(
+                    len(self.names) + 1
+                ),  # one to spare, which shows a row that is too long
                 dtype=object,
                 na_filter=False,
                 skip_blank_lines=False,
                 skipinitialspace=True,
-                chunksize=max(1, _CHUNK_CELLS // width),
+                chunksize=max(1, _CHUNK_CELLS // self.width),
             ):
                 chunk = chunk.set_axis(chunk.index + self.line).drop(self.line, errors="ignore")
-                if (long := chunk[width] != "").any():
+                if (long := (chunk.iloc[:, self.width :] != "").any(axis=1)).any():
                     raise InputError(
-                        f"line {long.idxmax()} has more cells than the header's {width}"
+                        f"line {long.idxmax()} has more cells than the header's {self.width}"
                     )
                 filled = chunk[(chunk != "").any(axis=1)]
                 numbers = [marks.numbers(filled[i], self.names[i]) for i in columns]
@@ -109,7 +116,7 @@ class Header:
             values, lines = (np.concatenate(each) for each in zip(*parts, strict=True))
             if not len(values):
                 raise InputError("it has no rows under its header")
-            if width == 1 and (gaps := np.flatnonzero(np.diff(lines) > 1)).size:
+            if self.width == 1 and (gaps := np.flatnonzero(np.diff(lines) > 1)).size:
                 raise InputError(f"line {lines[gaps[0]] + 1} has no value for {self.names[0]!r}")
         return values
 

@@ -36,8 +36,8 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """At any depth, through links but not round their loops."""
-    if (here := folder.resolve()) not in above:
+    """At any depth, through links but not round their loops, and not into a run folder."""
+    if (here := folder.resolve()) not in above and not (above and (folder / ".lock").exists()):
         for path in _entries(folder):
             yield from _files(path, (*above, here)) if path.is_dir() else [path]
 
@@ -47,14 +47,20 @@ def _text(path: str | Path) -> str:
     return unicodedata.normalize("NFC", os.fsencode(path).decode(errors="backslashreplace"))
 
 
+def _has_classes(folder: Path) -> bool:
+    """Whether most of its pictures lie in folders of their own."""
+    inside = [path.parent != folder for path in _files(folder) if is_picture(path)]
+    return 2 * sum(inside) > len(inside)
+
+
 def _parts(folder: Path) -> dict[str, Path]:
-    """A folder named train or test that holds no class folders is a class, as of vehicles."""
+    """Where no part has class folders, train/ is one class among others, as of vehicles."""
     named = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
     parts = {
         part: named[name] for part, names in _PARTS.items() for name in names[::-1] if name in named
     }
-    nested = any(path.is_dir() for part in parts.values() for path in _entries(part))
-    return parts if nested else {}
+    only_parts = named.keys() <= {*_PARTS["train"], *_PARTS["test"]}
+    return parts if only_parts or any(map(_has_classes, parts.values())) else {}
 
 
 def _mark(path: Path) -> int:
@@ -119,7 +125,16 @@ def training_part(folder: Path) -> Streamed | None:
     if parts.keys() == {"test"}:
         raise InputError(f"{folder} has {parts['test'].name}/, but no train/ beside it")
     found = _contents(parts.get("train", folder), None, labelled=True)
-    if found is None or found.labels is None or _labelled_test(parts):
+    if found is None or found.labels is None:
+        return found
+    others = [
+        path.name for path in _entries(folder) if path.is_dir() and path not in parts.values()
+    ]
+    if parts and others:
+        found = found.noting(
+            f"Training on {_text(parts['train'])}, not on {_text(', '.join(others))}"
+        )
+    if _labelled_test(parts):
         return found
     rest, held = found.hold_out(HELD_OUT, seed=0)
     return rest.noting(
@@ -129,8 +144,7 @@ def training_part(folder: Path) -> Streamed | None:
 
 
 def _labelled_test(parts: dict[str, Path]) -> Path | None:
-    test = parts.get("test")
-    return test if test and any(p.parent != test and is_picture(p) for p in _files(test)) else None
+    return parts["test"] if "test" in parts and _has_classes(parts["test"]) else None
 
 
 def test_part(folder: Path, shape: Shape | None, trained_on: np.ndarray | None) -> Streamed | None:

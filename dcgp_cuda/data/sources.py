@@ -11,7 +11,7 @@ from ..limits import MOST_SIDE
 from . import cifar, datasets, downloads, folders, idx, npz
 from .arrays import Shape, Split
 from .files import reading
-from .streams import Streamed
+from .streams import Form, Streamed
 
 MOST_LOADED_BYTES = 4 << 30  # more pictures than this are streamed
 
@@ -41,6 +41,10 @@ def _arrays(source: str | Path, part: str, shape: Shape | None) -> Split | None:
 
 
 def _test_arrays(source: str | Path, shape: Shape | None, resizes: bool) -> Split | None:
+    if shape and resizes and Path(source).suffix.lower() == ".npy":
+        with reading(Path(source)):  # it may be one image, which only the shape can tell
+            images = Form(shape, resizes).images(np.lib.format.open_memmap(source, "c"))
+            return Split.of(images, None, str(source), shape, "NCHW")
     expected = None if resizes else shape
     found = _arrays(source, "test", expected) or _arrays(source, "train", expected)
     return found.resized(shape[1:]) if found and shape else found

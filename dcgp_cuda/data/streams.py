@@ -43,7 +43,8 @@ class Form:
         """(N, C, H, W), from an array of one image or many."""
         array = as_array(images)
         if self.resizes:
-            alone = array.ndim == 2 or (array.ndim == 3 and self.shape[0] in (3, array.shape[2]))
+            has_channels = array.ndim == 3 and (self.shape[0] > 1 or array.shape[2] <= 4)
+            alone = array.ndim == 2 or has_channels
             array = as_images(array[None] if alone else array, None, self.layout)
             return as_images(resized(array, self.shape[1:]), self.shape, "NCHW")
         return as_images(array, self.shape, self.layout)

@@ -22,6 +22,9 @@ def as_rows(values: Any, what: str, names: Sequence[str] | None = None) -> np.nd
     """(N, columns) in float64. Given `names`, a DataFrame's columns are matched to them."""
     if _is_frame(values) and names:
         values = values.iloc[:, csv_file.places(names, [*map(str, values.columns)])]
+    for name, dtype in values.dtypes.items() if _is_frame(values) else ():
+        if dtype.kind not in "buif":
+            raise InputError(f"{what} must hold numbers alone; its column {name!r} is {dtype}")
     try:
         array = as_array(values).astype(np.float64, order="C")
     except (ValueError, TypeError) as error:
@@ -90,7 +93,7 @@ class Table:
             inputs = [name for i, name in enumerate(header.names) if name and i not in taken]
             if not inputs:
                 raise InputError(f"{path} has no column left to predict {targets[0]!r} from")
-            if any(not name for name in header.names[: len(inputs)]):
+            if "" in header.names[: header.width]:
                 notes = (f"Left out the columns of {path} that have no name",)
         x, y = map(np.ascontiguousarray, np.hsplit(header.read([*inputs, *targets]), [len(inputs)]))
         names = tuple(header.names[i] for i in taken[: len(targets)])

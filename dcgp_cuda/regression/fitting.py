@@ -55,7 +55,8 @@ def regress(
     folder = None if out is None else RunFolder(out, tensorboard)
     if folder is None and (resume or tensorboard):
         raise InputError("resuming and TensorBoard need a run folder: give --out")
-    with team.joined(device) as processes:
+    # Processes share only a run that has a folder, so that an estimator's fit waits for no other.
+    with team.joined(device, alone=folder is None) as processes:
         device = processes.device
         if not settings.layers:
             exact = functools.partial(_fit_exact, table, settings, device, folder, reporter)

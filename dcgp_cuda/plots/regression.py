@@ -149,7 +149,7 @@ def draw_pinball(axes: Axes, regressor: Regressor) -> None:
 def pinball(regressor: Regressor) -> Figure:
     figure, ((axes,),) = panels(1, 1, 5, 3.6)
     draw_pinball(axes, regressor)
-    axes.set_title("Each input's mean path, and the deviation that each layer adds")
+    axes.set_title("Mean paths, and each layer's own deviation")
     return figure
 
 

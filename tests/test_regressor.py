@@ -38,6 +38,14 @@ def test_error_bars_follow_the_noise():
     assert ((low < test.y) & (test.y < high)).mean() == pytest.approx(0.9, abs=0.05)
 
 
+@pytest.mark.parametrize("layers", [1, 2])
+def test_fine_detail_survives_training(layers):
+    x = np.linspace(0, 1, 300)
+    y = np.sin(150 * x) + 0.1 * np.random.default_rng(0).normal(size=len(x))
+    regressor = regress(Table.of(x, y), settings=RegressionSettings(layers=layers, steps=200))
+    assert regressor.scores(Table.of(x + 0.001, np.sin(150 * (x + 0.001))))["rmse"] < 0.12
+
+
 @each_depth
 def test_all_that_it_predicts_is_one_distribution(layers, device):
     x, y = fan()

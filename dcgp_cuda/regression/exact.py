@@ -12,8 +12,8 @@ from ..limits import MOST_EXACT_ROWS, require_memory
 from . import lbfgs
 from .layers import LEAST_NOISE, ard_rbf
 
-# The lengthscale over √D, and the noise: smooth and noisy, in between, rough and clean.
-STARTS = (3.0, 0.5), (1.0, 0.1), (0.3, 0.01)
+# The lengthscale over √D, and the noise: from smooth and noisy to rough and clean.
+_STARTS = (3.0, 0.5), (1.0, 0.1), (0.3, 0.01), (0.05, 0.01)
 _SEARCH_ROWS = 1000  # the starts are compared on so many rows, and the best goes on with all
 _BOUNDS = {"lengthscale": (1e-3, 1e5), "variance": (1e-8, 1e3), "noise": (LEAST_NOISE, 1e2)}
 
@@ -50,7 +50,7 @@ class ExactGP(nn.Module):
         """The best of several starts, which suit standardised x."""
         model = cls(x, y)
         rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:_SEARCH_ROWS]
-        tries = [cls(x[rows], y[rows], scale * x.shape[1] ** 0.5, 1, n) for scale, n in STARTS]
+        tries = [cls(x[rows], y[rows], scale * x.shape[1] ** 0.5, 1, n) for scale, n in _STARTS]
         best = max(tries, key=lambda each: each.optimise(iterations))
         model.load_state_dict(dict(best.named_parameters()), strict=False)
         if len(x) > len(rows):

@@ -73,15 +73,20 @@ class Regressor(Learner):
     def from_data(cls, table: Table, settings: RegressionSettings, device: torch.device) -> Self:
         """The start of a deep GP on the CPU, or the exact GP as fitted on the device."""
         regressor = cls(table, settings)
-        part = table.sample(start.ROWS, settings.seed) if settings.layers else table
-        x, y = regressor.x_units(torch.tensor(part.x)), regressor.y_units(torch.tensor(part.y))
-        if settings.layers:
-            regressor.model = start.from_data(
-                x, y, regressor.shape, table.sides, len(table), settings.seed
-            )
-            return regressor
-        regressor.model = ExactGP.fit(x.to(device), y.to(device), settings.seed)
-        return regressor.to(device)
+        if not settings.layers:
+            x, y = (rows.to(device) for rows in regressor._standardised(table))
+            regressor.model = ExactGP.fit(x, y, settings.seed)
+            return regressor.to(device)
+        part = table.sample(start.ROWS, settings.seed)
+        rest = regressor.shape, table.sides, len(table), settings.seed
+        regressor.model = start.from_data(*regressor._standardised(part), *rest)
+        if (stretches := start.stretches(regressor.model, len(table.inputs))).max() > 1:
+            regressor.x_units.std /= stretches
+            regressor.model = start.from_data(*regressor._standardised(part), *rest)
+        return regressor
+
+    def _standardised(self, table: Table) -> tuple[Tensor, Tensor]:
+        return self.x_units(torch.tensor(table.x)), self.y_units(torch.tensor(table.y))
 
     def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Any) -> Tensor:
         assert isinstance(self.model, DeepGP)

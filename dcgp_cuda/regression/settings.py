@@ -54,7 +54,7 @@ class RegressionSettings(RunSettings):
         rows, inputs = len(table), len(table.inputs)
         defaults = {
             "width": min(inputs, MOST_CARRIED) + 1,
-            "inducing": min(rows, 50 * inputs, 200),
+            "inducing": min(max(50 * inputs, rows // 3), rows, 200),
             "samples": min(max(2048 // min(rows, self.batch_size), 4), 16),
             "kl_weight": 0.75 if rows >= 100 else 1.0,  # tempering overfits a small table
             "steps": None if self.minutes else min(max(rows // 3, LEAST_STEPS), 10_000),

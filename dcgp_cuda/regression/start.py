@@ -17,6 +17,7 @@ ROWS = 5000  # more than this add nothing to the start
 _EXACT_ROWS, _EXACT_ITERATIONS = 500, 50
 _HIDDEN_VARIANCE, _HIDDEN_LENGTHSCALE = 0.3, 1.0  # the latter times √D
 _SPARE_LENGTHSCALE = 5.0
+_FINE_LENGTHSCALE, _STRETCHED_LENGTHSCALE = 0.2, 1.0
 _NOISE_SHARE = 0.3  # of the exact GP's: the output's noise starts low
 
 
@@ -113,3 +114,15 @@ def from_data(x: Tensor, y: Tensor, shape: Shape, sides: int, num_data: int, see
     for (layer, depth), seen in zip(model.observed, targets, strict=True):
         _start_output(layer, values[depth], seen, carried, num_data, generator)
     return model
+
+
+@torch.no_grad()
+def stretches(model: DeepGP, inputs: int) -> Tensor:
+    """What to multiply each input by, where a start has found very fine detail in it.
+
+    Adam's steps and the hidden noise have fixed sizes, which would blur that detail.
+    """
+    lengthscale = model.output.lengthscale[:inputs]
+    if len(lengthscale) < inputs:  # they are principal components
+        return lengthscale.new_ones(inputs)
+    return torch.where(lengthscale < _FINE_LENGTHSCALE, _STRETCHED_LENGTHSCALE / lengthscale, 1)

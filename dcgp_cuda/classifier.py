@@ -21,7 +21,7 @@ from .layers import PatchGP
 from .learner import Learner, Pace
 from .limits import require_range
 from .models import PREDICTION_SAMPLES, DeepConvGP, Prediction
-from .pixels import PixelRange, Standardise, augment
+from .pixels import ALL_BYTES, PixelRange, Standardise, augment
 from .settings import Settings
 
 _BATCH_PIXELS = 1 << 21  # in one prediction batch, over all its draws
@@ -76,7 +76,9 @@ class Classifier(Learner):
             standardise(sample), len(classes), architecture, seed, trained, settings.kl_weight
         )
         classifier = cls(model, standardise, architecture, data.shape, pixel_range, classes)
-        classifier.resizes = bool(settings.image_size) or data.marks is not None
+        classifier.resizes = bool(settings.image_size)
+        if data.marks is not None:  # picture files have one scale, however dark these were
+            classifier.resizes, classifier.pixel_range = True, ALL_BYTES
         if grow_from is not None:
             classifier.trained_on = grow_from.trained_on
         return classifier

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import backends, replay, selfcheck, storage
 from .batches import Data
-from .errors import TrainingError
+from .errors import InputError, TrainingError
 from .learner import Learner
 from .run_folder import RunFolder
 from .settings import RunSettings
@@ -208,6 +208,8 @@ def run(
     reporter = reporter if reporter and leads else Reporter()
     fingerprint, data = job.data.fingerprint(), job.data
     held_out: Data | None = None
+    if any(team.greatest(fingerprint != team.from_leader(lambda: fingerprint))):
+        raise InputError("every process must be given all of the data, in one order")
     _announce(job, team, reporter)
     if settings.validation:
         data, held_out = data.hold_out(settings.validation, 0)

@@ -57,6 +57,9 @@ class PixelRange:
         return factor
 
 
+ALL_BYTES = PixelRange(0.0, 255.0, are_bytes=True)
+
+
 class Standardise(nn.Module):
     """Gives each channel a mean of zero and a variance of one, and optionally whitens by ZCA.
 

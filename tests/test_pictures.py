@@ -133,6 +133,14 @@ def test_files_folders_and_arrays_get_the_training_runs_preprocessing(dcgp, tmp_
     np.testing.assert_allclose(numbers, numbers[[0] * 7], rtol=1e-4)
 
 
+def test_a_model_of_dark_pictures_takes_a_bright_one(tmp_path):
+    write(tmp_path / "a")
+    for path in (tmp_path / "a").glob("*/*"):
+        Image.open(path).point(lambda value: value // 10).save(path)
+    classifier = train(tmp_path / "a", tmp_path / "run", small(steps=1))
+    assert classifier.predict(Image.new("L", (8, 8), 255)).probs.isfinite().all()
+
+
 def test_parts_without_class_folders_are_not_taken_for_classes(tmp_path):
     write(tmp_path, classes=["train", "test"])
     with pytest.raises(InputError, match="lie in no class folders"):

@@ -70,6 +70,8 @@ def a_signal_to_one_stops_both_and_the_run_resumes(pair, folder):
             train(DATA, folder / "a", settings, device="cpu")
     with pytest.raises(InputError, match="already holds a run"):
         train(DATA, folder / "a", settings, device="cpu")
+    with pytest.raises(InputError, match="all of the data"):
+        train(DATA[pair.rank :: 2], folder / "c", settings, device="cpu")
     resumed = train(DATA, folder / "a", settings, device="cpu", resume=True)
     unbroken = train(DATA, folder / "b", settings, device="cpu")
     assert_same(resumed.state_dict(), unbroken.state_dict())

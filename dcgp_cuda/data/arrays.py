@@ -94,7 +94,8 @@ class Split(Images):
         return len(self.images)
 
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
-        return replace(self, images=self.images[rows], **self._facts_about(rows))
+        images = np.ascontiguousarray(self.images[rows])
+        return replace(self, images=images, **self._facts_about(rows))
 
     @property
     def shape(self) -> Shape:

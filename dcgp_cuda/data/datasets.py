@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,16 @@ def _unwrapped(source: Any) -> tuple[Any, int]:
     return dataset, source.num_workers
 
 
+def _plain(item: Any) -> Any:
+    """A worker would send a tensor by putting all of its storage into shared memory."""
+    if isinstance(item, tuple | list):
+        return [_plain(part) for part in item]
+    return as_array(item) if isinstance(item, torch.Tensor) else item
+
+
 def _groups(dataset: Any, workers: int) -> Iterable[list[Any]]:
     options: dict[str, Any] = {"num_workers": workers, "generator": torch.Generator()}
-    return data.DataLoader(dataset, CHUNK, collate_fn=list, **options)
+    return data.DataLoader(dataset, CHUNK, collate_fn=_plain, **options)
 
 
 def chunks(source: Any, form: Form) -> Iterator[np.ndarray]:
@@ -63,6 +71,55 @@ def _label(item: Any) -> np.ndarray:
     return as_array(item[1])
 
 
+def _spooled(chunks: Iterator[np.ndarray]) -> np.ndarray:
+    """The images, in a temporary file that lasts as long as the array."""
+    room, count = shutil.disk_usage(tempfile.gettempdir()).free // 2, 0
+    with tempfile.TemporaryFile() as file:
+        for images in chunks:
+            if file.tell() + images.nbytes > room:
+                raise InputError(
+                    f"the IterableDataset has filled half of the space in {tempfile.gettempdir()}. "
+                    "It must come to an end; if it does, set TMPDIR to a larger disk."
+                )
+            file.write(images.data)
+            count += len(images)
+        file.flush()
+        return np.memmap(file, images.dtype, "r", shape=(count, *images.shape[1:]))
+
+
+@dataclass
+class _Survey:
+    """What one pass over a dataset tells."""
+
+    form: Form
+    labels: list[np.ndarray] = field(default_factory=list)
+    ranges: list[PixelRange] = field(default_factory=list)
+    checksum: int = 0
+
+    def see(self, group: list[Any]) -> np.ndarray:
+        images = np.stack([self.form.pixels(item) for item in group])
+        self.labels.append(np.array([_label(item) for item in group]))
+        self.ranges.append(PixelRange.of(images))
+        self.checksum = zlib.crc32(images.data, self.checksum)
+        if self.ranges[-1].are_bytes != self.ranges[0].are_bytes:
+            raise InputError("some of the dataset's images are bytes, and some are not")
+        return images
+
+    def streamed(self, dataset: Any, form: Form, workers: int) -> Streamed:
+        labels, ranges = np.concatenate(self.labels), self.ranges
+        low, high = min(each.low for each in ranges), max(each.high for each in ranges)
+        return Streamed(
+            dataset,
+            np.arange(len(labels)),
+            form,
+            PixelRange(low, high, ranges[0].are_bytes),
+            workers,
+            self.checksum,
+            labels=as_labels(labels, len(labels)),
+            name="the dataset",
+        )
+
+
 @torch.random.fork_rng([])
 def from_dataset(source: Any, image_size: int | None = None, layout: str | None = None) -> Streamed:
     """Reads it through once, for its labels and its range, and keeps no image in memory.
@@ -70,46 +127,18 @@ def from_dataset(source: Any, image_size: int | None = None, layout: str | None 
     An IterableDataset cannot be shuffled or resumed, so its images go into a temporary file.
     """
     dataset, workers = _unwrapped(source)
-    iterable, groups = isinstance(dataset, data.IterableDataset), iter(_groups(dataset, workers))
+    groups = iter(_groups(dataset, workers))
     if not (first := next(groups, None)):
         raise InputError("the dataset is empty")
     _label(first[0])
     shape = _shape_of(first[0][0], layout)
     shape = (shape[0], image_size, image_size) if image_size else shape
-    form = Form(shape, bool(image_size), layout)
-
-    labels, ranges, checksum = [], [], 0
-    with tempfile.TemporaryFile() as spool:
-        room = shutil.disk_usage(tempfile.gettempdir()).free // 2
-        for group in itertools.chain([first], groups):
-            images = np.stack([form.pixels(item) for item in group])
-            labels.append(np.array([_label(item) for item in group]))
-            ranges.append(PixelRange.of(images))
-            checksum = zlib.crc32(images.data, checksum)
-            if iterable and spool.write(images.data) and spool.tell() > room:
-                raise InputError(
-                    f"the IterableDataset has filled half of the space in {tempfile.gettempdir()}. "
-                    "It must come to an end; if it does, set TMPDIR to a larger disk."
-                )
-        if len({each.are_bytes for each in ranges}) > 1:
-            raise InputError("some of the dataset's images are bytes, and some are not")
-        count = sum(map(len, labels))
-        if iterable:
-            spool.flush()
-            dataset = np.memmap(spool, images.dtype, "r", shape=(count, *form.shape))
-            form, workers = Form(form.shape, layout="NCHW"), 0
-    if not iterable and any(
-        (form.pixels(item) != form.pixels(dataset[row])).any() for row, item in enumerate(first)
-    ):
-        checksum = 0  # it augments at random, so a resumed run can know it only by its labels
-    low, high = min(each.low for each in ranges), max(each.high for each in ranges)
-    return Streamed(
-        dataset,
-        np.arange(count),
-        form,
-        PixelRange(low, high, ranges[0].are_bytes),
-        workers,
-        checksum,
-        labels=as_labels(np.concatenate(labels), count),
-        name="the dataset",
-    )
+    survey = _Survey(form := Form(shape, bool(image_size), layout))
+    seen = map(survey.see, itertools.chain([first], groups))
+    if isinstance(dataset, data.IterableDataset):
+        return survey.streamed(_spooled(seen), Form(shape, layout="NCHW"), workers=0)
+    for _ in seen:
+        pass
+    if any((form.pixels(item) != form.pixels(dataset[i])).any() for i, item in enumerate(first)):
+        survey.checksum = 0  # it augments at random, so a resumed run knows it by its labels alone
+    return survey.streamed(dataset, form, workers)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from ..pixels import PixelRange
+from ..pixels import ALL_BYTES
 from . import pictures
 from .arrays import Shape
 from .streams import Form, Streamed
@@ -87,7 +87,7 @@ def of_files(paths: list[Path], name: str, shape: Shape | None) -> Streamed:
         paths,
         np.arange(len(paths)),
         Form(shape or _usual_shape(np.array(shapes))),
-        PixelRange(0.0, 255.0, are_bytes=True),
+        ALL_BYTES,
         labels=None,
         name=name,
         names=np.array([_text(path) for path in paths]),
@@ -117,7 +117,9 @@ def _contents(folder: Path, shape: Shape | None, labelled: bool) -> Streamed | N
 
 def everything(folder: Path, shape: Shape | None) -> Streamed | None:
     """The pictures of the test part or else all of them, without labels."""
-    return _contents(_parts(folder).get("test", folder), shape, labelled=False)
+    part = _parts(folder).get("test", folder)
+    found = _contents(part, shape, labelled=False)
+    return found.noting(f"Using only {_text(part)}") if found and part != folder else found
 
 
 def training_part(folder: Path) -> Streamed | None:

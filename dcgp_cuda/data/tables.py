@@ -103,7 +103,8 @@ class Table:
         return len(self.x)
 
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
-        return replace(self, x=self.x[rows], y=self.y[rows])
+        x, y = (np.ascontiguousarray(part[rows]) for part in (self.x, self.y))
+        return replace(self, x=x, y=y)
 
     def sample(self, most: int, seed: int) -> Self:
         return self[np.random.default_rng(seed).permutation(len(self))[:most]]

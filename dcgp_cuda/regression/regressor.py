@@ -78,11 +78,15 @@ class Regressor(Learner):
             regressor.model = ExactGP.fit(x, y, settings.seed)
             return regressor.to(device)
         part = table.sample(start.ROWS, settings.seed)
-        rest = regressor.shape, table.sides, len(table), settings.seed
-        regressor.model = start.from_data(*regressor._standardised(part), *rest)
+
+        def started() -> DeepGP:
+            x, y = regressor._standardised(part)
+            return start.from_data(x, y, regressor.shape, table.sides, len(table), settings.seed)
+
+        regressor.model = started()
         if (stretches := start.stretches(regressor.model, len(table.inputs))).max() > 1:
             regressor.x_units.std /= stretches
-            regressor.model = start.from_data(*regressor._standardised(part), *rest)
+            regressor.model = started()
         return regressor
 
     def _standardised(self, table: Table) -> tuple[Tensor, Tensor]:

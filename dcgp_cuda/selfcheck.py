@@ -108,8 +108,8 @@ def evaluate(
     return {name: torch.stack(values).cpu().double() for name, values in found.items()}
 
 
-def excess_errors(problem: Problem, inputs: dict[str, Tensor]) -> dict[str, float]:
-    """The error in each result and gradient, as a share of what the rule allows."""
+def _errors(problem: Problem, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For each result and gradient, its error and what the rule allows."""
 
     def of_reference(dtype: torch.dtype) -> dict[str, Tensor]:
         copies = {name: t.detach().to("cpu", dtype).requires_grad_() for name, t in inputs.items()}
@@ -118,7 +118,7 @@ def excess_errors(problem: Problem, inputs: dict[str, Tensor]) -> dict[str, floa
     single = inputs["x"].dtype == torch.float32
     exact = of_reference(torch.float64)
     plain = of_reference(torch.float32) if single else exact
-    shares = {}
+    errors = {}
     for name, found in evaluate(problem, ops, inputs).items():
         draws = DRAWS if found.numel() < FEW else 1
         truth, scale = exact[name][:draws], exact[name][:draws].abs().max()
@@ -126,9 +126,18 @@ def excess_errors(problem: Problem, inputs: dict[str, Tensor]) -> dict[str, floa
             allowed = FACTOR * (plain[name][:draws] - truth).abs().max() + FLOOR * scale
         else:
             allowed = FLOAT64_TOLERANCE * scale + 1e-13
-        error = (found[0] - truth[0]).abs().max()
-        shares[name] = 0.0 if error == 0 else float(error / allowed)
-    return shares
+        errors[name] = torch.stack([(found[0] - truth[0]).abs().max(), allowed])
+    return errors
+
+
+def excess_errors(problem: Problem, *inputs: dict[str, Tensor]) -> dict[str, float]:
+    """Each result's and gradient's error as a share of the allowed one, both summed over inputs."""
+    each = [_errors(problem, one) for one in inputs]
+    totals = {name: torch.stack([errors[name] for errors in each]).sum(0) for name in each[0]}
+    return {
+        name: 0.0 if error == 0 else float(error / allowed)
+        for name, (error, allowed) in totals.items()
+    }
 
 
 def _problems() -> Iterator[Problem]:

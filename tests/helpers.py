@@ -35,23 +35,16 @@ def assert_accurate_at_shape(problem, device):
     """The rule on random inputs, in both dtypes.
 
     In float32 it compares two rounding errors. Ours is typically the size of the reference's, but
-    over thousands of cases one is three times that by chance. So where one input is over the rule,
-    the mean over it and four more inputs of the same shape must keep to it.
+    that can be near zero by chance, above all where padding leaves a result few distinct values. So
+    where one input is over the rule, the two errors are each summed over it and four more.
     """
     assert_accurate(problem, problem.inputs(torch.float64, device))
-
-    def shares(seed):
-        each = replace(problem, seed=seed)
-        return selfcheck.excess_errors(each, each.inputs(torch.float32, device))
-
-    first = shares(problem.seed)
-    if over := [name for name, share in first.items() if not share <= 1]:
-        pool = [first, *(shares(problem.seed + i) for i in range(1, 5))]
-        for name in over:
-            found = [each[name] for each in pool]
-            assert np.mean(found) <= 1, (
-                f"{problem}: {name}, multiples of the allowed error: {found}"
-            )
+    pool = [replace(problem, seed=problem.seed + i).inputs(torch.float32, device) for i in range(5)]
+    first = selfcheck.excess_errors(problem, pool[0])
+    if suspects := [name for name, share in first.items() if not share <= 1]:
+        pooled = selfcheck.excess_errors(problem, *pool)
+        over = {name: round(pooled[name], 2) for name in suspects if not pooled[name] <= 1}
+        assert not over, f"{problem}: multiples of the allowed error: {over}"
 
 
 def assert_same(first, second):

@@ -11,6 +11,8 @@ import torch
 from dcgp_cuda import _kernels, _native, backends, selfcheck
 from dcgp_cuda.errors import BackendError
 
+from .helpers import assert_accurate_at_shape
+
 BUILT = ["7.5", "8.0", "8.6", "9.0", "12.0+PTX"]
 OBJECTS = Path(__file__).parents[1] / "build" / "native"
 
@@ -41,7 +43,7 @@ def test_the_self_check_passes(backend):
     assert 0 < selfcheck.check(backend.device, backend.name) <= 1
 
 
-def test_the_self_check_catches_the_precision_of_plain_tf32(monkeypatch):
+def test_the_accuracy_rule_catches_the_precision_of_plain_tf32(monkeypatch):
     run = _native.run
 
     def coarse(op, sizes, values, grads):
@@ -52,6 +54,8 @@ def test_the_self_check_catches_the_precision_of_plain_tf32(monkeypatch):
     monkeypatch.setattr(_native, "run", coarse)
     with pytest.raises(BackendError, match="self-check failed"):
         selfcheck.check(torch.device("cpu"), "portable")
+    with pytest.raises(AssertionError, match="multiples of the allowed error"):
+        assert_accurate_at_shape(selfcheck.Problem("conditional"), "cpu")
 
 
 @pytest.mark.skipif(not shutil.which("ldd"), reason="needs ldd")

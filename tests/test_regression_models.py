@@ -5,9 +5,11 @@ import math
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import ThreadpoolController
 
 from dcgp_cuda import BayesianGPLVM, DeepGP, DenseLayer, ExactGP, _algebra, layers, priors
 from dcgp_cuda.errors import InputError
+from dcgp_cuda.regression import lbfgs
 from dcgp_cuda.regression.layers import LEAST_NOISE, ard_rbf
 
 from .helpers import assert_gradient, assert_value, oracle, whitened
@@ -36,6 +38,22 @@ def test_several_starts_find_what_one_misses():
     y = 1.4 * (9 * x).sin()
     assert ExactGP(x, y, 3.0, noise=0.5).optimise() < -50  # it calls everything noise
     assert ExactGP.fit(x, y).log_marginal_likelihood() > 0
+
+
+def test_a_search_leaves_the_cores_to_torch(threads):
+    pools, seen = ThreadpoolController().select(threading_layer="pthreads"), set()
+    model = ExactGP(torch.eye(3).double(), torch.eye(3).double())
+
+    def objective():
+        if torch.is_grad_enabled():
+            seen.update((pool["num_threads"], torch.get_num_threads()) for pool in pools.info())
+        return model.log_marginal_likelihood()
+
+    with pools.limit(limits=2):
+        threads(2)
+        lbfgs.maximise(model, objective, 2, {})
+        assert {pool["num_threads"] for pool in pools.info()} == {2}
+    assert seen == {(1, 2)}
 
 
 def test_the_exact_gp_refuses_a_size_that_it_cannot_hold():

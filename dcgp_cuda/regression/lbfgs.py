@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
@@ -39,14 +40,16 @@ def maximise(
         gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, parameters)])
         return loss.item(), gradient.cpu().numpy()
 
-    result = minimize(
-        loss_and_gradient,
-        start.cpu().numpy(),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=limits,
-        options={"maxiter": iterations},
-    )
+    # SciPy's BLAS has threads of its own, which would spin on the cores that torch needs.
+    with ThreadpoolController().select(threading_layer="pthreads").limit(limits=1):
+        result = minimize(
+            loss_and_gradient,
+            start.cpu().numpy(),
+            jac=True,
+            method="L-BFGS-B",
+            bounds=limits,
+            options={"maxiter": iterations},
+        )
     with torch.no_grad():
         vector_to_parameters(start.new_tensor(result.x), parameters)
         return float(objective())

@@ -37,12 +37,14 @@ class DeepGPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         batch_size: int = _DEFAULT.batch_size,
         samples: int | None = None,
         learning_rate: float = _DEFAULT.learning_rate,
+        kl_weight: float | None = None,
         device: str | None = None,
         random_state: Any = 0,
     ) -> None:
         self.layers, self.width, self.inducing = layers, width, inducing
         self.steps, self.batch_size, self.samples = steps, batch_size, samples
-        self.learning_rate, self.device, self.random_state = learning_rate, device, random_state
+        self.learning_rate, self.kl_weight = learning_rate, kl_weight
+        self.device, self.random_state = device, random_state
 
     def fit(self, X: Any, y: Any) -> Self:
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, dtype=np.float64)

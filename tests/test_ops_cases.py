@@ -10,7 +10,7 @@ from dcgp_cuda.errors import BackendError
 from dcgp_cuda.selfcheck import OPERATORS, Problem, evaluate
 
 from .conftest import needs_gpu
-from .helpers import assert_accurate, assert_same
+from .helpers import assert_accurate, assert_accurate_at_shape, assert_same
 
 each_operator = pytest.mark.parametrize("operator", OPERATORS)
 
@@ -68,6 +68,12 @@ def test_empty_batch(device, operator):
 def test_seventy_thousand_images(device, operator):
     problem = Problem(operator, (70_000, 1, 3, 3), (2, 2), inducing=3, outputs=2)
     assert_accurate(problem, problem.inputs(torch.float32, device))
+
+
+def test_a_pixels_gradient_sums_many_pairs_of_patches_accurately(backend, threads):
+    threads(1)  # more would cut the sum into parts
+    problem = Problem("gram", (2, 5, 9, 14), (5, 5), padding=(2, 0), inducing=1, seed=127)
+    assert_accurate_at_shape(problem, backend.device)
 
 
 def free_bytes(device):

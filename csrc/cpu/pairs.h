@@ -31,6 +31,8 @@ class PairLanes {
     da = call.grad.x || call.grad.x2 ? take(s.pixels()) : nullptr;
     db = symmetric_ || !da ? da : take(s.pixels());
     dw = take(s.positions());
+    recent_da_ = da ? take(s.pixels()) : nullptr;
+    recent_db_ = symmetric_ || !da ? recent_da_ : take(s.pixels());
     recent_dw_ = take(s.positions());
     line_ = take(s.width);
     boxes_ = take(s.height * s.out_w());
@@ -44,6 +46,8 @@ class PairLanes {
     if (da) clear(da, s.pixels()), clear(db, s.pixels());
     for (Index down = (symmetric_ ? 0 : 1 - s.out_h()) + part; down < s.out_h(); down += parts) {
       clear(recent_dw_, s.positions());
+      if (da) clear(recent_da_, s.pixels());
+      if (db != da) clear(recent_db_, s.pixels());
       for (Index across = symmetric_ && !down ? 0 : 1 - s.out_w(); across < s.out_w(); ++across) {
         const Shift shift = overlap(down, across);
         filter_rows(shift);
@@ -51,6 +55,8 @@ class PairLanes {
         if (da) pull_pixels(shift);
       }
       add(dw, recent_dw_, s.positions());
+      if (da) add(da, recent_da_, s.pixels());
+      if (db != da) add(db, recent_db_, s.pixels());
     }
   }
 
@@ -162,7 +168,7 @@ class PairLanes {
       }
       const Index row = y * s.width * s.channels;
       const V *left = a + shift.a_start + row, *right = b + shift.b_start + row;
-      V *d_left = da + shift.a_start + row, *d_right = db + shift.b_start + row;
+      V *d_left = recent_da_ + shift.a_start + row, *d_right = recent_db_ + shift.b_start + row;
       for (Index x = 0, i = 0; x < shift.pixel_columns; ++x) {
         const V slope = line[x];
         for (Index c = 0; c < s.channels; ++c, ++i) {
@@ -176,7 +182,7 @@ class PairLanes {
 
   const Call<T>* call_;
   bool symmetric_;
-  V* recent_dw_;  // a short partial sum of dw, for a low rounding error
+  V *recent_da_, *recent_db_, *recent_dw_;  // over one row of shifts, for a low rounding error
   V *line_, *boxes_, *slopes_;
 };
 

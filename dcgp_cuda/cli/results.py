@@ -93,8 +93,8 @@ def _classify(classifier: Classifier, sources: list[str], samples: int, file: Te
 def _forecast(regressor: Regressor, sources: list[str], samples: int, file: TextIO) -> None:
     names = regressor.inputs
     x = np.concatenate([csv_file.Header.find(Path(path), names).read(names) for path in sources])
-    interval = regressor.quantiles(x, (0.025, 0.975), samples)
-    terminal.write_forecast(file, regressor.predict(x, samples), interval, regressor.targets)
+    forecast, interval = regressor.predict_with_quantiles(x, (0.025, 0.975), samples)
+    terminal.write_forecast(file, forecast, interval, regressor.targets)
 
 
 def predict(

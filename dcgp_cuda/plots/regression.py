@@ -45,9 +45,10 @@ def draw_fit(
     axes: Axes, regressor: Regressor, table: Table | None, column: int = 0, target: int = 0
 ) -> None:
     x = _sweep(regressor, column)
-    low, high = regressor.quantiles(x, (0.025, 0.975))[..., target]
+    forecast, interval = regressor.predict_with_quantiles(x, (0.025, 0.975))
+    low, high = interval[..., target]
     axes.fill_between(x[:, column], low, high, alpha=0.25, linewidth=0, label="95%")
-    axes.plot(x[:, column], regressor.predict(x).mean[:, target], label="mean")
+    axes.plot(x[:, column], forecast.mean[:, target], label="mean")
     _frame(axes, regressor, table, column, target)
 
 

@@ -1,6 +1,5 @@
 """A regression model that takes and gives the user's own units."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple, Self
@@ -17,12 +16,12 @@ from ..limits import MOST_JOINT_ROWS, require_range
 from . import start
 from .deep import DeepGP
 from .exact import ExactGP
+from .mixture import Mixture
 from .settings import RegressionSettings
 
 DRAWS = 256  # through the hidden layers, for each prediction
 _HELD_NOISE = 0.3  # the share of a run for which the noise keeps its low first value
 _BATCH_VALUES = 1 << 20  # rows × draws × width, in one prediction batch
-_BISECTIONS = 40
 
 
 class Forecast(NamedTuple):
@@ -126,10 +125,8 @@ class Regressor(Learner):
         return regressor
 
     @torch.no_grad()
-    def _each_mixture(
-        self, x: Any, draws: int, summary: Callable[[Tensor, Tensor, slice], Tensor]
-    ) -> Tensor:
-        """Joins the summaries, (N, …), of each batch's means and deviations, (K, N, T)."""
+    def _summarise(self, x: Any, draws: int, summary: Callable[[Mixture, slice], Tensor]) -> Tensor:
+        """Joins the summaries, (N, …), of each batch's mixture, which is given with its rows."""
         require_range("samples", draws, 1, 100_000)
         rows = torch.from_numpy(as_rows(x, "x", self.inputs))
         each = self.shape.width * draws if self.shape.layers > 1 else 1000
@@ -137,37 +134,27 @@ class Regressor(Learner):
         mixtures = self.model.mixtures(map(self.x_units, rows.split(size)), draws)
         units, parts = self.y_units, []
         for index, (mean, var) in enumerate(mixtures):
-            place = slice(index * size, (index + 1) * size)
-            parts.append(
-                summary(units.mean + units.std * mean, units.std * var.sqrt(), place).cpu()
-            )
+            mixture = Mixture(units.mean + units.std * mean, units.std * var.sqrt())
+            parts.append(summary(mixture, slice(index * size, (index + 1) * size)).cpu())
         return torch.cat(parts)
 
     def predict(self, x: Any, samples: int = DRAWS) -> Forecast:
-        def moments(mean: Tensor, sd: Tensor, _: slice) -> Tensor:
-            centre = mean.mean(0)
-            return torch.stack([centre, (sd.square() + (mean - centre).square()).mean(0)], 1)
-
-        return Forecast(*self._each_mixture(x, samples, moments).unbind(1))
+        return Forecast(*self._summarise(x, samples, lambda each, _: each.moments()).unbind(1))
 
     def quantiles(self, x: Any, levels: Sequence[float], samples: int = DRAWS) -> Tensor:
         """(levels, N, targets)"""
-        for level in levels:
-            require_range("a level", level, 1e-12, 1 - 1e-12)
+        return self.predict_with_quantiles(x, levels, samples)[1]
 
-        def quantile(mean: Tensor, sd: Tensor, level: float) -> Tensor:
-            # It lies between the least and the greatest of the components' own.
-            low, high = (mean + sd * torch.special.ndtri(sd.new_tensor(level))).aminmax(dim=0)
-            for _ in range(_BISECTIONS):
-                middle = (low + high) / 2
-                below = torch.special.ndtr((middle - mean) / sd).mean(0) < level
-                low, high = middle.where(below, low), high.where(below, middle)
-            return (low + high) / 2
+    def predict_with_quantiles(
+        self, x: Any, levels: Sequence[float], samples: int = DRAWS
+    ) -> tuple[Forecast, Tensor]:
+        """Both, from one pass through the model."""
 
-        def each_level(mean: Tensor, sd: Tensor, _: slice) -> Tensor:
-            return torch.stack([quantile(mean, sd, level) for level in levels], 1)
+        def both(mixture: Mixture, _: slice) -> Tensor:
+            return torch.cat([mixture.moments(), mixture.quantiles(levels)], 1)
 
-        return self._each_mixture(x, samples, each_level).transpose(0, 1)
+        found = self._summarise(x, samples, both).transpose(0, 1)
+        return Forecast(*found[:2]), found[2:]
 
     @property
     def main_targets(self) -> tuple[str, ...]:
@@ -178,13 +165,7 @@ class Regressor(Learner):
         seen = torch.from_numpy(as_rows(y, "y", self.main_targets))
         if len(seen) != len(x):
             raise InputError(f"x has {len(x)} rows, but y has {len(seen)}")
-
-        def density(mean: Tensor, sd: Tensor, place: slice) -> Tensor:
-            mean, sd = mean[..., : seen.shape[1]], sd[..., : seen.shape[1]]
-            logs = -0.5 * ((seen[place].to(mean) - mean) / sd).square() - sd.log()
-            return (logs - 0.5 * math.log(2 * math.pi)).sum(-1).logsumexp(0) - math.log(len(mean))
-
-        return self._each_mixture(x, samples, density)
+        return self._summarise(x, samples, lambda each, rows: each.log_density(seen[rows]))
 
     @torch.no_grad()
     def sample(self, x: Any, count: int = 1, seed: int = 0) -> Tensor:
@@ -197,9 +178,13 @@ class Regressor(Learner):
 
     def scores(self, table: Table, samples: int = DRAWS) -> dict[str, Any]:
         """`rmse`, a list if there are several targets, and the mean `log_density` of a row."""
-        y = table.y[:, : len(self.main_targets)]
-        errors = self.predict(table.x, samples).mean.numpy()[:, : y.shape[1]] - y
-        return {
-            "rmse": np.sqrt(np.square(errors).mean(0)).squeeze().tolist(),
-            "log_density": float(self.log_density(table.x, y, samples).mean()),
-        }
+        y = torch.from_numpy(as_rows(table.y[:, : len(self.main_targets)], "y", self.main_targets))
+
+        def both(mixture: Mixture, rows: slice) -> Tensor:
+            mean = mixture.mean.mean(0)[:, : y.shape[1]]
+            return torch.column_stack(
+                [mixture.log_density(y[rows]), (mean - y[rows].to(mean)) ** 2]
+            )
+
+        means = self._summarise(table.x, samples, both).mean(0)
+        return {"rmse": means[1:].sqrt().squeeze().tolist(), "log_density": float(means[0])}

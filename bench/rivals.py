@@ -136,7 +136,8 @@ def main() -> None:
     root, names = arguments.root, [arguments.only] if arguments.only else FITS
     everything, test = data.training_part(root / "mnist"), data.test_part(root / "mnist")
     for count, seconds in SECONDS.items():
-        training = everything if count == len(everything) else everything.hold_out(count, 0)[1]
+        share = count / len(everything)
+        training = everything if share == 1 else everything.hold_out(share, 0)[1]
         for name in names:
             torch.manual_seed(0)
             model, predict = FITS[name](training, seconds)

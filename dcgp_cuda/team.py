@@ -1,5 +1,6 @@
 """The processes that train one model together, as `torchrun` starts them. Often there is one."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -71,6 +72,9 @@ def joined(name: str | torch.device | None, alone: bool = False) -> Iterator[Tea
         torch.cuda.set_device(device)
     ours = not distributed.is_initialized()
     if ours:
+        # Imported later, as DistributedDataParallel would, this holds the group in its default
+        # arguments. The group's threads then outlive it, and can abort the process as it exits.
+        importlib.import_module("torch.distributed.nn")
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Team(device, distributed.get_rank(), distributed.get_world_size())

@@ -87,6 +87,11 @@ def tables_train_too(pair, folder):
     assert all(torch.equal(*gathered(p.detach())) for p in regressor.parameters())
 
 
+def gloo_threads():
+    names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+    return [name for name in names if "gloo" in name]
+
+
 if __name__ == "__main__":
     with team.joined("cpu") as processes:
         if processes.rank:
@@ -94,4 +99,6 @@ if __name__ == "__main__":
         gradients_equal_those_of_the_joint_batch(processes)
         a_signal_to_one_stops_both_and_the_run_resumes(processes, Path(sys.argv[1]))
         tables_train_too(processes, Path(sys.argv[1]))
-        print(f"process {processes.rank} passed")
+        assert gloo_threads()
+    assert not gloo_threads()  # one that is left can abort the process as it exits
+    print(f"process {processes.rank} passed")

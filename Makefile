@@ -25,6 +25,7 @@ lint: install
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-logo
 
 bench: install
 	$(PYTHON) -m bench.run

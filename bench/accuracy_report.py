@@ -5,9 +5,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .accuracy import RESULTS, UNFAMILIAR
+from .accuracy.experiments import RESULTS, UNFAMILIAR
 from .markdown import publish, table
-from .measure import Record
+from .speed.measure import Record
 
 PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 

@@ -31,7 +31,7 @@ SPLITS, _MOST_EXACT_ROWS = 5, 2000
 
 
 def _gpytorch(table: Table) -> Any:
-    from .gpytorch_deep_gp import Fitted
+    from .accuracy.gpytorch_deep_gp import Fitted
 
     return Fitted(table)
 

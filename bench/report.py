@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from .markdown import publish, table
-from .measure import Record
+from .speed.measure import Record
 
 EAGER = "reference", "unfold", "conv2d"
 

@@ -16,12 +16,14 @@ from gpytorch import variational
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dcgp_cuda import data, likelihoods, metrics, presets, train
-from dcgp_cuda.pixels import Standardise, augment
-from dcgp_cuda.step import DECAY_SHARE
+from dcgp_cuda import data, train
+from dcgp_cuda.images import metrics, presets
+from dcgp_cuda.images.preprocessing import Standardise, augment
+from dcgp_cuda.models import likelihoods
+from dcgp_cuda.training.step import DECAY_SHARE
 
-from .accuracy import UNFAMILIAR, record
-from .measure import machine
+from .accuracy.experiments import UNFAMILIAR, record
+from .speed.measure import machine
 
 SECONDS = {60_000: 90, 1000: 30}  # by the number of training images
 CLASSES, FEATURES, INDUCING, BATCH, LEARNING_RATE = 10, 16, 64, 64, 0.003

@@ -9,7 +9,8 @@ import torch
 
 from dcgp_cuda import backends
 
-from . import measure, operators, peers, report, steps
+from . import report
+from .speed import measure, operators, peers, steps
 
 SECTIONS = {
     "workspace": operators.workspace,

@@ -2,24 +2,25 @@
 
 from typing import TYPE_CHECKING, Any
 
-from . import backends, data, initialise, ops, reference
-from .architecture import Architecture
-from .classifier import Classifier
+from . import backends, data, ops, reference
 from .data import Table
-from .layers import HiddenLayer, OutputLayer
-from .likelihoods import RobustMax, Softmax
-from .models import DeepConvGP, Prediction
-from .regression import priors
-from .regression.deep import DeepGP
-from .regression.exact import ExactGP
-from .regression.fitting import regress
-from .regression.gplvm import BayesianGPLVM
-from .regression.layers import DenseLayer
-from .regression.regressor import Regressor
-from .regression.settings import RegressionSettings
-from .settings import Settings
-from .storage import load
-from .training import train
+from .images import initialise
+from .images.architecture import Architecture
+from .images.classifier import Classifier
+from .images.fit import train
+from .images.settings import Settings
+from .loading import load
+from .models import priors
+from .models.convolutional import DeepConvGP, Prediction
+from .models.dense import DeepGP
+from .models.dense_layers import DenseLayer
+from .models.exact import ExactGP
+from .models.gplvm import BayesianGPLVM
+from .models.layers import HiddenLayer, OutputLayer
+from .models.likelihoods import RobustMax, Softmax
+from .tables.fit import regress
+from .tables.regressor import Regressor
+from .tables.settings import RegressionSettings
 
 __all__ = [
     "Architecture",
@@ -51,13 +52,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .regression.estimator import DeepGPRegressor
+    from .tables.estimator import DeepGPRegressor
 else:
 
     def __getattr__(name: str) -> Any:
         """scikit-learn is slow to import, so the estimator comes on demand."""
         if name != "DeepGPRegressor":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .regression.estimator import DeepGPRegressor
+        from .tables.estimator import DeepGPRegressor
 
         return DeepGPRegressor

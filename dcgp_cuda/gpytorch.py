@@ -14,7 +14,7 @@ from linear_operator.operators import DiagLinearOperator, MatmulLinearOperator, 
 from torch import Tensor, nn
 
 from . import ops
-from ._arguments import Pair, patches_of
+from .ops.arguments import Pair, patches_of
 
 
 class ConvolutionalKernel(Kernel):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._arguments import (
+from .ops.arguments import (
     Pair,
     Patches,
     Scalar,

@@ -7,9 +7,9 @@ import hypothesis
 import pytest
 import torch
 
-from dcgp_cuda import _algebra, _function, _native, backends, cli
-
-from . import emulator
+from dcgp_cuda import backends, cli
+from dcgp_cuda.ops import functions, linalg, native
+from tests import emulator
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -49,10 +49,10 @@ def running_on(name):
         if name in EMULATED:
             kernels = emulator.load().BACKENDS[name.replace("emulated", "cuda")]
             patch.setitem(backends.KERNELS, name, kernels)
-            patch.setattr(_algebra, "_native", lambda tensor: False)
-            patch.setattr(_function, "_MOST_SAVED_BYTES", math.inf)  # CUDA always saves a
-        scratch = _native._scratch
-        patch.setattr(_native, "_scratch", lambda *arguments: scratch(*arguments).fill_(255))
+            patch.setattr(linalg, "_native", lambda tensor: False)
+            patch.setattr(functions, "_MOST_SAVED_BYTES", math.inf)  # CUDA always saves a
+        scratch = native._scratch
+        patch.setattr(native, "_scratch", lambda *arguments: scratch(*arguments).fill_(255))
         with backends.use(name):
             yield Backend(name)
 

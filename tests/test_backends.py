@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from dcgp_cuda import _kernels, _native, backends, selfcheck
+from dcgp_cuda import _kernels, backends, selfcheck
 from dcgp_cuda.errors import BackendError
-
-from .helpers import assert_accurate_at_shape
+from dcgp_cuda.ops import native
+from tests.helpers import assert_accurate_at_shape
 
 BUILT = ["7.5", "8.0", "8.6", "9.0", "12.0+PTX"]
 OBJECTS = Path(__file__).parents[1] / "build" / "native"
@@ -44,14 +44,14 @@ def test_the_self_check_passes(backend):
 
 
 def test_the_accuracy_rule_catches_the_precision_of_plain_tf32(monkeypatch):
-    run = _native.run
+    run = native.run
 
     def coarse(op, sizes, values, grads):
         if values["x"].dtype == torch.float32:
             values = values | {"x": values["x"].half().float()}
         run(op, sizes, values, grads)
 
-    monkeypatch.setattr(_native, "run", coarse)
+    monkeypatch.setattr(native, "run", coarse)
     with pytest.raises(BackendError, match="self-check failed"):
         selfcheck.check(torch.device("cpu"), "portable")
     with pytest.raises(AssertionError, match="multiples of the allowed error"):

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from .test_pictures import write
-from .test_regressor import fan
+from tests.data.test_pictures import write
+from tests.tables.test_regressor import fan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from dcgp_cuda.regression import settings
+from dcgp_cuda.tables import settings
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 HEADERS = {

@@ -8,8 +8,7 @@ from gpytorch.constraints import Positive
 
 from dcgp_cuda import ops
 from dcgp_cuda.gpytorch import ConvolutionalKernel, InducingPatchStrategy
-
-from .helpers import assert_gradient, assert_value, oracle
+from tests.helpers import assert_gradient, assert_value, oracle
 
 
 def by_log():

@@ -6,9 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dcgp_cuda import RegressionSettings, Settings, Table, load, regress, storage, train
+from dcgp_cuda import (
+    Classifier,
+    Regressor,
+    Table,
+    load,
+    regress,
+    train,
+)
 from dcgp_cuda.data import Split
-from dcgp_cuda.run_folder import RunFolder
+from dcgp_cuda.training import storage
+from dcgp_cuda.training.run_folder import RunFolder
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -32,7 +40,7 @@ def test_a_stored_file_gives_the_same_predictions(folder, name):
 def test_a_stored_checkpoint_resumes(folder, tmp_path):
     expected = np.load(folder / "expected.npz")
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
-    settings = RunFolder(tmp_path).stored_settings(Settings).updated(steps=22)
+    settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)
     data = Split.of(expected["x"], expected["y"])
     probs = train(data, tmp_path, settings, device="cpu", resume=True).predict(expected["x"]).probs
     np.testing.assert_allclose(probs, expected["resumed_probs"], atol=1e-4)
@@ -51,7 +59,7 @@ def test_a_stored_regressor_gives_the_same_predictions(folder, name):
 def test_a_stored_regression_resumes(folder, tmp_path):
     expected = np.load(folder / "deep" / "expected.npz")
     shutil.copy(folder / "deep" / "checkpoint.safetensors", tmp_path)
-    settings = RunFolder(tmp_path).stored_settings(RegressionSettings).updated(steps=22)
+    settings = RunFolder(tmp_path).stored_settings(Regressor).updated(steps=22)
     table = Table.of(expected["x"], expected["y"], expected["side"])
     regressor = regress(table, tmp_path, settings, device="cpu", resume=True)
     np.testing.assert_allclose(regressor.predict(table.x), expected["resumed_forecast"], 1e-5)

@@ -5,9 +5,9 @@ import sys
 import torch
 import typer
 
-from .. import doctor, loop
 from ..errors import DcgpError
-from . import regress, results, train
+from ..training import loop
+from . import doctor, regress, results, train
 
 app = typer.Typer(
     help="Deep convolutional Gaussian processes on fused CPU and CUDA kernels.",

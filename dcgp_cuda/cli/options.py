@@ -5,8 +5,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from ..run_folder import RunFolder
-from ..settings import RunSettings
+from ..training.run_folder import RunFolder
+from ..training.settings import RunSettings
+from ..training.trainable import Learner
 
 S = TypeVar("S", bound=RunSettings)
 
@@ -28,12 +29,14 @@ def setting(defaults: dict[str, Any], name: str, text: str) -> Any:
     return typer.Option(help=f"{text}  [default: {defaults[name]}]", show_default=False)
 
 
-def settings_from(context: typer.Context, default: S, preset: S | None = None) -> S:
+def settings_from(
+    context: typer.Context, kind: type[Learner], default: S, preset: S | None = None
+) -> S:
     """The given options, over the preset, or else over the run that is being resumed."""
     options = context.params
     given = {name: options[name] for name in default.flat() if options[name] is not None}
     resumes = options["resume"] and options["out"]
-    stored = RunFolder(options["out"]).stored_settings(type(default)) if resumes else None
+    stored = RunFolder(options["out"]).stored_settings(kind) if resumes else None
     settings = (preset or stored or default).updated(**given)
     if stored and not given.keys() & {"steps", "minutes"}:
         return settings.updated(steps=stored.steps, minutes=stored.minutes)

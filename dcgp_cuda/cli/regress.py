@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from .. import team, terminal
 from ..data import Table
-from ..regression import fitting
-from ..regression.settings import RegressionSettings
-from . import options, results
+from ..tables import fit
+from ..tables.regressor import Regressor
+from ..tables.settings import RegressionSettings
+from ..training import distributed
+from . import options, progress, results
 
 _SCORED_ROWS = 10_000  # of the training table, where there is no other
 _SUITED = dict.fromkeys(
@@ -50,13 +51,13 @@ def regress(
     as_json: options.Json = False,
 ) -> None:
     """Fit a deep GP to a table."""
-    settings = options.settings_from(context, RegressionSettings())
+    settings = options.settings_from(context, Regressor, RegressionSettings())
     table = Table.read(source, target, side=side or (), ignore=ignore or ())
     scored = (
         Table.read(test, target, inputs=table.inputs) if test else table.sample(_SCORED_ROWS, 0)
     )
-    with terminal.training_display(stderr=as_json) as reporter:
-        regressor = fitting.regress(
+    with progress.training_display(stderr=as_json) as reporter:
+        regressor = fit.regress(
             table,
             out,
             settings,
@@ -65,7 +66,7 @@ def regress(
             tensorboard=tensorboard,
             reporter=reporter,
         )
-    if not team.is_leader():
+    if not distributed.is_leader():
         return
     news = sys.stderr if as_json else sys.stdout
     if out:

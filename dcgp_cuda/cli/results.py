@@ -10,13 +10,16 @@ import numpy as np
 import torch
 import typer
 
-from .. import metrics, storage, terminal
-from ..classifier import Classifier
 from ..data import Split, Streamed, Table, csv_file
 from ..errors import InputError, require_extra
-from ..models import PREDICTION_SAMPLES, Prediction
-from ..regression.regressor import DRAWS, Regressor
-from ..run_folder import RunFolder
+from ..images import metrics
+from ..images.classifier import Classifier
+from ..loading import load
+from ..models.convolutional import PREDICTION_SAMPLES, Prediction
+from ..tables.regressor import DRAWS, Regressor
+from ..training import storage
+from ..training.run_folder import RunFolder
+from . import csv_output
 from .options import DATA_HELP, Device, Json, Run
 
 _HELP = f"{DATA_HELP}. For a regression model, a CSV file"
@@ -62,7 +65,7 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Score a model on DATA's test part, or on the pictures that training held out."""
-    model = storage.load(run, device)
+    model = load(run, device)
     if isinstance(model, Regressor):
         if ood:
             raise InputError(f"--ood is for classifiers, and {run} holds a regression model")
@@ -87,14 +90,14 @@ def _classify(classifier: Classifier, sources: list[str], samples: int, file: Te
     indexed = len(parts) == 1 and parts[0].names is None
     each = (classifier.predict(part, samples) for part in parts)
     prediction = Prediction(*map(torch.cat, zip(*each, strict=True)))
-    terminal.write_predictions(file, prediction, classifier.classes, None if indexed else names)
+    csv_output.write_predictions(file, prediction, classifier.classes, None if indexed else names)
 
 
 def _forecast(regressor: Regressor, sources: list[str], samples: int, file: TextIO) -> None:
     names = regressor.inputs
     x = np.concatenate([csv_file.Header.find(Path(path), names).read(names) for path in sources])
     forecast, interval = regressor.predict_with_quantiles(x, (0.025, 0.975), samples)
-    terminal.write_forecast(file, forecast, interval, regressor.targets)
+    csv_output.write_forecast(file, forecast, interval, regressor.targets)
 
 
 def predict(
@@ -116,7 +119,7 @@ def predict(
         raise InputError(f"--out must be a .csv file in a folder that exists; found {out}")
     if out and out.resolve() in [Path(source).resolve() for source in sources]:
         raise InputError(f"--out would overwrite the input {out}")
-    model, text = storage.load(run, device), io.StringIO()
+    model, text = load(run, device), io.StringIO()
     if isinstance(model, Regressor):
         _forecast(model, sources, samples or DRAWS, text if out else sys.stdout)
     else:
@@ -136,7 +139,7 @@ def plot(
     require_extra("plot", "matplotlib", "umap")
     from .. import plots
 
-    model, folder = storage.load(run, "cpu"), RunFolder(run if run.is_dir() else run.parent)
+    model, folder = load(run, "cpu"), RunFolder(run if run.is_dir() else run.parent)
     data: Table | Split | Streamed | None = None
     if source:
         is_table = isinstance(model, Regressor)

@@ -6,9 +6,13 @@ from typing import Annotated
 
 import typer
 
-from .. import presets, storage, team, terminal, training
-from ..settings import DEFAULT_STEPS, Settings
-from . import options
+from ..images import fit, presets
+from ..images.classifier import Classifier
+from ..images.settings import Settings
+from ..loading import load
+from ..training import distributed
+from ..training.settings import DEFAULT_STEPS
+from . import options, progress
 
 _DEFAULTS = {"layers": "suited to the images", "steps": DEFAULT_STEPS, "image_size": "their own"}
 _setting = functools.partial(options.setting, Settings().flat() | _DEFAULTS)
@@ -47,11 +51,11 @@ def train(
 ) -> None:
     """Train a classifier of images."""
     settings = options.settings_from(
-        context, Settings(), presets.preset(preset) if preset else None
+        context, Classifier, Settings(), presets.preset(preset) if preset else None
     )
-    shallower = storage.load(grow_from, "cpu") if grow_from else None
-    with terminal.training_display() as reporter:
-        training.train(
+    shallower = load(grow_from, "cpu") if grow_from else None
+    with progress.training_display() as reporter:
+        fit.train(
             source,
             out,
             settings,
@@ -61,5 +65,5 @@ def train(
             tensorboard=tensorboard,
             reporter=reporter,
         )
-    if team.is_leader():
+    if distributed.is_leader():
         print(f"Saved the model in {out}")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..limits import require_memory
-from ..pixels import PixelRange
+from .scale import PixelRange
 
 Shape = tuple[int, int, int]  # (C, H, W)
 

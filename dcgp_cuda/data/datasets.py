@@ -14,9 +14,9 @@ from PIL import Image
 from torch.utils import data
 
 from ..errors import InputError
-from ..pixels import PixelRange
 from . import pictures
 from .arrays import Shape, as_array, as_images, as_labels
+from .scale import PixelRange
 from .streams import CHUNK, Form, Streamed
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from ..pixels import ALL_BYTES
 from . import pictures
 from .arrays import Shape
+from .scale import ALL_BYTES
 from .streams import Form, Streamed
 
 HELD_OUT = 0.2

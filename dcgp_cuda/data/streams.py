@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError
-from ..pixels import PixelRange
 from . import pictures
 from .arrays import Images, Shape, Split, as_array, as_images, resized
+from .scale import PixelRange
 
 CHUNK = 64  # images that are read at a time
 

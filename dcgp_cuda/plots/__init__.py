@@ -8,10 +8,10 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from ..classifier import Classifier
 from ..data import Split, Streamed, Table
-from ..regression.deep import DeepGP
-from ..regression.regressor import Regressor
+from ..images.classifier import Classifier
+from ..models.dense import DeepGP
+from ..tables.regressor import Regressor
 from . import layers, priors, regression, results
 
 Figures = Iterator[tuple[str, Figure]]

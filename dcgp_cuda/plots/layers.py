@@ -10,11 +10,11 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..classifier import Classifier
 from ..data import Split, Streamed
 from ..errors import InputError
-from ..initialise import sample_patches
-from ..models import DeepConvGP
+from ..images.classifier import Classifier
+from ..images.initialise import sample_patches
+from ..models.convolutional import DeepConvGP
 from .canvas import panels, show, stretched
 
 _POINTS, _LEAST_POINTS = 1500, 5  # in an embedding

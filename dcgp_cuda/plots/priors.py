@@ -3,7 +3,7 @@
 import torch
 from matplotlib.figure import Figure
 
-from ..regression import priors
+from ..models import priors
 from .canvas import panels
 
 _SIDE = 25

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..data import Table
-from ..regression.deep import DeepGP
-from ..regression.layers import DenseLayer
-from ..regression.regressor import Regressor
+from ..models.dense import DeepGP
+from ..models.dense_layers import DenseLayer
+from ..tables.regressor import Regressor
 from .canvas import panels
 
 _POINTS, _BALLS, _DRAWS = 200, 50, 10

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .. import metrics
 from ..data import Split, Streamed
-from ..models import Prediction
+from ..images import metrics
+from ..models.convolutional import Prediction
 from .canvas import panels, show, stretched
 
 _CURVES = {

@@ -1,0 +1,1 @@
+"""What trained models reach, beside other models."""

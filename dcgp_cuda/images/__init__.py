@@ -1,0 +1,1 @@
+"""From raw images to a trained classifier and its predictions."""

@@ -1,0 +1,41 @@
+"""Named recipes. docs/training.md says how each was chosen."""
+
+from ..limits import require_choice
+from .settings import Settings
+
+_PAPER = Settings(batch_size=32, kl_weight=1.0).updated(
+    inducing=384,
+    positions=False,
+    covariance="full",
+    likelihood="robust-max",
+    samples=10,
+    steps=250_000,
+    learning_rate=0.01,
+)
+
+_OURS = Settings(kl_weight=0.03).updated(channels=16)
+
+PRESETS = {
+    "mnist": _OURS.updated(
+        layers="5:1:pool2:m48,3:1:pool2:m96,4:1", inducing=256, shift=2, steps=50_000
+    ),
+    "cifar": _OURS.updated(
+        layers="3:1:pool2:m32,3:1:pool2:m128,4:1",
+        inducing=320,
+        whiten=True,
+        flip=True,
+        shift=1,
+        steps=100_000,
+    ),
+    "paper-mnist-1": _PAPER.updated(layers="5:1"),
+    "paper-mnist-2": _PAPER.updated(layers="5:2,5:1"),
+    "paper-mnist-3": _PAPER.updated(layers="4:2,5:1,5:1"),
+    "paper-cifar-1": _PAPER.updated(layers="5:1"),
+    "paper-cifar-2": _PAPER.updated(layers="5:3,5:1"),
+    "paper-cifar-3": _PAPER.updated(layers="4:2,5:1,5:1"),
+}
+
+
+def preset(name: str) -> Settings:
+    require_choice("preset", name, tuple(PRESETS))
+    return PRESETS[name]

@@ -1,0 +1,104 @@
+"""A dense ARD layer: a patch layer on 1×1 images whose channels were divided by lengthscales."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from .layers import PatchGP
+
+JITTER = 1e-6  # absolute: tables are standardised, and held in float64
+LEAST_NOISE = 1e-6
+
+
+def ard_rbf(a: Tensor, b: Tensor, lengthscale: Tensor, variance: Tensor | float) -> Tensor:
+    """k(a_i, b_j) for rows (A, D) and (B, D), with a lengthscale for each column."""
+    a, b = ((rows / lengthscale)[:, :, None, None] for rows in (a, b))
+    return ops.patch_rbf(a, b, 1.0, variance).flatten(1)
+
+
+class DenseLayer(PatchGP):
+    """R functions of a row, each with Gaussian noise of its own. z is given as (M, D).
+
+    `mean_map`, of shape (D, R), is a fixed linear mean.
+    """
+
+    mean_map: Tensor | None
+
+    def __init__(
+        self,
+        z: Tensor,
+        outputs: int,
+        *,
+        variance: float = 1.0,
+        noise: float = 0.01,
+        q_std: float = 0.1,
+        full: bool = True,
+        jitter: float = JITTER,
+        mean_map: Tensor | None = None,
+    ) -> None:
+        super().__init__(
+            z[:, :, None, None],
+            outputs,
+            lengthscale=1.0,
+            variance=variance,
+            q_std=q_std,
+            full=full,
+            stride=1,
+            padding=0,
+            jitter=jitter,
+        )
+        self.log_lengthscale = nn.Parameter(z.new_zeros(z.shape[1]))
+        self.log_noise = nn.Parameter(z.new_full((outputs,), math.log(noise)))
+        self.register_buffer("mean_map", mean_map)
+
+    @property
+    def noise(self) -> Tensor:
+        """The variance of each output's noise."""
+        return self.log_noise.exp() + LEAST_NOISE
+
+    def inducing_patches(self) -> Tensor:
+        return self.z / self.lengthscale[:, None, None]
+
+    def whitener(self) -> Tensor:
+        return ops.whitener(self.inducing_patches(), 1.0, self.variance, self.jitter)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The marginal mean and variance without the noise, both (..., R), for rows (..., D)."""
+        lengthscale, variance = self.lengthscale, self.variance
+        z, images = self.z / lengthscale[:, None, None], (x / lengthscale).flatten(0, -2)
+        factor = ops.whitener(z, 1.0, variance, self.jitter).to(z.dtype)
+        posterior = factor, self.q_mu, self.log_q_diag.exp(), self.q_lower
+        moments = ops.whitened_conditional(images[:, :, None, None], z, *posterior, 1.0, variance)
+        mean, var = (moment.view(*x.shape[:-1], len(self.q_mu)) for moment in moments)
+        return mean if self.mean_map is None else mean + x @ self.mean_map, var
+
+    def features(self, x: Tensor) -> Tensor:
+        """a = L⁻¹ k(Z, row) as (N, M)."""
+        k = ard_rbf(x, self.z.flatten(1), self.lengthscale, self.variance)
+        return k @ self.whitener().to(k.dtype).T
+
+    def draw(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """One draw of the functions for each of G groups of rows: (G, P, D) to (G, P, R)."""
+
+        def normal(*shape: int) -> Tensor:
+            device = x.device if generator is None else generator.device
+            return torch.randn(shape, generator=generator, device=device).to(x)
+
+        groups, rows, _ = x.shape
+        if rows == 1:
+            mean, var = self(x)
+            return torch.addcmul(mean, (var + 1e-12).sqrt(), normal(*mean.shape))
+        # f = aᵀv for a draw of v, and what the inducing points leave open, with covariance K − aᵀa.
+        a = self.features(x.flatten(0, 1)).unflatten(0, (groups, rows))
+        noise, q_sqrt = normal(groups, *self.q_mu.shape), self.q_sqrt
+        spread = q_sqrt * noise if q_sqrt.ndim == 2 else torch.einsum("rij,grj->gri", q_sqrt, noise)
+        scaled = (x - x[:, :1]) / self.lengthscale
+        norms = scaled.square().sum(-1, keepdim=True)
+        prior = self.variance * (scaled @ scaled.mT - 0.5 * (norms + norms.mT)).exp()
+        eye = torch.eye(rows, device=x.device)
+        lower, failed = torch.linalg.cholesky_ex(prior - a @ a.mT + JITTER * eye)
+        f = a @ (self.q_mu + spread).mT + lower @ normal(groups, rows, len(self.q_mu))
+        f = f.where(failed[:, None, None] == 0, torch.nan)
+        return f if self.mean_map is None else f + x @ self.mean_map

@@ -1,0 +1,120 @@
+"""Exact GP regression with an ARD RBF kernel: the baseline, and the start of a deep GP."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..limits import MOST_EXACT_ROWS, require_memory
+from . import lbfgs
+from .dense_layers import LEAST_NOISE, ard_rbf
+
+# The lengthscale over √D, and the noise: from smooth and noisy to rough and clean.
+_STARTS = (3.0, 0.5), (1.0, 0.1), (0.3, 0.01), (0.05, 0.01)
+_SEARCH_ROWS = 1000  # the starts are compared on so many rows, and the best goes on with all
+_BOUNDS = {"lengthscale": (1e-3, 1e5), "variance": (1e-8, 1e3), "noise": (LEAST_NOISE, 1e2)}
+
+
+class ExactGP(nn.Module):
+    """For (N, D) x and (N, T) standardised y. The T outputs share the kernel and the noise."""
+
+    x: Tensor
+    y: Tensor
+
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        lengthscale: Tensor | float = 1.0,
+        variance: float = 1.0,
+        noise: float = 1.0,
+    ) -> None:
+        super().__init__()
+        if len(x) > MOST_EXACT_ROWS:
+            raise InputError(
+                f"the exact GP holds at most {MOST_EXACT_ROWS:,} rows; found {len(x):,}. "
+                "With --layers 1 or more, any number will do."
+            )
+        require_memory({"Use --layers 1 or more.": 5 * x.element_size() * len(x) ** 2}, x.device)
+        self.register_buffer("x", x)
+        self.register_buffer("y", y)
+        self.log_lengthscale = nn.Parameter((lengthscale * x.new_ones(x.shape[1])).log())
+        self.log_variance = nn.Parameter(x.new_tensor(math.log(variance)))
+        self.log_noise = nn.Parameter(x.new_tensor(math.log(noise)))
+
+    @classmethod
+    def fit(cls, x: Tensor, y: Tensor, seed: int = 0, iterations: int = 100) -> Self:
+        """The best of several starts, which suit standardised x."""
+        model = cls(x, y)
+        rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:_SEARCH_ROWS]
+        tries = [cls(x[rows], y[rows], scale * x.shape[1] ** 0.5, 1, n) for scale, n in _STARTS]
+        best = max(tries, key=lambda each: each.optimise(iterations))
+        model.load_state_dict(dict(best.named_parameters()), strict=False)
+        if len(x) > len(rows):
+            model.optimise(iterations // 4)
+        return model
+
+    def optimise(self, iterations: int = 100) -> float:
+        """L-BFGS from the present values. Returns the log marginal likelihood."""
+        return lbfgs.maximise(self, self.log_marginal_likelihood, iterations, _BOUNDS)
+
+    @property
+    def lengthscale(self) -> Tensor:
+        return self.log_lengthscale.exp()
+
+    @property
+    def variance(self) -> Tensor:
+        return self.log_variance.exp()
+
+    @property
+    def noise(self) -> Tensor:
+        return self.log_noise.exp()
+
+    def _kernel(self, a: Tensor, b: Tensor) -> Tensor:
+        return ard_rbf(a, b, self.lengthscale, self.variance)
+
+    def _with_noise(self, matrix: Tensor) -> Tensor:
+        return matrix.diagonal_scatter(matrix.diagonal() + self.noise)
+
+    def log_marginal_likelihood(self) -> Tensor:
+        """Σ_t log N(y_t | 0, K), where K = k(X, X) + noise·I"""
+        k, outputs = self._with_noise(self._kernel(self.x, self.x)), self.y.shape[1]
+        with torch.no_grad():
+            lower = torch.linalg.cholesky(k)
+            alpha = torch.cholesky_solve(self.y, lower)
+            value = -0.5 * ((alpha * self.y).sum() + self.y.numel() * math.log(2 * math.pi))
+            value -= outputs * lower.diagonal().log().sum()
+            # The gradient in K is ½(ααᵀ − T·K⁻¹): far cheaper than autograd's way through L.
+            slope = torch.cholesky_inverse(lower).addmm_(
+                alpha, alpha.T, beta=-outputs / 2, alpha=0.5
+            )
+        linear = (slope * k).sum()
+        return value + (linear - linear.detach())
+
+    def _conditionals(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each batch, the mean (N, T) and a = L⁻¹k as (N, rows)."""
+        lower = torch.linalg.cholesky(self._with_noise(self._kernel(self.x, self.x)))
+        white = torch.linalg.solve_triangular(lower, self.y, upper=False)
+        for x in batches:
+            a = torch.linalg.solve_triangular(lower, self._kernel(x, self.x).T, upper=False).T
+            yield a @ white, a
+
+    def predict_f(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (N, T), and the covariance (N, N) that the outputs share, without noise."""
+        ((mean, a),) = self._conditionals([x])
+        return mean, self._kernel(x, x) - a @ a.T
+
+    def mixtures(self, batches: Iterable[Tensor], draws: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """As `DeepGP.mixtures`, with one component."""
+        for mean, a in self._conditionals(batches):
+            var = (self.variance - a.square().sum(1, keepdim=True)).clamp_min(0) + self.noise
+            yield mean[None], var.expand_as(mean)[None]
+
+    def sample(self, x: Tensor, count: int, generator: torch.Generator) -> Tensor:
+        """(count, N, T) joint draws of y."""
+        mean, covariance = self.predict_f(x)
+        noise = torch.randn(count, *mean.shape, generator=generator, dtype=x.dtype).to(x)
+        return mean + torch.linalg.cholesky(self._with_noise(covariance)) @ noise

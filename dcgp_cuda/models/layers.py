@@ -1,0 +1,247 @@
+"""Convolutional GP layers.
+
+All R outputs of a layer share M inducing patches Z and an RBF kernel. The posterior is whitened:
+with L Lᵀ = k(Z, Z) + jitter·I, output r has u_r = L v_r and q(v_r) = N(q_mu_r, S_r S_rᵀ).
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .. import ops
+from ..ops import linalg
+from ..ops.arguments import Pair, pair
+
+# The part of S below its diagonal is stored divided by this, so Adam moves it a tenth as fast.
+OFF_DIAGONAL_SCALE = 0.1
+
+
+def convolve(x: Tensor, filters: Tensor, stride: Pair = 1, padding: Pair = 0) -> Tensor:
+    """conv2d at full precision: cuDNN's float32 is TF32 by default."""
+    dtype = torch.float64 if x.is_cuda else x.dtype
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.conv2d(x.to(dtype), filters.to(dtype), None, stride, padding).to(x.dtype)
+
+
+def _block_sums(x: Tensor, side: int) -> Tensor:
+    """Sums over squares of the last two axes; those at the edge may be partial.
+
+    On a CPU, this is three times as fast as avg_pool2d.
+    """
+    if x.shape[-1] % side or x.shape[-2] % side:
+        x = functional.pad(x, (0, -x.shape[-1] % side, 0, -x.shape[-2] % side))
+    for axis in -2, -1:
+        x = functools.reduce(
+            torch.add, x.unflatten(axis, (x.shape[axis] // side, side)).unbind(axis)
+        )
+    return x
+
+
+class PatchGP(nn.Module):
+    """What both kinds of layer have: Z as (M, C, h, w), the kernel, and q(v)."""
+
+    def __init__(
+        self,
+        z: Tensor,
+        outputs: int,
+        *,
+        lengthscale: float,
+        variance: float,
+        q_std: float,
+        full: bool,
+        stride: Pair,
+        padding: Pair,
+        jitter: float | None,
+    ) -> None:
+        super().__init__()
+        m = len(z)
+        self.stride, self.padding = pair("stride", stride, 1), pair("padding", padding, 0)
+        self.jitter = jitter
+        self.z = nn.Parameter(z.detach().clone())
+        self.log_lengthscale = nn.Parameter(z.new_full((), math.log(lengthscale)))
+        self.log_variance = nn.Parameter(z.new_full((), math.log(variance)))
+        self.q_mu = nn.Parameter(z.new_zeros(outputs, m))
+        self.log_q_diag = nn.Parameter(z.new_full((outputs, m), math.log(q_std)))
+        self.raw_q_lower = nn.Parameter(z.new_zeros(outputs, m * (m - 1) // 2)) if full else None
+
+    @property
+    def lengthscale(self) -> Tensor:
+        return self.log_lengthscale.exp()
+
+    @property
+    def variance(self) -> Tensor:
+        return self.log_variance.exp()
+
+    @property
+    def q_lower(self) -> Tensor | None:
+        return None if self.raw_q_lower is None else OFF_DIAGONAL_SCALE * self.raw_q_lower
+
+    @property
+    def q_sqrt(self) -> Tensor:
+        """S, as (R, M) standard deviations or as (R, M, M)."""
+        diagonal, lower = self.log_q_diag.exp(), self.q_lower
+        return diagonal if lower is None else linalg.join_factor(diagonal, lower)
+
+    def inducing_patches(self) -> Tensor:
+        return self.z
+
+    def whitener(self) -> Tensor:
+        """L⁻¹. Nothing is cached; pass it to `forward` to use it for several batches."""
+        return ops.whitener(self.inducing_patches(), self.lengthscale, self.variance, self.jitter)
+
+    def kl(self) -> Tensor:
+        """Σ_r KL[q(v_r) ‖ N(0, I)] = ½ Σ_r (|q_mu_r|² + |S_r|² − M − 2 log det S_r)"""
+        log_variances = 2 * self.log_q_diag
+        twice = (self.q_mu.square() + log_variances.expm1() - log_variances).sum()
+        if self.raw_q_lower is not None:
+            twice = twice + OFF_DIAGONAL_SCALE**2 * linalg.squared_norm(self.raw_q_lower)
+        return 0.5 * twice
+
+
+class HiddenLayer(PatchGP):
+    """Applies R functions to every patch, which makes an image of R channels.
+
+    `mean_filter`, of shape (R, C, h, w), is a fixed linear mean. `pool` averages each draw over
+    squares of that side.
+    """
+
+    mean_filter: Tensor | None
+
+    def __init__(
+        self,
+        z: Tensor,
+        channels: int,
+        *,
+        lengthscale: float,
+        variance: float = 1.0,
+        q_std: float = 0.1,
+        full: bool = False,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        jitter: float | None = None,
+        mean_filter: Tensor | None = None,
+        pool: int = 1,
+    ) -> None:
+        super().__init__(
+            z,
+            channels,
+            lengthscale=lengthscale,
+            variance=variance,
+            q_std=q_std,
+            full=full,
+            stride=stride,
+            padding=padding,
+            jitter=jitter,
+        )
+        self.register_buffer("mean_filter", mean_filter)
+        self.pool = pool
+
+    def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The marginal mean and variance at each patch or pooled square, both (N, R, Ho, Wo)."""
+        kernel = self.lengthscale, self.variance
+        if whitener is None:
+            whitener = ops.whitener(self.z, *kernel, self.jitter)
+        posterior = whitener.to(self.z.dtype), self.q_mu, self.log_q_diag.exp(), self.q_lower
+        mean, var = ops.whitened_conditional(
+            x, self.z, *posterior, *kernel, stride=self.stride, padding=self.padding
+        )
+        if self.mean_filter is not None:
+            mean = mean + convolve(x, self.mean_filter, self.stride, self.padding)
+        if self.pool == 1:
+            return mean, var
+        # Patches are drawn independently, so pooling the moments is pooling the draws.
+        share = 1 / _block_sums(mean.new_ones(mean.shape[2:]), self.pool)
+        return _block_sums(mean, self.pool) * share, _block_sums(var, self.pool) * share.square()
+
+    @staticmethod
+    def draw(mean: Tensor, var: Tensor, noise: Tensor) -> Tensor:
+        """mean + √var · noise. Axes before the last three are flattened into the batch."""
+        return torch.addcmul(mean, (var + 1e-10).sqrt(), noise).flatten(0, -4)
+
+
+class OutputLayer(PatchGP):
+    """f_r(x) = Σ_p w_p g_r(patch p of x), for a `grid` of (Ho, Wo) patches.
+
+    Given `locations`, the (M, 2) rows and columns of the inducing patches from −1 to 1, g also
+    knows where a patch lies: its kernel is multiplied by an RBF kernel on positions (TICK).
+    """
+
+    pixels: Tensor
+    spacing: Tensor
+
+    def __init__(
+        self,
+        z: Tensor,
+        outputs: int,
+        grid: tuple[int, int],
+        *,
+        lengthscale: float,
+        variance: float = 25.0,
+        q_std: float = 0.1,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        jitter: float | None = None,
+        locations: Tensor | None = None,
+    ) -> None:
+        super().__init__(
+            z,
+            outputs,
+            lengthscale=lengthscale,
+            variance=variance,
+            q_std=q_std,
+            full=True,
+            stride=stride,
+            padding=padding,
+            jitter=jitter,
+        )
+        self.raw_w = nn.Parameter(z.new_ones(grid))
+        self.locations = None if locations is None else nn.Parameter(locations.detach().clone())
+        self.log_reach = None if locations is None else nn.Parameter(z.new_zeros(()))
+        # Each pixel's row and column, and what a pixel is worth on the scale of `locations`.
+        axes = list(zip(grid, self.stride, z.shape[2:], strict=True))
+        counts = [torch.arange(n * step + size).to(z) for n, step, size in axes]
+        spacing = z.new_tensor([2 / (max(n - 1, 1) * step) for n, step, _ in axes])
+        self.register_buffer("pixels", torch.stack(torch.meshgrid(*counts, indexing="ij")), False)
+        self.register_buffer("spacing", spacing[:, None, None], persistent=False)
+
+    @property
+    def w(self) -> Tensor:
+        return self.raw_w / self.raw_w.numel()
+
+    def _with_positions(self) -> tuple[Tensor, Tensor | None]:
+        """Z with two more channels that hold each pixel's row and column, and those of an image.
+
+        A product of RBF kernels is one RBF kernel on the joined inputs. So with these channels,
+        scaled to add |Δposition|² / reach² to the exponent, the fused operators compute TICK.
+        """
+        if self.locations is None or self.log_reach is None:
+            return self.z, None
+        height, width = self.z.shape[2:]
+        scale = (self.log_lengthscale - self.log_reach).exp() / (height * width) ** 0.5
+        offsets = self.pixels * self.spacing
+        planes = self.locations[:, :, None, None] + offsets[:, :height, :width]
+        return torch.cat([self.z, planes * scale], 1), (offsets - 1) * scale
+
+    def inducing_patches(self) -> Tensor:
+        return self._with_positions()[0]
+
+    def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The marginal mean and variance of each output, both (N, R) in float64."""
+        if any(self.padding):
+            x = functional.pad(x, (self.padding[1],) * 2 + (self.padding[0],) * 2)
+        (z, planes), w, kernel = self._with_positions(), self.w, (self.lengthscale, self.variance)
+        if planes is not None:
+            x = torch.cat([x, planes[:, : x.shape[2], : x.shape[3]].expand(len(x), -1, -1, -1)], 1)
+        k = ops.patch_rbf_sum(x, z, w, *kernel, stride=self.stride)
+        prior = ops.patch_rbf_diag(x, w, (z.shape[2], z.shape[3]), *kernel, stride=self.stride)
+
+        if whitener is None:
+            whitener = ops.whitener(z, *kernel, self.jitter)
+        a = k.double() @ whitener.T
+        assert self.raw_q_lower is not None
+        diagonal = self.log_q_diag.exp() / OFF_DIAGONAL_SCALE  # cheaper than scaling the rest of S
+        spread = OFF_DIAGONAL_SCALE**2 * linalg.spread(a, diagonal, self.raw_q_lower)
+        return a @ self.q_mu.double().T, (prior - a.square().sum(1)).clamp_min(0)[:, None] + spread

@@ -1,0 +1,177 @@
+"""The fused operators. None of them builds a tensor of patches, forward or backward.
+
+The kernel is k(a, b) = variance · exp(−|a − b|² / 2·lengthscale²), between patches.
+
+    x: (N, C, H, W)    z: (M, C, h, w)    w: (Ho, Wo)
+    lengthscale, variance: 0-d tensors or floats
+    stride, padding (with zeros), patch_size: an int or (rows, columns), as in conv2d
+
+All tensors share one device and one dtype, float32 or float64, and all are differentiable once.
+"""
+
+from torch import Tensor
+
+from . import linalg
+from .arguments import (
+    Pair,
+    Patches,
+    Scalar,
+    absolute_jitter,
+    centre_of,
+    check_posterior,
+    check_tensor,
+    patches_like,
+    patches_of,
+    scalar,
+)
+from .functions import fused
+
+
+def _kernel(lengthscale: Scalar, variance: Scalar, x: Tensor) -> tuple[Tensor, Tensor]:
+    return scalar("lengthscale", lengthscale, x), scalar("variance", variance, x)
+
+
+def _centred(x: Tensor, z: Tensor, patches: Patches) -> tuple[Tensor, Tensor]:
+    centre = centre_of(z)
+    return patches.pad(x) - centre, z - centre
+
+
+def patch_rbf(
+    x: Tensor,
+    z: Tensor,
+    lengthscale: Scalar,
+    variance: Scalar,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+) -> Tensor:
+    """k(z_m, patch p of x_n), as (N, M, Ho, Wo)."""
+    patches = patches_like(x, z, stride, padding)
+    kernel = _kernel(lengthscale, variance, x)
+    return fused("rbf", *_centred(x, z, patches), *kernel, window=patches.window)[0]
+
+
+def patch_rbf_sum(
+    x: Tensor,
+    z: Tensor,
+    w: Tensor,
+    lengthscale: Scalar,
+    variance: Scalar,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+) -> Tensor:
+    """Σ_p w_p k(z_m, patch p of x_n), as (N, M)."""
+    patches = patches_like(x, z, stride, padding)
+    check_tensor("w", w, x, patches.grid)
+    kernel = _kernel(lengthscale, variance, x)
+    return fused("sum", *_centred(x, z, patches), w, *kernel, window=patches.window)[0]
+
+
+def patch_rbf_diag(
+    x: Tensor,
+    w: Tensor,
+    patch_size: Pair,
+    lengthscale: Scalar,
+    variance: Scalar,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+) -> Tensor:
+    """wᵀKw, with K the kernel matrix of one image's patches, as (N,)."""
+    patches = patches_of(x, patch_size, stride, padding)
+    check_tensor("w", w, x, patches.grid)
+    kernel = _kernel(lengthscale, variance, x)
+    return fused("diag", patches.pad(x), w, *kernel, window=patches.window)[0]
+
+
+def patch_rbf_gram(
+    x: Tensor,
+    x2: Tensor,
+    w: Tensor,
+    patch_size: Pair,
+    lengthscale: Scalar,
+    variance: Scalar,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+) -> Tensor:
+    """Σ_pq w_p w_q k(patch p of x_n, patch q of x2_n'), as (N, N2)."""
+    patches = patches_of(x, patch_size, stride, padding)
+    check_tensor("x2", x2, x, ("N2", *x.shape[1:]))
+    check_tensor("w", w, x, patches.grid)
+    kernel = _kernel(lengthscale, variance, x)
+    return fused("gram", patches.pad(x), patches.pad(x2), w, *kernel, window=patches.window)[0]
+
+
+def patch_conditional(
+    x: Tensor,
+    z: Tensor,
+    q_mu: Tensor,
+    q_sqrt: Tensor,
+    lengthscale: Scalar,
+    variance: Scalar,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    jitter: Scalar | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The mean and variance of R whitened sparse GPs at every patch, each (N, R, Ho, Wo).
+
+    With L Lᵀ = k(Z, Z) + jitter·I and a = L⁻¹ k(Z, patch):
+
+        mean_r = aᵀ q_mu_r        var_r = variance − |a|² + |S_rᵀ a|²
+
+    q_mu is (R, M). q_sqrt holds S: (R, M) standard deviations, or (R, M, M) of which only the
+    lower triangle is read. jitter is absolute; None stands for 1e-4 · variance. If it is too small
+    to make the matrix positive definite, the results are NaN.
+    """
+    patches_like(x, z, stride, padding)
+    check_posterior(x, z, q_mu, q_sqrt)
+    q_diag, q_lower = linalg.split_factor(q_sqrt) if q_sqrt.ndim == 3 else (q_sqrt, None)
+    factor = whitener(z, lengthscale, variance, jitter).to(x.dtype)
+    return whitened_conditional(
+        x, z, factor, q_mu, q_diag, q_lower, lengthscale, variance, stride=stride, padding=padding
+    )
+
+
+def whitener(
+    z: Tensor, lengthscale: Scalar, variance: Scalar, jitter: Scalar | None = None
+) -> Tensor:
+    """L⁻¹ as (M, M) in float64, where L Lᵀ = k(Z, Z) + jitter·I."""
+    check_tensor("z", z, z, ("M", "C", "h", "w"))
+    lengthscale, variance = _kernel(lengthscale, variance, z)
+    return linalg.whitener(z, lengthscale, variance, absolute_jitter(jitter, variance))
+
+
+def whitened_conditional(
+    x: Tensor,
+    z: Tensor,
+    factor: Tensor,
+    q_mu: Tensor,
+    q_diag: Tensor,
+    q_lower: Tensor | None,
+    lengthscale: Scalar,
+    variance: Scalar,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+) -> tuple[Tensor, Tensor]:
+    """`patch_conditional` for a caller that keeps L⁻¹, and S in packed form.
+
+    factor is `whitener`'s lower-triangular result in x's dtype. q_diag (R, M) is the diagonal of S,
+    and q_lower (R, M(M − 1)/2) is what lies below it, row by row, or None if S is diagonal.
+    """
+    patches = patches_like(x, z, stride, padding)
+    m = z.shape[0]
+    check_tensor("factor", factor, x, (m, m))
+    check_tensor("q_mu", q_mu, x, ("R", m))
+    check_tensor("q_diag", q_diag, x, tuple(q_mu.shape))
+    posterior = [factor, q_mu, q_diag]
+    if q_lower is not None:
+        check_tensor("q_lower", q_lower, x, (q_mu.shape[0], m * (m - 1) // 2))
+        posterior.append(q_lower)
+    lengthscale, variance = _kernel(lengthscale, variance, x)
+    operands = *_centred(x, z, patches), lengthscale, variance, *posterior
+    mean, excess = fused("conditional", *operands, window=patches.window)
+    return mean, (variance + excess).relu_()

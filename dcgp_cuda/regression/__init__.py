@@ -1,1 +1,0 @@
-"""Dense deep GPs on tables. docs/regression.md is their manual."""

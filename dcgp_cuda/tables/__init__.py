@@ -1,0 +1,1 @@
+"""From a table to a fitted regressor and its predictions."""

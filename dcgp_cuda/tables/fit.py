@@ -1,0 +1,70 @@
+"""Fits a regression model to a table."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from .. import limits
+from ..data import Table
+from ..errors import InputError
+from ..training import distributed, loop, storage
+from ..training.run_folder import RunFolder
+from .regressor import Regressor
+from .settings import RegressionSettings
+
+_VALIDATION_DRAWS = 32
+
+
+def _validate(regressor: Regressor, held_out: Table) -> dict[str, float]:
+    return {"log_density": regressor.scores(held_out, _VALIDATION_DRAWS)["log_density"]}
+
+
+def _fit_exact(
+    table: Table,
+    settings: RegressionSettings,
+    device: torch.device,
+    folder: RunFolder | None,
+    reporter: loop.Reporter | None,
+) -> Regressor:
+    if settings.validation:
+        raise InputError("the exact GP has no steps to validate; score it with --test")
+    for note in table.notes:
+        (reporter or loop.Reporter()).note(note)
+    if folder is None:
+        return Regressor.from_data(table, settings, device)
+    folder.check_start(resume=False)
+    regressor = Regressor.from_data(table, settings, device)
+    with folder.claimed(resume=False):
+        storage.save(regressor, folder.model)
+        folder.write_settings({"layers": 0, "seed": settings.seed})
+    return regressor
+
+
+def regress(
+    table: Table,
+    out: str | Path | None = None,
+    settings: RegressionSettings | None = None,
+    *,
+    device: str | torch.device | None = None,
+    resume: bool = False,
+    tensorboard: bool = False,
+    reporter: loop.Reporter | None = None,
+) -> Regressor:
+    """Fit a deep GP or, with no layers, the exact GP. With `out`, that run folder is written."""
+    settings = (settings or RegressionSettings()).suited_to(table)
+    folder = None if out is None else RunFolder(out, tensorboard)
+    if folder is None and (resume or tensorboard):
+        raise InputError("resuming and TensorBoard need a run folder: give --out")
+    # Processes share only a run that has a folder, so that an estimator's fit waits for no other.
+    with distributed.joined(device, alone=folder is None) as processes:
+        device = processes.device
+        if not settings.layers:
+            exact = functools.partial(_fit_exact, table, settings, device, folder, reporter)
+            return processes.from_leader(exact)
+
+        rows = min(settings.batch_size, len(table))
+        limits.require_memory(settings.shape.memory(rows, settings.samples), device)
+        start = functools.partial(Regressor.from_data, settings=settings, device=device)
+        job = loop.Job(Regressor, table, settings, start, _validate)
+        return loop.run(job, processes, folder, resume, reporter)

@@ -1,0 +1,196 @@
+"""A regression model that takes and gives the user's own units."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.tables import Table, as_rows
+from ..errors import InputError
+from ..limits import MOST_JOINT_ROWS, require_range
+from ..models.dense import DeepGP
+from ..models.exact import ExactGP
+from ..models.layers import PatchGP
+from ..models.mixture import Mixture
+from ..training.trainable import Learner, Pace
+from . import initialise
+from .settings import RegressionSettings
+
+DRAWS = 256  # through the hidden layers, for each prediction
+_HELD_NOISE = 0.3  # the share of a run for which the noise keeps its low first value
+_BATCH_VALUES = 1 << 20  # rows × draws × width, in one prediction batch
+
+
+class Forecast(NamedTuple):
+    """Of y, noise included. Both are (N, targets)."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+class Units(nn.Module):
+    """Of some columns. Calling it standardises them."""
+
+    mean: Tensor
+    std: Tensor
+    span: Tensor  # (3, columns): the least, the median and the greatest training value
+
+    def __init__(self, rows: np.ndarray) -> None:
+        super().__init__()
+        span = np.quantile(rows, [0, 0.5, 1], axis=0)
+        varies = span[2] - span[0] > 1e-14 * abs(span[1])  # by more than rounding
+        self.register_buffer("mean", torch.tensor(rows.mean(0)))
+        self.register_buffer("std", torch.tensor(np.where(varies, rows.std(0), 1.0)))
+        self.register_buffer("span", torch.tensor(span))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return (rows.to(self.mean) - self.mean) / self.std
+
+
+class Regressor(Learner):
+    """Its methods take x as an array, a tensor, or a DataFrame with the columns `inputs`.
+
+    Results are on the CPU, and their last axis follows `targets`, whose last `sides` are a side
+    node's.
+    """
+
+    kind = "regressor"
+    longest_gradient = 10.0  # with little noise, a row that all draws miss has an enormous one
+    model: DeepGP | ExactGP
+
+    def __init__(self, table: Table, settings: RegressionSettings) -> None:
+        """Without a model as yet."""
+        super().__init__()
+        self.inputs, self.targets, self.sides = table.inputs, table.targets, table.sides
+        self.shape = settings.suited_to(table).shape
+        self.x_units, self.y_units = Units(table.x), Units(table.y)
+
+    @classmethod
+    def from_data(cls, table: Table, settings: RegressionSettings, device: torch.device) -> Self:
+        """The start of a deep GP on the CPU, or the exact GP as fitted on the device."""
+        regressor = cls(table, settings)
+        if not settings.layers:
+            x, y = (rows.to(device) for rows in regressor._standardised(table))
+            regressor.model = ExactGP.fit(x, y, settings.seed)
+            return regressor.to(device)
+        part = table.sample(initialise.ROWS, settings.seed)
+
+        def started() -> DeepGP:
+            x, y = regressor._standardised(part)
+            return initialise.from_data(
+                x, y, regressor.shape, table.sides, len(table), settings.seed
+            )
+
+        regressor.model = started()
+        if (stretches := initialise.stretches(regressor.model, len(table.inputs))).max() > 1:
+            regressor.x_units.std /= stretches
+            regressor.model = started()
+        return regressor
+
+    def _standardised(self, table: Table) -> tuple[Tensor, Tensor]:
+        return self.x_units(torch.tensor(table.x)), self.y_units(torch.tensor(table.y))
+
+    def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Any) -> Tensor:
+        assert isinstance(self.model, DeepGP)
+        x, y = self.x_units(x), self.y_units(y)
+        return self.model.elbo(x, y, num_data, settings.samples, settings.kl_weight)
+
+    def pace(self, name: str, settings: RegressionSettings) -> Pace:
+        # Free from the start, the noise would explain what the functions have yet to learn.
+        return Pace(held=_HELD_NOISE) if name.endswith("log_noise") else Pace()
+
+    def encode(self, data: Table) -> Tensor:
+        return torch.from_numpy(data.y)
+
+    def named_layers(self) -> dict[str, PatchGP]:
+        assert isinstance(self.model, DeepGP)
+        chain = {f"layer {depth}": layer for depth, layer in enumerate(self.model.chain, 1)}
+        return {**chain, **({"the side node": self.model.side} if self.model.side else {})}
+
+    def description(self) -> dict[str, Any]:
+        names = {"inputs": self.inputs, "targets": self.targets, "sides": self.sides}
+        return names | {"shape": asdict(self.shape)}
+
+    @classmethod
+    def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        inputs, targets, sides = (description[key] for key in ("inputs", "targets", "sides"))
+        x, y = np.zeros((1, len(inputs))), np.zeros((1, len(targets)))
+        table = Table(x, y, tuple(inputs), tuple(targets), sides)
+        regressor = cls(table, RegressionSettings(**description["shape"]))
+        if regressor.shape.layers:
+            regressor.model = initialise.build(len(inputs), len(targets), regressor.shape, sides)
+        else:
+            regressor.model = ExactGP(tensors["model.x"], tensors["model.y"])
+        return regressor
+
+    @staticmethod
+    def settings_from(stored: dict[str, Any]) -> RegressionSettings:
+        return RegressionSettings().updated(**stored)
+
+    @torch.no_grad()
+    def _summarise(self, x: Any, draws: int, summary: Callable[[Mixture, slice], Tensor]) -> Tensor:
+        """Joins the summaries, (N, …), of each batch's mixture, which is given with its rows."""
+        require_range("samples", draws, 1, 100_000)
+        rows = torch.from_numpy(as_rows(x, "x", self.inputs))
+        each = self.shape.width * draws if self.shape.layers > 1 else 1000
+        size = max(1, _BATCH_VALUES // (each * len(self.targets)))
+        mixtures = self.model.mixtures(map(self.x_units, rows.split(size)), draws)
+        units, parts = self.y_units, []
+        for index, (mean, var) in enumerate(mixtures):
+            mixture = Mixture(units.mean + units.std * mean, units.std * var.sqrt())
+            parts.append(summary(mixture, slice(index * size, (index + 1) * size)).cpu())
+        return torch.cat(parts)
+
+    def predict(self, x: Any, samples: int = DRAWS) -> Forecast:
+        return Forecast(*self._summarise(x, samples, lambda each, _: each.moments()).unbind(1))
+
+    def quantiles(self, x: Any, levels: Sequence[float], samples: int = DRAWS) -> Tensor:
+        """(levels, N, targets)"""
+        return self.predict_with_quantiles(x, levels, samples)[1]
+
+    def predict_with_quantiles(
+        self, x: Any, levels: Sequence[float], samples: int = DRAWS
+    ) -> tuple[Forecast, Tensor]:
+        """Both, from one pass through the model."""
+
+        def both(mixture: Mixture, _: slice) -> Tensor:
+            return torch.cat([mixture.moments(), mixture.quantiles(levels)], 1)
+
+        found = self._summarise(x, samples, both).transpose(0, 1)
+        return Forecast(*found[:2]), found[2:]
+
+    @property
+    def main_targets(self) -> tuple[str, ...]:
+        return self.targets[: len(self.targets) - self.sides]
+
+    def log_density(self, x: Any, y: Any, samples: int = DRAWS) -> Tensor:
+        """(N,): of each row of y, which has the `main_targets`."""
+        seen = torch.from_numpy(as_rows(y, "y", self.main_targets))
+        if len(seen) != len(x):
+            raise InputError(f"x has {len(x)} rows, but y has {len(seen)}")
+        return self._summarise(x, samples, lambda each, rows: each.log_density(seen[rows]))
+
+    @torch.no_grad()
+    def sample(self, x: Any, count: int = 1, seed: int = 0) -> Tensor:
+        """(count, N, targets). Each is one draw of the functions over all rows, with noise."""
+        rows = self.x_units(torch.from_numpy(as_rows(x, "x", self.inputs)))
+        require_range("the number of rows in a joint draw", len(rows), 1, MOST_JOINT_ROWS)
+        require_range("the number of draws", count, 1)
+        draws = self.model.sample(rows, count, torch.Generator().manual_seed(seed))
+        return (self.y_units.mean + self.y_units.std * draws).cpu()
+
+    def scores(self, table: Table, samples: int = DRAWS) -> dict[str, Any]:
+        """`rmse`, a list if there are several targets, and the mean `log_density` of a row."""
+        y = torch.from_numpy(as_rows(table.y[:, : len(self.main_targets)], "y", self.main_targets))
+
+        def both(mixture: Mixture, rows: slice) -> Tensor:
+            mean = mixture.mean.mean(0)[:, : y.shape[1]]
+            return torch.column_stack(
+                [mixture.log_density(y[rows]), (mean - y[rows].to(mean)) ** 2]
+            )
+
+        means = self._summarise(table.x, samples, both).mean(0)
+        return {"rmse": means[1:].sqrt().squeeze().tolist(), "log_density": float(means[0])}

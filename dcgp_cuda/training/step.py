@@ -1,0 +1,130 @@
+"""One training step. All that it reads or writes stays on the device, so a GPU can replay it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.adam import adam
+
+from .batches import Batches, Data
+from .distributed import Team
+from .settings import RunSettings
+from .trainable import Learner, Pace
+
+DECAY_SHARE = 0.8  # the learning rate falls linearly to zero over this last part of a run
+
+
+class _Loss(nn.Module):
+    """−ELBO for each datum. Every process has the whole KL in it, and their gradients are
+    averaged, so it counts once."""
+
+    def __init__(self, learner: Learner, num_data: int, settings: RunSettings) -> None:
+        super().__init__()
+        self.learner, self.num_data, self.settings = learner, num_data, settings
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.learner.objective(x, y, self.num_data, self.settings) / -self.num_data
+
+
+class Step:
+    """Call `prepare(k)` and then the step itself, for k = 0, 1, 2, …
+
+    The batch and the draws of step k follow from the seed and k alone. So a checkpoint needs no
+    random state, and a resumed run repeats an unbroken one.
+    """
+
+    def __init__(
+        self, learner: Learner, data: Data, settings: RunSettings, team: Team | None = None
+    ) -> None:
+        self.learner, self.settings = learner, settings
+        self.parameters = dict(learner.named_parameters())
+        self.team = team = team or Team(next(learner.parameters()).device)
+        self.device = device = team.device
+        self.batches = Batches(learner, data, settings, team)
+        self.loss: nn.Module = _Loss(learner, len(data), settings)
+        if team.size > 1:
+            self.loss = DistributedDataParallel(self.loss)
+
+        self.count = torch.zeros(1, dtype=torch.long, device=device)
+        self.elbo_sum = torch.zeros((), dtype=torch.float64, device=device)  # for each datum
+        # The share of the run that is left at step k is left[0] + k * left[1].
+        self.left = torch.tensor([1.0, 0.0], dtype=torch.float64, device=device)
+
+        self.first = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
+        self.second = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
+        self.ages = {name: torch.zeros((), device=device) for name in self.parameters}
+        self.groups: dict[Pace, list[str]] = {}
+        for name in self.parameters:
+            self.groups.setdefault(learner.pace(name, settings), []).append(name)
+
+    def optimiser_state(self) -> dict[str, Tensor]:
+        """What a checkpoint holds beside the model. These are the live tensors."""
+        groups = {"first": self.first, "second": self.second, "age": self.ages}
+        state = {
+            f"adam.{kind}.{name}": t for kind, group in groups.items() for name, t in group.items()
+        }
+        return state | {"count": self.count}
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that a step changes."""
+        values = {name: parameter.detach() for name, parameter in self.parameters.items()}
+        return values | self.optimiser_state() | {"elbo_sum": self.elbo_sum}
+
+    def plan(self, step: int, share_left: float, share_per_step: float) -> None:
+        """Say how much of the run is left before the given step, and how much a step takes."""
+        line = [share_left + step * share_per_step, -share_per_step]
+        self.left.copy_(torch.tensor(line, dtype=torch.float64))
+
+    def prepare(self, step: int) -> None:
+        """Load the batch, and seed the device's generator."""
+        self.batches.load(step)
+        on_gpu = self.device.type == "cuda"
+        generator = (
+            torch.cuda.default_generators[self.device.index] if on_gpu else torch.default_generator
+        )
+        generator.manual_seed(self.batches.seed_of(step, purpose=1))
+
+    def __call__(self) -> None:
+        loss = self.loss(self.batches.x, self.batches.y)
+        gradients = dict(zip(self.parameters, self._gradients(loss), strict=True))
+        with torch.no_grad():
+            self._update(gradients, skip=loss.isfinite().logical_not().float())
+            self.elbo_sum -= loss
+            self.count += 1
+
+    def _gradients(self, loss: Tensor) -> Sequence[Tensor]:
+        if self.team.size == 1:
+            return torch.autograd.grad(loss, list(self.parameters.values()))
+        self.learner.zero_grad()
+        loss.backward()  # DistributedDataParallel sees no other way
+        return [p.grad for p in self.parameters.values() if p.grad is not None]
+
+    def _update(self, gradients: dict[str, Tensor], skip: Tensor) -> None:
+        """A NaN loss changes nothing, so that its cause can still be found afterwards."""
+        left = torch.addcmul(self.left[0], self.count[0], self.left[1])
+        share = (left / DECAY_SHARE).clamp(0, 1).float()
+        if longest := self.learner.longest_gradient:
+            length = nn.utils.get_total_norm(gradients.values())
+            factor = (longest / length).clamp_max(1)
+            gradients = {name: gradient * factor for name, gradient in gradients.items()}
+        for pace, names in self.groups.items():
+            rate = share * (self.settings.learning_rate * pace.scale)
+            adam(
+                [self.parameters[name] for name in names],
+                [gradients[name].contiguous() for name in names],
+                [self.first[name] for name in names],
+                [self.second[name] for name in names],
+                [],
+                [self.ages[name] for name in names],
+                fused=True,
+                capturable=self.device.type == "cuda",
+                found_inf=skip,
+                lr=rate * (left <= 1 - pace.held) if pace.held else rate,
+                beta1=0.9,
+                beta2=0.999,
+                eps=1e-8,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+            )

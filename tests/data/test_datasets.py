@@ -1,0 +1,180 @@
+"""Torch datasets, and the public sets that are downloaded by name."""
+
+import functools
+import gzip
+import hashlib
+import http.server
+import io
+import multiprocessing
+import os
+import signal
+import tarfile
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from dcgp_cuda import data, train
+from dcgp_cuda.data import downloads
+from dcgp_cuda.errors import InputError
+from dcgp_cuda.training import loop
+from tests.data.test_arrays import assert_holds, cifar_bytes, idx_bytes
+from tests.helpers import assert_same, small, stripes
+
+IMAGES, LABELS = stripes(70, shape=(3, 8, 9))
+TENSORS = torch.from_numpy(IMAGES), torch.from_numpy(LABELS)
+
+
+class Made(Dataset):
+    def __init__(self, change=lambda image: image, count=70):
+        self.change, self.count = change, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.change(IMAGES[index % 70]), int(LABELS[index % 70])
+
+
+class Flowing(IterableDataset):
+    def __iter__(self):
+        return zip(IMAGES, LABELS, strict=True)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        TENSORS,
+        TensorDataset(*TENSORS),
+        DataLoader(TensorDataset(*TENSORS), batch_size=7, num_workers=1),
+        Made(lambda image: Image.fromarray(image.transpose(1, 2, 0))),
+        Made(lambda image: image.transpose(1, 2, 0)),
+        Flowing(),
+    ],
+    ids=["tensors", "dataset", "loader", "pillow", "channels last", "iterable"],
+)
+@pytest.mark.parametrize("image_size", [None, 6])
+def test_every_kind_of_data_trains_to_the_same_bits(tmp_path, source, image_size):
+    settings = small(validation=0.2, image_size=image_size)
+    expected = train((IMAGES, LABELS), tmp_path / "a", settings, device="cpu")
+    found = train(source, tmp_path / "b", settings, device="cpu")
+    assert_same(found.state_dict(), expected.state_dict())
+    predicted = found.predict(source[0] if source is TENSORS else source)
+    torch.testing.assert_close(predicted, expected.predict(IMAGES), rtol=1e-4, atol=1e-5)
+
+
+def test_a_stream_is_never_held_whole(tmp_path, monkeypatch):
+    counts, stack = [], np.stack
+    monkeypatch.setattr(np, "stack", lambda parts: (counts.append(len(parts)), stack(parts))[1])
+    images = data.Streamed.images.func
+    monkeypatch.setattr(
+        data.Streamed, "images", property(lambda s: (counts.append(len(s)), images(s))[1])
+    )
+    train(Made(count=5000), tmp_path, small(validation=0.2), device="cpu")
+    assert max(counts) == 500  # those that the start looks at
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_random_stream_survives_a_signal_to_the_whole_job(tmp_path, monkeypatch, workers):
+    monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
+    source = DataLoader(Made(lambda x: x + torch.rand(x.shape).numpy()), num_workers=workers)
+
+    def signal_all(_, record):
+        if record["step"] == 3:
+            children = [child.pid for child in multiprocessing.active_children()]
+            assert len(children) == workers
+            if not os.fork():  # a scheduler is not the workers' parent
+                for pid in (*children, os.getppid()):
+                    os.kill(pid, signal.SIGTERM)
+                os._exit(0)
+            os.wait()
+
+    settings, reporter = small(steps=9), loop.Reporter(progress=signal_all)
+    with pytest.raises(loop.Interrupted):
+        train(source, tmp_path / "a", settings, device="cpu", reporter=reporter)
+    assert not multiprocessing.active_children()
+    resumed = train(source, tmp_path / "a", settings, device="cpu", resume=True)
+    unbroken = train(source, tmp_path / "b", settings, device="cpu")
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+
+
+def test_what_cannot_be_followed_is_refused(tmp_path):
+    train(Made(), tmp_path, small(steps=1))
+    for source, cause in (
+        (Made(lambda image: 255 - image), "other training data"),
+        (DataLoader(Made(), sampler=range(10)), "own sampler"),
+        (TensorDataset(TENSORS[0]), r"must be \(image, label\)"),
+        (Made(count=0), "empty"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            train(source, tmp_path, small(steps=1), resume=True)
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Serves files from this machine under a set's name. Gives the list of requests."""
+    site, requests = tmp_path / "site", []
+    site.mkdir()
+    monkeypatch.setenv("DCGP_DATA", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append(self.path)
+
+    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=site))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+
+    def publish(name, contents):
+        files = dict(zip(downloads.SOURCES[name].checksums, contents, strict=True))
+        for file, content in files.items():
+            (site / file).write_bytes(content)
+        checksums = {file: hashlib.md5(content).hexdigest() for file, content in files.items()}
+        source = downloads.Source(f"http://127.0.0.1:{server.server_port}/", checksums)
+        monkeypatch.setitem(downloads.SOURCES, name, source)
+        return requests
+
+    yield publish
+    server.shutdown()
+    server.server_close()
+
+
+def idx_files():
+    arrays = IMAGES[:6, 0], LABELS[:6], IMAGES[6:9, 0], LABELS[6:9]
+    return [gzip.compress(idx_bytes(array)) for array in arrays]
+
+
+@pytest.mark.parametrize("name", ["mnist", "fashion-mnist"])
+def test_a_named_set_is_downloaded_once(publish, name):
+    requests = publish(name, idx_files())
+    assert_holds(data.training_part(name), IMAGES[:6, :1], LABELS[:6])
+    assert_holds(data.test_part(name), IMAGES[6:9, :1], LABELS[6:9])
+    assert len(requests) == 4
+
+
+def test_cifar_is_read_from_its_archive(publish):
+    images, labels = stripes(6, shape=(3, 32, 32))
+    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
+        for name, rows in (
+            ("data_batch_2", [2, 3]),
+            ("test_batch", [4, 5]),
+            ("data_batch_1", [0, 1]),
+        ):
+            content = cifar_bytes(images[rows], labels[rows])
+            member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}.bin")
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    publish("cifar-10", [archive.getvalue()])
+    assert_holds(data.training_part("cifar-10"), images[:4], labels[:4])
+    assert_holds(data.test_part("cifar-10"), images[4:], labels[4:])
+
+
+def test_a_wrong_download_is_refused_and_not_kept(publish, tmp_path):
+    publish("mnist", idx_files())
+    (tmp_path / "site" / "train-images-idx3-ubyte.gz").write_text("<html>Sign in</html>")
+    with pytest.raises(InputError, match=r"cannot download .*train-images.*MD5"):
+        data.training_part("mnist")
+    assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]

@@ -1,0 +1,223 @@
+"""Runs: their schedule, their folder, and what happens when they are cut short."""
+
+import errno
+import itertools
+import json
+import os
+import signal
+
+import pytest
+import torch
+
+from dcgp_cuda import Classifier, load, train
+from dcgp_cuda.data import Split
+from dcgp_cuda.errors import InputError, TrainingError
+from dcgp_cuda.images import classifier
+from dcgp_cuda.training import cuda_graph, loop, step, storage
+from dcgp_cuda.training.run_folder import RunFolder
+from tests.conftest import needs_gpu
+from tests.helpers import assert_same, small, stripes
+
+DATA = Split.of(*stripes())
+
+
+@pytest.fixture
+def single_steps(monkeypatch):
+    """Look at signals and save a checkpoint after every step."""
+    monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
+
+
+@pytest.fixture
+def rates(monkeypatch):
+    """The learning rate of each step that is taken."""
+    seen, adam = [], step.adam
+    monkeypatch.setattr(step, "adam", lambda *a, **k: (seen.append(float(k["lr"])), adam(*a, **k)))
+    return seen
+
+
+def at_step(number, action):
+    return loop.Reporter(progress=lambda _, record: record["step"] == number and action())
+
+
+def test_the_learning_rate_falls_over_the_last_part(tmp_path, rates):
+    train(DATA, tmp_path, small(steps=10, kl_weight=1), device="cpu")
+    assert rates == pytest.approx([0.04 * min(1, (10 - k) / 8) for k in range(10)])
+
+
+def test_tempered_hidden_layers_start_with_less_noise_and_the_same_mean(tmp_path, rates):
+    x = torch.randn(5, 1, 8, 8)
+    plain, tempered = (
+        Classifier.from_data(DATA, small(kl_weight=w)).model.hidden[0](x) for w in (1, 0.25)
+    )
+    torch.testing.assert_close(tempered, (plain[0], plain[1] / 4), rtol=1e-3, atol=1e-3)
+    train(DATA, tmp_path, small(steps=1, kl_weight=0.25), device="cpu")
+    assert sorted(rates) == pytest.approx([0.04, 0.08])
+
+
+def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, rates, monkeypatch):
+    monkeypatch.setattr(loop.time, "monotonic", lambda: 1.0 * len(rates))  # a second a step
+    stop = at_step(20, lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(loop.Interrupted):
+        train(DATA, tmp_path, small(kl_weight=1).updated(minutes=1), device="cpu", reporter=stop)
+    train(DATA, tmp_path, small(kl_weight=1).updated(minutes=1), device="cpu", resume=True)
+    assert rates == pytest.approx([0.04 * min(1, (60 - k) / 48) for k in range(60)])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, single_steps, number):
+    settings = small(steps=9, flip=True, shift=1, samples=2)  # three steps to an epoch
+    unbroken = train(DATA, tmp_path / "a", settings, device="cpu")
+    stop = at_step(4, lambda: signal.raise_signal(number))
+    with pytest.raises(loop.Interrupted, match="step 4"):
+        train(DATA, tmp_path / "b", settings, device="cpu", reporter=stop)
+    resumed = train(DATA, tmp_path / "b", settings, device="cpu", resume=True)
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+    assert [record["step"] for record in RunFolder(tmp_path / "b").records()] == [*range(1, 10)]
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, single_steps):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    unbroken = train(DATA, tmp_path / "a", small(), device="cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        fill = at_step(4, lambda: patch.setattr(os, "fsync", full))
+        with pytest.raises(OSError, match="No space"):
+            train(DATA, tmp_path / "b", small(), device="cpu", reporter=fill)
+    assert storage.read(tmp_path / "b" / "checkpoint.safetensors", [Classifier])[2]["count"] == 3
+    resumed = train(DATA, tmp_path / "b", small(), device="cpu", resume=True)
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+    assert [record["step"] for record in RunFolder(tmp_path / "b").records()] == [*range(1, 7)]
+
+
+def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
+    tmp_path, single_steps, monkeypatch
+):
+    calls = itertools.count(1)
+    monkeypatch.setattr(
+        classifier, "augment", lambda x, *_: x if next(calls) < 4 else x * torch.nan
+    )
+    with pytest.raises(
+        TrainingError, match=r"NaN or infinite by step 4\. The checkpoint from step 3"
+    ):
+        train(DATA, tmp_path, small(), device="cpu")
+    assert load(tmp_path).predict(DATA.images).probs.isfinite().all()
+
+
+def test_a_run_is_never_overwritten(tmp_path):
+    train(DATA, tmp_path, small())
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match="already holds a run"):
+        train(DATA, tmp_path, small())
+    with pytest.raises(InputError, match="other training data"):
+        train(DATA[1:], tmp_path, small(), resume=True)
+    with pytest.raises(InputError, match="inducing = 13: the run has 12"):
+        train(DATA, tmp_path, small(inducing=13), resume=True)
+    with RunFolder(tmp_path).claimed(resume=True), pytest.raises(InputError, match="another run"):
+        train(DATA, tmp_path, small(), resume=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_folder_holds_settings_and_a_log(tmp_path, device):
+    notes = []
+    train(
+        DATA,
+        tmp_path,
+        small(validation=0.2),
+        device=device,
+        reporter=loop.Reporter(notes.append),
+    )
+    assert notes[0].startswith("Back end: ")
+    assert json.loads((tmp_path / "settings.json").read_text()) == small(validation=0.2).flat()
+    last = RunFolder(tmp_path).records()[-1]
+    assert last["step"] == 6
+    assert last.keys() >= {"elbo", "images_per_second", "validation_accuracy", "validation_nll"}
+
+
+def test_a_seed_decides_a_run_and_the_callers_generator_is_left_alone(tmp_path):
+    state = torch.get_rng_state()
+    runs = [train(DATA, tmp_path / str(i), small(seed=i // 2), device="cpu") for i in range(3)]
+    assert torch.equal(torch.get_rng_state(), state)
+    assert_same(runs[0].state_dict(), runs[1].state_dict())
+    assert not torch.equal(runs[0].model.output.q_mu, runs[2].model.output.q_mu)
+
+
+def test_a_grown_model_starts_from_the_trained_hidden_layers(tmp_path):
+    shallow = train(DATA, tmp_path, small(layers="3:1,3:1"), device="cpu")
+    grown = Classifier.from_data(DATA, small(layers="3:1,3:1,3:1"), shallow)
+    assert_same(grown.model.hidden[0].state_dict(), shallow.model.hidden[0].state_dict())
+    with pytest.raises(InputError, match="same hidden layers"):
+        Classifier.from_data(DATA, small(layers="2:1,3:1,3:1"), shallow)
+
+
+def new_step(device):
+    settings = small(flip=True, shift=1, whiten=True, mean="linear", positions=True)
+    return step.Step(Classifier.from_data(DATA, settings).to(device), DATA, settings)
+
+
+def test_a_replay_is_accepted_only_if_it_matches_an_eager_step(monkeypatch):
+    eager = new_step("cpu")
+    before = {name: tensor.clone() for name, tensor in eager.state().items()}
+    monkeypatch.setattr(cuda_graph, "record", lambda work, device: work)
+    assert cuda_graph.checked_replay(eager) is eager
+    assert_same(eager.state(), before)
+
+    def with_stale_draws():
+        eager.prepare(0)
+        eager()
+
+    monkeypatch.setattr(cuda_graph, "record", lambda work, device: with_stale_draws)
+    with pytest.raises(cuda_graph.NoGraph, match="disagree"):
+        cuda_graph.checked_replay(eager)
+    assert_same(eager.state(), before)
+
+
+@needs_gpu
+def test_a_step_never_synchronises():
+    eager = new_step("cuda:0")
+    eager.prepare(0)
+    eager()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        eager()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert int(eager.count) == 2
+
+
+@needs_gpu
+def test_a_step_replays_as_one_graph():
+    eager = new_step("cuda:0")
+    advance = cuda_graph.checked_replay(eager)
+    eager.prepare(0)
+    advance()
+    assert int(eager.count) == 1
+
+
+def test_a_failed_cholesky_names_its_layer_and_keeps_the_checkpoint(
+    tmp_path, single_steps, monkeypatch
+):
+    prepare = step.Step.prepare
+
+    def make_singular(self, index):
+        prepare(self, index)
+        if index == 3:
+            layer = self.learner.model.hidden[1]
+            layer.jitter, layer.z.data[:] = 0.0, 0
+
+    monkeypatch.setattr(step.Step, "prepare", make_singular)
+    with pytest.raises(
+        TrainingError, match=r"Cholesky factorisation of layer 2 failed.*from step 3"
+    ):
+        train(DATA, tmp_path, small(layers="3:1,3:1,3:1"), device="cpu")
+    assert load(tmp_path).predict(DATA.images).probs.isfinite().all()
+
+
+def test_tensorboard_gets_the_log(tmp_path, single_steps):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train(DATA, tmp_path, small(), tensorboard=True)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("elbo")
+    expected = {record["step"]: record["elbo"] for record in RunFolder(tmp_path).records()}
+    assert {event.step: event.value for event in events} == pytest.approx(expected)

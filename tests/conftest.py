@@ -9,7 +9,7 @@ import torch
 
 from dcgp_cuda import backends, cli
 from dcgp_cuda.ops import functions, linalg, native
-from tests import emulator
+from tests import emulator, standin
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -73,6 +73,20 @@ def each_kind(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def machine():
+    """The stand-in, with two cards."""
+    with standin.gpus(2) as state:
+        yield state
+
+
+@pytest.fixture
+def gpu():
+    """A real card if there is one, and otherwise the stand-in."""
+    with contextlib.nullcontext() if torch.cuda.is_available() else standin.gpus():
+        yield torch.device("cuda:0")
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from dcgp_cuda.errors import InputError, TrainingError
 from dcgp_cuda.images import classifier
 from dcgp_cuda.training import cuda_graph, loop, step, storage
 from dcgp_cuda.training.run_folder import RunFolder
-from tests.conftest import needs_gpu
 from tests.helpers import assert_same, small, stripes
 
 DATA = Split.of(*stripes())
@@ -173,9 +172,8 @@ def test_a_replay_is_accepted_only_if_it_matches_an_eager_step(monkeypatch):
     assert_same(eager.state(), before)
 
 
-@needs_gpu
-def test_a_step_never_synchronises():
-    eager = new_step("cuda:0")
+def test_a_step_never_synchronises(gpu):
+    eager = new_step(gpu)
     eager.prepare(0)
     eager()
     torch.cuda.set_sync_debug_mode("error")
@@ -186,9 +184,8 @@ def test_a_step_never_synchronises():
     assert int(eager.count) == 2
 
 
-@needs_gpu
-def test_a_step_replays_as_one_graph():
-    eager = new_step("cuda:0")
+def test_a_step_replays_as_one_graph(gpu):
+    eager = new_step(gpu)
     advance = cuda_graph.checked_replay(eager)
     eager.prepare(0)
     advance()

@@ -1,0 +1,111 @@
+"""What a user does, on the GPU and with default settings wherever time allows."""
+
+import io
+import json
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from dcgp_cuda import train
+from dcgp_cuda.data import Split
+from dcgp_cuda.images import presets
+from dcgp_cuda.training import loop
+from tests.helpers import assert_same, small, stripes
+
+GRAPHED = "Each step replays as one CUDA graph"
+DATA = Split.of(*stripes())
+
+
+@pytest.fixture
+def npz(tmp_path):
+    (x, y), (test_x, test_y) = stripes(90), stripes(30, seed=1)
+    np.savez(path := tmp_path / "stripes.npz", x_train=x, y_train=y, x_test=test_x, y_test=test_y)
+    return path
+
+
+@pytest.fixture
+def csv(tmp_path):
+    x = np.random.default_rng(0).uniform(-2, 2, (60, 2))
+    table = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": np.sin(x[:, 0]) + x[:, 1]})
+    table.to_csv(path := tmp_path / "table.csv", index=False)
+    return path
+
+
+def trained(out, settings, data=DATA, **options):
+    """The model, and what the run said."""
+    notes = []
+    model = train(data, out, settings, reporter=loop.Reporter(notes.append), **options)
+    return model, "\n".join(notes)
+
+
+def assert_predicts_as_the_cpu_does(dcgp, run, source):
+    card, host = (
+        pd.read_csv(io.StringIO(dcgp("predict", run, source, *device)))
+        for device in ((), ("--device", "cpu"))
+    )
+    pd.testing.assert_frame_equal(card, host, rtol=1e-2, atol=1e-3)
+
+
+def test_train_evaluate_and_predict(gpu, dcgp, tmp_path, npz):
+    run = tmp_path / "run"
+    output = dcgp("train", npz, "--out", run, "--steps", 30, "--validation", 0.2)
+    assert "on cuda:0" in output
+    assert GRAPHED in output
+    np.save(noise := tmp_path / "noise.npy", np.random.default_rng(0).integers(0, 256, (9, 8, 8)))
+    scores = json.loads(dcgp("evaluate", run, npz, "--ood", noise, "--json"))
+    assert scores["accuracy"] > 0.9
+    assert 0 <= scores["auroc"] <= 1
+    assert_predicts_as_the_cpu_does(dcgp, run, npz)
+
+
+@pytest.mark.parametrize("name", ["mnist", "cifar", "paper-cifar-3"])
+def test_a_preset_is_graphed(gpu, tmp_path, name):
+    settings = presets.preset(name).updated(inducing=8, channels=3, batch_size=4, steps=1)
+    assert GRAPHED in trained(tmp_path, settings, Split.of(*stripes(12, shape=(3, 32, 32))))[1]
+
+
+@pytest.mark.parametrize("layers", [(), ("--layers", 0)], ids=["deep", "exact"])
+def test_regress_evaluate_and_predict(gpu, dcgp, tmp_path, csv, layers):
+    run = tmp_path / "run"
+    output = dcgp("regress", csv, "--target", "y", "--out", run, *(layers or ("--steps", 10)))
+    assert layers or GRAPHED in output
+    assert json.loads(dcgp("evaluate", run, csv, "--json"))["rmse"] < 1.2  # y's spread is 1.4
+    assert_predicts_as_the_cpu_does(dcgp, run, csv)
+
+
+def test_a_resumed_run_repeats_an_unbroken_one(machine, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
+    whole = train(DATA, tmp_path / "whole", small())
+
+    def interrupt(share, record):
+        if record["step"] == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(loop.Interrupted):
+        train(DATA, tmp_path / "cut", small(), reporter=loop.Reporter(progress=interrupt))
+    resumed, notes = trained(tmp_path / "cut", small(), resume=True)
+    assert "Resuming at step 3" in notes
+    assert GRAPHED in notes
+    assert_same(resumed.state_dict(), whole.state_dict())
+
+
+def test_a_failed_capture_leaves_the_run_as_it_would_have_been(machine, tmp_path, monkeypatch):
+    graphed, notes = trained(tmp_path / "graphed", small())
+    assert GRAPHED in notes
+    assert machine.replays >= small().steps
+
+    cholesky = torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda a: cholesky(a, check_errors=True))
+    eager, notes = trained(tmp_path / "eager", small())
+    assert "without a CUDA graph" in notes
+    assert_same(eager.state_dict(), graphed.state_dict())
+
+
+def test_a_dataset_streams_to_the_card(gpu, tmp_path):
+    dataset = torch.utils.data.TensorDataset(*map(torch.tensor, stripes()))
+    model, notes = trained(tmp_path, small(), dataset)
+    assert GRAPHED in notes
+    assert model.predict(dataset).probs.shape == (60, 3)

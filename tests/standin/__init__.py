@@ -1,0 +1,46 @@
+"""A stand-in for a machine with GPUs: the CPU's memory and arithmetic, under CUDA's rules.
+
+It refuses tensors of two devices in one operator, `.numpy()`, a host's generator, and a wait for
+the card inside a capture. A graph replays what was captured and none of the Python around it.
+It knows nothing of speed, of memory use, of the order between streams, or of cuBLAS and cuSOLVER.
+"""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+import torch._dynamo  # it reads torch.cuda as it is imported, and would keep the stand-in's
+
+from dcgp_cuda import _kernels, backends
+
+from . import machine, runtime
+from .names import Names
+from .tensors import Rules
+
+BACKENDS = "cuda-tf32x3", "cuda-fma"
+
+
+@contextlib.contextmanager
+def gpus(count=1, kernels=None):
+    """Yields the `Machine`. `kernels` has back ends by their CUDA names; the rest are the CPU's."""
+    kernels = dict.fromkeys(BACKENDS, backends.KERNELS[backends.available("cpu")[0]]) | (
+        kernels or {}
+    )
+    launchers = {name: runtime.Kernels(name, real) for name, real in kernels.items()}
+    versions = dict.fromkeys(("cuda_runtime_version", "cuda_driver_version"), lambda: 13000)
+    with (
+        machine.started(count) as state,
+        mock.patch.multiple(torch.cuda, **runtime.torch_cuda(state)),
+        mock.patch.multiple(torch, _has_compatible_shallow_copy_type=lambda old, new: True),
+        mock.patch.multiple(_kernels, create=True, **versions),
+        mock.patch.dict(backends.KERNELS, launchers),
+        mock.patch.multiple(
+            backends,
+            CUDA_ARCHITECTURES=["9.0"],
+            _for_gpu=functools.cache(backends._for_gpu.__wrapped__),
+        ),
+        Names(),
+        Rules(),
+    ):
+        yield state

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dcgp_cuda import data, train
-from dcgp_cuda.images import metrics, presets
+from dcgp_cuda.images import presets
 from dcgp_cuda.images.preprocessing import Standardise, augment
-from dcgp_cuda.models import likelihoods
+from dcgp_cuda.models import categorical, metrics
 from dcgp_cuda.training.step import DECAY_SHARE
 
 from .accuracy.experiments import UNFAMILIAR, record
@@ -78,7 +78,7 @@ class DeepKernel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.network = _network(FEATURES).append(nn.BatchNorm1d(FEATURES, affine=False))
-        self.gp, self.likelihood = _SparseGP(), likelihoods.Softmax()
+        self.gp, self.likelihood = _SparseGP(), categorical.Softmax()
 
     def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         f = self.gp(self.network(x))
@@ -148,7 +148,7 @@ def main() -> None:
                 scores = metrics.scores(probs, torch.from_numpy(test.labels))
                 for other in UNFAMILIAR:
                     entropies = map(
-                        likelihoods.entropy,
+                        categorical.entropy,
                         (probs, predict(data.test_part(root / other)[:2000]).double()),
                     )
                     scores[f"auroc {other}"] = metrics.auroc(*entropies)

@@ -11,13 +11,13 @@ from .images.fit import train
 from .images.settings import Settings
 from .loading import load
 from .models import priors
+from .models.categorical import RobustMax, Softmax
 from .models.convolutional import DeepConvGP, Prediction
 from .models.dense import DeepGP
 from .models.dense_layers import DenseLayer
 from .models.exact import ExactGP
 from .models.gplvm import BayesianGPLVM
 from .models.layers import HiddenLayer, OutputLayer
-from .models.likelihoods import RobustMax, Softmax
 from .tables.fit import regress
 from .tables.regressor import Regressor
 from .tables.settings import RegressionSettings

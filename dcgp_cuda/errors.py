@@ -1,5 +1,6 @@
 """Failures that the user can mend. The command line shows them without a traceback."""
 
+import warnings
 from importlib.util import find_spec
 
 
@@ -17,6 +18,15 @@ class BackendError(DcgpError, RuntimeError):
 
 class TrainingError(DcgpError, RuntimeError):
     """The run cannot go on."""
+
+
+class Notice(UserWarning):
+    """Something that the user must hear about a result. The command line shows its text alone."""
+
+
+def notify(*texts: str) -> None:
+    for text in texts:
+        warnings.warn(text, Notice, stacklevel=3)
 
 
 def require_extra(extra: str, *modules: str) -> None:

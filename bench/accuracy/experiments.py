@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from dcgp_cuda import Settings, backends, data, load, train
-from dcgp_cuda.images import metrics, presets
+from dcgp_cuda.images import presets
+from dcgp_cuda.models import metrics
 from dcgp_cuda.training.run_folder import RunFolder
 
 from ..speed.measure import Record, machine

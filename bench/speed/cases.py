@@ -42,9 +42,7 @@ class Case:
         plans = self.settings.architecture.plan(self.image, CLASSES)
         for depth, plan in enumerate(plans, 1):
             images = self.batch * (1 if depth == 1 else self.draws), *plan.input_shape
-            problem = Problem(
-                "rbf", images, (plan.size,) * 2, (plan.stride,) * 2, (0, 0), plan.inducing, CLASSES
-            )
+            problem = Problem("rbf", images, plan.size, plan.stride, (0, 0), plan.inducing, CLASSES)
             if depth < len(plans):
                 names = ["conditional-full" if self.covariance == "full" else "conditional"]
                 yield from (

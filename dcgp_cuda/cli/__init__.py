@@ -1,11 +1,13 @@
 """The `dcgp` command."""
 
 import sys
+import warnings
+from typing import Any
 
 import torch
 import typer
 
-from ..errors import DcgpError
+from ..errors import DcgpError, Notice
 from ..training import loop
 from . import doctor, regress, results, train
 
@@ -31,9 +33,15 @@ def _fail(message: str, status: int = 1) -> None:
     sys.exit(status)
 
 
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any) -> None:
+    print(message if category is Notice else f"warning: {message}", file=sys.stderr)
+
+
 def main() -> None:
     try:
-        app(prog_name="dcgp")
+        with warnings.catch_warnings(action="always", category=Notice):
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            app(prog_name="dcgp")
     except loop.Interrupted as error:
         _fail(str(error), 128 + error.number)
     except (DcgpError, OSError) as error:

@@ -4,21 +4,18 @@ import io
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Annotated, Any
 
 import numpy as np
-import torch
 import typer
 
-from ..data import Split, Streamed, Table, csv_file
-from ..errors import InputError, require_extra
-from ..images import metrics
-from ..images.classifier import Classifier
+from ..errors import InputError, notify, require_extra
 from ..loading import load
-from ..models.convolutional import PREDICTION_SAMPLES, Prediction
-from ..tables.regressor import DRAWS, Regressor
+from ..models.convolutional import PREDICTION_SAMPLES
+from ..tables.regressor import DRAWS
 from ..training import storage
 from ..training.run_folder import RunFolder
+from ..training.trainable import Learner
 from . import csv_output
 from .options import DATA_HELP, Device, Json, Run
 
@@ -44,14 +41,10 @@ def show(scores: dict[str, Any], as_json: bool) -> None:
     print("\n".join(line.format(**scores) for key, line in _LINES.items() if key in scores))
 
 
-def _noted(images: Split | Streamed) -> Split | Streamed:
-    for note in images.notes:
-        print(note, file=sys.stderr)
-    return images
-
-
-def _table(regressor: Regressor, source: str) -> Table:
-    return Table.read(source, regressor.main_targets, inputs=regressor.inputs)
+def _test_part(model: Learner, source: str) -> Any:
+    data = model.test_part(source)
+    notify(*data.notes)
+    return data
 
 
 def evaluate(
@@ -66,38 +59,7 @@ def evaluate(
 ) -> None:
     """Score a model on DATA's test part, or on the pictures that training held out."""
     model = load(run, device)
-    if isinstance(model, Regressor):
-        if ood:
-            raise InputError(f"--ood is for classifiers, and {run} holds a regression model")
-        show(model.scores(_table(model, source), samples or DRAWS), as_json)
-        return
-    familiar = _noted(model.test_part(source))
-    unfamiliar = _noted(model.unlabelled(ood)) if ood else None
-    show(metrics.evaluate(model, familiar, unfamiliar, samples or PREDICTION_SAMPLES), as_json)
-
-
-def _classify(classifier: Classifier, sources: list[str], samples: int, file: TextIO) -> None:
-    parts = [_noted(classifier.unlabelled(source)) for source in sources]
-    names = [
-        str(name)
-        for source, part in zip(sources, parts, strict=True)
-        for name in (
-            (f"{source}:{index}" for index in range(len(part)))
-            if part.names is None
-            else part.names
-        )
-    ]
-    indexed = len(parts) == 1 and parts[0].names is None
-    each = (classifier.predict(part, samples) for part in parts)
-    prediction = Prediction(*map(torch.cat, zip(*each, strict=True)))
-    csv_output.write_predictions(file, prediction, classifier.classes, None if indexed else names)
-
-
-def _forecast(regressor: Regressor, sources: list[str], samples: int, file: TextIO) -> None:
-    names = regressor.inputs
-    x = np.concatenate([csv_file.Header.find(Path(path), names).read(names) for path in sources])
-    forecast, interval = regressor.predict_with_quantiles(x, (0.025, 0.975), samples)
-    csv_output.write_forecast(file, forecast, interval, regressor.targets)
+    show(model.scores(_test_part(model, source), samples, ood=ood), as_json)
 
 
 def predict(
@@ -119,11 +81,8 @@ def predict(
         raise InputError(f"--out must be a .csv file in a folder that exists; found {out}")
     if out and out.resolve() in [Path(source).resolve() for source in sources]:
         raise InputError(f"--out would overwrite the input {out}")
-    model, text = load(run, device), io.StringIO()
-    if isinstance(model, Regressor):
-        _forecast(model, sources, samples or DRAWS, text if out else sys.stdout)
-    else:
-        _classify(model, sources, samples or PREDICTION_SAMPLES, text if out else sys.stdout)
+    columns, text = load(run, device).tabulate(sources, samples), io.StringIO()
+    csv_output.write(text if out else sys.stdout, columns)
     if out:
         storage.write_atomically(out, text.getvalue().encode())
 
@@ -140,10 +99,7 @@ def plot(
     from .. import plots
 
     model, folder = load(run, "cpu"), RunFolder(run if run.is_dir() else run.parent)
-    data: Table | Split | Streamed | None = None
-    if source:
-        is_table = isinstance(model, Regressor)
-        data = _table(model, source) if is_table else _noted(model.test_part(source))
+    data = _test_part(model, source) if source else None
     records = folder.records() if run.is_dir() else []
     for path in plots.write_all(model, records, data, out or folder.path / "plots"):
         print(path)

@@ -14,7 +14,13 @@ from ..training import distributed
 from ..training.settings import DEFAULT_STEPS
 from . import options, progress
 
-_DEFAULTS = {"layers": "suited to the images", "steps": DEFAULT_STEPS, "image_size": "their own"}
+_DEFAULTS = {
+    "layers": "suited to the images",
+    "inducing": "the same",
+    "channels": "the same",
+    "steps": DEFAULT_STEPS,
+    "image_size": "their own",
+}
 _setting = functools.partial(options.setting, Settings().flat() | _DEFAULTS)
 
 
@@ -29,6 +35,7 @@ def train(
     covariance: Annotated[str | None, _setting("covariance", "diagonal or full")] = None,
     mean: Annotated[str | None, _setting("mean", "zero, linear or identity")] = None,
     positions: Annotated[bool | None, _setting("positions", "TICK in the last layer")] = None,
+    normalise: Annotated[bool | None, _setting("normalise", "Between the layers")] = None,
     likelihood: Annotated[str | None, _setting("likelihood", "softmax or robust-max")] = None,
     batch_size: Annotated[int | None, _setting("batch_size", "Images in a step")] = None,
     samples: Annotated[int | None, _setting("samples", "Draws for each image")] = None,

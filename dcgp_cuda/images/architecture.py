@@ -2,125 +2,174 @@
 
 import math
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from ..errors import InputError
-from ..limits import MOST_INDUCING, MOST_PARAMETERS, require_choice, require_range
-from ..models.likelihoods import LIKELIHOODS
+from ..limits import MOST_INDUCING, require_choice, require_range
+from ..models.categorical import LIKELIHOODS
+from ..models.sizes import LayerSize, require_few_parameters
+from .recipe import default_layers
 
 COVARIANCES = "diagonal", "full"
 MEANS = "zero", "linear", "identity"
+INDUCING, CHANNELS = 128, 10  # in a layer that the user chose, where nothing says otherwise
 
-_LAYER = re.compile(r"([1-9]\d*)(?::([1-9]\d*))?(:same)?(?::pool([1-9]\d*))?(?::m([1-9]\d*))?")
+Shape = tuple[int, int, int]  # (C, H, W)
+Sides = tuple[int, int]  # (rows, columns)
+
+_COUNT = r"[1-9]\d*"
+_SIDES = rf"{_COUNT}(?:x{_COUNT})?"
+_LAYER = re.compile(
+    rf"(?!\d+x\d+$)(?P<size>{_SIDES})(?::(?P<stride>{_SIDES}))?(?P<same>:same)?"
+    rf"(?::pool(?P<pool>{_SIDES})|:max(?P<max>{_SIDES}))?(?::m(?P<m>{_COUNT}))?(?::c(?P<c>{_COUNT}))?"
+)
+
+
+def _sides(text: str | None) -> Sides:
+    rows, _, columns = (text or "1").partition("x")
+    return int(rows), int(columns or rows)
+
+
+def _times(sides: tuple[int, ...]) -> str:
+    return "×".join(map(str, sides))
 
 
 class LayerPlan(NamedTuple):
-    input_shape: tuple[int, int, int]  # (C, H, W)
-    size: int
-    stride: int
-    padding: int
-    pool: int
+    input_shape: Shape
+    size: Sides
+    stride: Sides
+    padding: Sides
+    pool: Sides
+    max_pool: Sides
     inducing: int
+    outputs: int
 
     @property
-    def grid(self) -> tuple[int, int]:
-        rows, columns = (side + 2 * self.padding - self.size for side in self.input_shape[1:])
-        return rows // self.stride + 1, columns // self.stride + 1
+    def grid(self) -> Sides:
+        axes = zip(self.input_shape[1:], self.padding, self.size, self.stride, strict=True)
+        rows, columns = ((side + 2 * pad - size) // step + 1 for side, pad, size, step in axes)
+        return rows, columns
+
+    @property
+    def blocks(self) -> Sides:
+        """The patches that are pooled into one pixel."""
+        return max(self.pool, self.max_pool)
+
+    @property
+    def output_shape(self) -> Shape:
+        rows, columns = (
+            math.ceil(n / side) for n, side in zip(self.grid, self.blocks, strict=True)
+        )
+        return self.outputs, rows, columns
+
+    def read(self, axis: int, used: np.ndarray) -> np.ndarray:
+        """Which of the input's rows or columns reach those of the output that are `used`."""
+        side, padding = self.input_shape[1 + axis], self.padding[axis]
+        starts = np.flatnonzero(used.repeat(self.blocks[axis])[: self.grid[axis]])
+        covered = starts[:, None] * self.stride[axis] - padding + np.arange(self.size[axis])
+        return np.isin(np.arange(side), covered)
 
 
-def default_layers(height: int, width: int) -> str:
-    """Shrink the image until it is small, then sum over what is left."""
-    side = min(height, width)
-    if side < 16:
-        return "3:1:same,3:1:same" if side >= 3 else f"{side}:1"
-    stride = 2 if side <= 64 else 4
-    layers, side = [f"{2 * stride}:{stride}"], side // stride - 1
-    while side > 8:
-        layers.append("3:2")
-        side = (side - 3) // 2 + 1
-    return ",".join([*layers, "3:1"])
+def unread_pixels(plans: list[LayerPlan]) -> int:
+    """How many of an image's pixels have no effect on the result."""
+    read = []
+    for axis in 0, 1:
+        used = np.ones(plans[-1].grid[axis], bool)
+        for plan in reversed(plans):
+            used = plan.read(axis, used)
+        read.append(int(used.sum()))
+    return math.prod(plans[0].input_shape[1:]) - math.prod(read)
 
 
 @dataclass(frozen=True)
 class Architecture:
     """`layers` has SIZE:STRIDE for each layer, the last included; "" suits them to the images.
 
-    A layer may add `:same` for padding, `:pool2` for mean pooling, and `:m512` for its own number
-    of inducing patches, in that order.
+    A layer may add, in this order: `:same` for padding, `:pool2` for mean pooling or `:max2` for
+    max pooling, `:m512` for its own number of inducing patches and `:c32` for its own channels.
+    A size, stride or pool may be ROWSxCOLUMNS. None leaves a setting to `suited_to`.
     """
 
     layers: str = ""
-    inducing: int = 128
-    channels: int = 10
+    inducing: int | None = None
+    channels: int | None = None
     covariance: str = "diagonal"  # of q in the hidden layers
     mean: str = "zero"  # of the hidden layers
     positions: bool = True  # whether the last layer knows where a patch lies
     likelihood: str = "softmax"
+    normalise: bool | None = None  # what each hidden layer passes on
 
     def __post_init__(self) -> None:
-        require_range("inducing", self.inducing, 1, MOST_INDUCING)
-        require_range("channels", self.channels, 1)
+        if self.inducing is not None:
+            require_range("inducing", self.inducing, 1, MOST_INDUCING)
+        if self.channels is not None:
+            require_range("channels", self.channels, 1)
         require_choice("covariance", self.covariance, COVARIANCES)
         require_choice("mean", self.mean, MEANS)
         require_choice("likelihood", self.likelihood, tuple(LIKELIHOODS))
 
-    def plan(self, image_shape: tuple[int, int, int], classes: int) -> list[LayerPlan]:
+    def suited_to(self, image_shape: Shape, count: int) -> Self:
+        """With every default filled in, for so many training images."""
+        layers = self.layers or default_layers(image_shape, count, self.inducing, self.channels)
+        return replace(
+            self,
+            layers=layers,
+            inducing=self.inducing or INDUCING,
+            channels=self.channels or CHANNELS,
+            normalise=False if self.normalise is None else self.normalise,
+        )
+
+    def _layer(self, text: str, shape: Shape, classes: int | None) -> LayerPlan:
+        """The last layer is given the number of classes."""
+        if not (match := _LAYER.fullmatch(text.strip().lower())):
+            raise InputError(
+                f"cannot read the layer {text!r}: expected SIZE:STRIDE with positive numbers, as "
+                "in 5:2,5:1 or 1x5:1x2, then optionally :same, :pool2 or :max2, :m512 and :c32 "
+                "in that order"
+            )
+        if classes and (match["pool"] or match["max"] or match["c"]):
+            raise InputError(
+                "the last layer sums over its patches, for each class, so it cannot take :pool, "
+                ":max or :c"
+            )
+        size, stride, pool, max_pool = (_sides(match[k]) for k in ("size", "stride", "pool", "max"))
+        padding = (size[0] // 2, size[1] // 2) if match["same"] else (0, 0)
+        inducing = int(match["m"] or self.inducing or INDUCING)
+        require_range("inducing", inducing, 1, MOST_INDUCING)
+        outputs = classes or int(match["c"] or self.channels or CHANNELS)
+        return LayerPlan(shape, size, stride, padding, pool, max_pool, inducing, outputs)
+
+    def plan(self, image_shape: Shape, classes: int) -> list[LayerPlan]:
         """Each layer's geometry. Refuses a model that cannot be built for these images."""
         plans: list[LayerPlan] = []
-        shape = image_shape
-        for text in (self.layers or default_layers(*shape[1:])).split(","):
-            if not (match := _LAYER.fullmatch(text.strip().lower())):
-                raise InputError(
-                    f"cannot read the layer {text!r}: expected SIZE:STRIDE with positive numbers, "
-                    "as in 5:2,5:1, then optionally :same, :pool2 and :m512 in that order"
-                )
-            size, pool = int(match[1]), int(match[4] or 1)
-            padding, inducing = size // 2 if match[3] else 0, int(match[5] or self.inducing)
-            require_range("inducing", inducing, 1, MOST_INDUCING)
-            plans.append(LayerPlan(shape, size, int(match[2] or 1), padding, pool, inducing))
-            if min(plans[-1].grid) < 1:
+        texts = (self.layers or self.suited_to(image_shape, 10**6).layers).split(",")
+        for depth, text in enumerate(texts, 1):
+            shape = plans[-1].output_shape if plans else image_shape
+            plans.append(plan := self._layer(text, shape, classes if depth == len(texts) else None))
+            if min(plan.grid) < 1:
                 sizes = "; ".join(
-                    f"layer {i} takes {p.size}×{p.size} patches from "
-                    f"{p.input_shape[1]}×{p.input_shape[2]}"
+                    f"layer {i} takes {_times(p.size)} patches from {_times(p.input_shape[1:])}"
                     for i, p in enumerate(plans, 1)
                 )
                 raise InputError(
                     f"the layers shrink the image to nothing: {sizes}. "
                     "Use fewer layers, or smaller patches or strides."
                 )
-            require_range("pool", pool, 1, max(2, *plans[-1].grid))
-            rows, columns = (math.ceil(side / pool) for side in plans[-1].grid)
-            shape = self.channels, rows, columns
-        if plans[-1].pool > 1:
-            raise InputError("the last layer sums over its patches, so it cannot take :pool")
-        if (count := self._parameters(plans, classes)) > MOST_PARAMETERS:
-            raise InputError(
-                f"a model of {classes} classes would have {count:,} parameters, and the limit is "
-                f"{MOST_PARAMETERS:,}. Lower inducing or channels."
-            )
+            require_range("pool", max(plan.blocks), 1, max(2, *plan.grid))
+        require_few_parameters(self.sizes(plans))
         return plans
 
-    def _parameters(self, plans: list[LayerPlan], classes: int) -> int:
-        count = classes * plans[-1].inducing ** 2 // 2
-        count += sum(p.inducing * p.input_shape[0] * p.size**2 for p in plans)
-        for p in plans[:-1]:
-            count += (
-                self.channels * p.inducing * (p.inducing // 2 if self.covariance == "full" else 2)
-            )
-        return count
-
-    def memory(
-        self, image_shape: tuple[int, int, int], classes: int, batch_size: int, samples: int
-    ) -> dict[str, int]:
-        """The least bytes that a training step needs, as `limits.require_memory` takes them."""
-        plans = self.plan(image_shape, classes)
-        values = 0  # for each image: the layers' inputs, their moments, and a = L⁻¹k
+    def sizes(self, plans: list[LayerPlan], samples: int = 1) -> list[LayerSize]:
+        sizes = []
         for depth, p in enumerate(plans):
-            saved = p.inducing if self.covariance == "diagonal" else 0
-            outputs = math.prod(p.grid) * (3 * self.channels + saved) * (p is not plans[-1])
-            values += (samples if depth else 1) * (2 * math.prod(p.input_shape) + outputs)
-        return {  # a parameter has a gradient and Adam's two moments beside it
-            "Lower inducing or channels.": 16 * self._parameters(plans, classes),
-            "Lower batch size, samples or image size.": 4 * batch_size * values,
-        }
+            last = depth == len(plans) - 1
+            full = last or self.covariance == "full"
+            # Its input and that gradient; a hidden layer's moments and draw, and a = L⁻¹k.
+            results = 0 if last else math.prod(p.grid) * (3 * p.outputs + p.inducing * (not full))
+            values = (samples if depth else 1) * (2 * math.prod(p.input_shape) + results)
+            patch = p.input_shape[0] * math.prod(p.size)
+            sizes.append(LayerSize(p.inducing, patch, p.outputs, full, values))
+        return sizes

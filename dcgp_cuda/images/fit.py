@@ -8,15 +8,15 @@ import torch
 from .. import limits
 from ..data import Split, Streamed, for_training
 from ..errors import InputError
+from ..models.sizes import step_memory
 from ..training import distributed, loop
 from ..training.run_folder import RunFolder
-from . import metrics
 from .classifier import Classifier
 from .settings import Settings
 
 
 def _validate(classifier: Classifier, held_out: Split | Streamed) -> dict[str, float]:
-    scores = metrics.evaluate(classifier, held_out, samples=2)
+    scores = classifier.scores(held_out, samples=2)
     return {name: scores[name] for name in ("accuracy", "nll")}
 
 
@@ -44,14 +44,15 @@ def train(
         images = for_training(data, settings.image_size)
         classes = len(set(images.require_labels().tolist()))
         rows = min(settings.batch_size, len(images))
-        needs = settings.architecture.memory(images.shape, classes, rows, settings.samples)
+        plans = settings.architecture.plan(images.shape, classes)
+        needs = step_memory(settings.architecture.sizes(plans, settings.samples), rows, 4)
         if isinstance(images, Split):
             needs["Lower image size, or stream the images from a Dataset."] = images.images.nbytes
         limits.require_memory(needs, processes.device)
 
         def start(part: Split | Streamed) -> Classifier:
             classifier = Classifier.from_data(part, settings, grow_from)
-            classifier.remember(images)  # those held out for validation too
+            classifier.intake.remember(images)  # those held out for validation too
             return classifier
 
         job = loop.Job(Classifier, images, settings, start, _validate)

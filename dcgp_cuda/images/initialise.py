@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..models.categorical import LIKELIHOODS
 from ..models.clustering import cluster_centres
 from ..models.convolutional import DeepConvGP
 from ..models.layers import HiddenLayer, OutputLayer, PatchGP
-from ..models.likelihoods import LIKELIHOODS
 from .architecture import Architecture, LayerPlan
 
 IMAGES = 500  # more than this add nothing to the start
@@ -24,20 +24,22 @@ def build(
     *plans, last = architecture.plan(image_shape, classes)
 
     def patches(count: int, plan: LayerPlan) -> Tensor:
-        return torch.zeros(count, plan.input_shape[0], plan.size, plan.size)
+        return torch.zeros(count, plan.input_shape[0], *plan.size)
 
     has_mean = architecture.mean != "zero"
     hidden = [
         HiddenLayer(
             patches(plan.inducing, plan),
-            architecture.channels,
+            plan.outputs,
             lengthscale=1.0,
             variance=0.1 if has_mean else 1.0,
             full=architecture.covariance == "full",
             stride=plan.stride,
             padding=plan.padding,
-            mean_filter=patches(architecture.channels, plan) if has_mean else None,
+            mean_filter=patches(plan.outputs, plan) if has_mean else None,
             pool=plan.pool,
+            max_pool=plan.max_pool,
+            normalise=bool(architecture.normalise),
         )
         for plan in plans
     ]
@@ -54,6 +56,7 @@ def build(
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
 def from_data(
     x: Tensor,
     classes: int,
@@ -67,9 +70,11 @@ def from_data(
     Its first layers are copies of `trained`. For training at a lower `kl_weight`, hidden layers
     start with that share of the variance, and with whitened means that make up for it.
     """
-    architecture = architecture or Architecture()
+    shape = x.shape[1], x.shape[2], x.shape[3]
+    architecture = (architecture or Architecture()).suited_to(shape, len(x))
+    x = x if x.dtype == torch.float64 else x.float()
     generator = torch.Generator().manual_seed(seed)
-    model = build(architecture, (x.shape[1], x.shape[2], x.shape[3]), classes)
+    model = build(architecture, shape, classes)
     if x.dtype == torch.float64:
         model.double()
     device, x = x.device, x[torch.randperm(len(x), generator=generator)[:IMAGES]].cpu()

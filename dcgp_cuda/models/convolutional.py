@@ -1,37 +1,27 @@
 """The deep convolutional GP of Blomqvist, Kaski and Heinonen."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .layers import HiddenLayer, OutputLayer, PatchGP
-from .likelihoods import Likelihood, entropy
+from .categorical import Categorical, Probabilities
+from .deep import DeepModel
+from .layers import HiddenLayer, OutputLayer
 
 PREDICTION_SAMPLES = 8
+Prediction = Probabilities
 
 
-class Prediction(NamedTuple):
-    probs: Tensor  # (N, classes)
-    entropy: Tensor  # (N,), in nats: all of the uncertainty
-    mutual_information: Tensor  # (N,): the part of it that comes from uncertainty about f
-
-
-class DeepConvGP(nn.Module):
+class DeepConvGP(DeepModel[Categorical]):
     """Any number of hidden layers under an output layer, on standardised (N, C, H, W) images."""
 
-    def __init__(
-        self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Likelihood
-    ) -> None:
-        super().__init__()
-        self.hidden = nn.ModuleList(hidden)
-        self.output = output
-        self.likelihood = likelihood
+    output: OutputLayer
 
-    @property
-    def layers(self) -> list[PatchGP]:
-        return [*self.hidden, self.output]
+    def __init__(
+        self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Categorical
+    ) -> None:
+        super().__init__(hidden, output, likelihood)
 
     def whiteners(self) -> list[Tensor]:
         return [layer.whitener() for layer in self.layers]
@@ -49,8 +39,7 @@ class DeepConvGP(nn.Module):
         """
         n = len(x)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
-        for depth, layer in enumerate(self.hidden):
-            assert isinstance(layer, HiddenLayer)
+        for depth, layer in enumerate(self.layers[:-1]):
             # The first layer's input is not random, so its moments serve all draws.
             copies = samples if depth else 1
             whitener = whiteners[depth] if whiteners else None
@@ -59,7 +48,7 @@ class DeepConvGP(nn.Module):
                 noise = torch.randn(samples, *mean.shape[1:], device=x.device)
             else:
                 noise = torch.randn(samples, 1, *mean.shape[2:], generator=generator)
-            x = layer.draw(mean, var, noise.to(mean))
+            x = layer.draw(mean, var, noise.to(mean), by_batch=self.training and seed is None)
             yield x
 
     def forward(
@@ -78,18 +67,9 @@ class DeepConvGP(nn.Module):
         mean, var = self.output(top, whiteners[-1] if whiteners else None)
         return mean.unflatten(0, shape), var.unflatten(0, shape)
 
-    def kl(self) -> Tensor:
-        return torch.stack([layer.kl() for layer in self.layers]).sum()
-
-    def elbo(
-        self, x: Tensor, y: Tensor, num_data: int, samples: int = 1, kl_weight: float = 1.0
-    ) -> Tensor:
-        """(num_data / N) Σ_n E[log p(y_n | f_n)] − Σ_layers KL, for (N,) class indices y."""
-        if y.shape != x.shape[:1]:
-            raise ValueError(f"y must have shape ({len(x)},); found {tuple(y.shape)}")
+    def expected_log_prob(self, x: Tensor, y: Tensor, samples: int) -> Tensor:
         mean, var = self(x, samples)
-        expected = num_data * self.likelihood.expected_log_prob(mean, var, y).mean()
-        return expected.sub(self.kl(), alpha=kl_weight)
+        return self.likelihood.expected_log_prob(mean, var, y).mean()
 
     @torch.no_grad()
     def predict_f(self, x: Tensor, samples: int = PREDICTION_SAMPLES) -> tuple[Tensor, Tensor]:
@@ -104,8 +84,5 @@ class DeepConvGP(nn.Module):
         """Class probabilities, averaged over draws, for one batch of images or for several."""
         whiteners, parts = self.whiteners(), []
         for x in [batches] if isinstance(batches, Tensor) else batches:
-            probs, expected_entropy = self.likelihood.predict(*self(x, samples, whiteners, seed=0))
-            probs = probs.sum(0) / probs.sum((0, 2))[:, None]
-            total = entropy(probs)
-            parts.append((probs, total, (total - expected_entropy.mean(0)).clamp_min(0)))
+            parts.append(self.likelihood.predictive(*self(x, samples, whiteners, seed=0)))
         return Prediction(*map(torch.cat, zip(*parts, strict=True)))

@@ -6,16 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from .kernel import ard_rbf
 from .layers import PatchGP
 
 JITTER = 1e-6  # absolute: tables are standardised, and held in float64
 LEAST_NOISE = 1e-6
-
-
-def ard_rbf(a: Tensor, b: Tensor, lengthscale: Tensor, variance: Tensor | float) -> Tensor:
-    """k(a_i, b_j) for rows (A, D) and (B, D), with a lengthscale for each column."""
-    a, b = ((rows / lengthscale)[:, :, None, None] for rows in (a, b))
-    return ops.patch_rbf(a, b, 1.0, variance).flatten(1)
 
 
 class DenseLayer(PatchGP):
@@ -41,7 +36,7 @@ class DenseLayer(PatchGP):
         super().__init__(
             z[:, :, None, None],
             outputs,
-            lengthscale=1.0,
+            lengthscale=z.new_ones(z.shape[1]),
             variance=variance,
             q_std=q_std,
             full=full,
@@ -49,7 +44,6 @@ class DenseLayer(PatchGP):
             padding=0,
             jitter=jitter,
         )
-        self.log_lengthscale = nn.Parameter(z.new_zeros(z.shape[1]))
         self.log_noise = nn.Parameter(z.new_full((outputs,), math.log(noise)))
         self.register_buffer("mean_map", mean_map)
 

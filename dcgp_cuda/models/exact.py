@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..limits import MOST_EXACT_ROWS, require_memory
 from . import lbfgs
-from .dense_layers import LEAST_NOISE, ard_rbf
+from .dense_layers import LEAST_NOISE
+from .gaussian import Gaussian, Mixture
+from .kernel import WithRBF, ard_rbf
 
 # The lengthscale over √D, and the noise: from smooth and noisy to rough and clean.
 _STARTS = (3.0, 0.5), (1.0, 0.1), (0.3, 0.01), (0.05, 0.01)
@@ -18,7 +20,7 @@ _SEARCH_ROWS = 1000  # the starts are compared on so many rows, and the best goe
 _BOUNDS = {"lengthscale": (1e-3, 1e5), "variance": (1e-8, 1e3), "noise": (LEAST_NOISE, 1e2)}
 
 
-class ExactGP(nn.Module):
+class ExactGP(WithRBF):
     """For (N, D) x and (N, T) standardised y. The T outputs share the kernel and the noise."""
 
     x: Tensor
@@ -32,7 +34,7 @@ class ExactGP(nn.Module):
         variance: float = 1.0,
         noise: float = 1.0,
     ) -> None:
-        super().__init__()
+        super().__init__(lengthscale * x.new_ones(x.shape[1]), variance)
         if len(x) > MOST_EXACT_ROWS:
             raise InputError(
                 f"the exact GP holds at most {MOST_EXACT_ROWS:,} rows; found {len(x):,}. "
@@ -41,9 +43,8 @@ class ExactGP(nn.Module):
         require_memory({"Use --layers 1 or more.": 5 * x.element_size() * len(x) ** 2}, x.device)
         self.register_buffer("x", x)
         self.register_buffer("y", y)
-        self.log_lengthscale = nn.Parameter((lengthscale * x.new_ones(x.shape[1])).log())
-        self.log_variance = nn.Parameter(x.new_tensor(math.log(variance)))
         self.log_noise = nn.Parameter(x.new_tensor(math.log(noise)))
+        self.likelihood = Gaussian(self)
 
     @classmethod
     def fit(cls, x: Tensor, y: Tensor, seed: int = 0, iterations: int = 100) -> Self:
@@ -60,14 +61,6 @@ class ExactGP(nn.Module):
     def optimise(self, iterations: int = 100) -> float:
         """L-BFGS from the present values. Returns the log marginal likelihood."""
         return lbfgs.maximise(self, self.log_marginal_likelihood, iterations, _BOUNDS)
-
-    @property
-    def lengthscale(self) -> Tensor:
-        return self.log_lengthscale.exp()
-
-    @property
-    def variance(self) -> Tensor:
-        return self.log_variance.exp()
 
     @property
     def noise(self) -> Tensor:
@@ -107,11 +100,11 @@ class ExactGP(nn.Module):
         ((mean, a),) = self._conditionals([x])
         return mean, self._kernel(x, x) - a @ a.T
 
-    def mixtures(self, batches: Iterable[Tensor], draws: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def mixtures(self, batches: Iterable[Tensor], draws: int) -> Iterator[Mixture]:
         """As `DeepGP.mixtures`, with one component."""
         for mean, a in self._conditionals(batches):
-            var = (self.variance - a.square().sum(1, keepdim=True)).clamp_min(0) + self.noise
-            yield mean[None], var.expand_as(mean)[None]
+            var = (self.variance - a.square().sum(1, keepdim=True)).clamp_min(0)
+            yield self.likelihood.predictive(mean[None], var.expand_as(mean)[None])
 
     def sample(self, x: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """(count, N, T) joint draws of y."""

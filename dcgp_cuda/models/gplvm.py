@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from .. import ops
 from . import lbfgs
 from .dense_layers import JITTER, LEAST_NOISE
+from .kernel import WithRBF
 
 _BOUNDS = {"lengthscale": (1e-2, 1e4), "variance": (1e-6, 1e3), "noise": (LEAST_NOISE, 1e2)}
 
 
-class BayesianGPLVM(nn.Module):
+class BayesianGPLVM(WithRBF):
     """(N, T) standardised y, with q(X) = N(x_mean, x_var) of shape (N, Q) and the prior N(0, I)."""
 
     y: Tensor
@@ -29,13 +30,11 @@ class BayesianGPLVM(nn.Module):
         noise: float = 0.1,
         jitter: float = JITTER,
     ) -> None:
-        super().__init__()
+        super().__init__(lengthscale * z.new_ones(z.shape[1]), variance)
         self.jitter = jitter
         self.register_buffer("y", y)
         self.x_mean, self.z = nn.Parameter(x_mean.clone()), nn.Parameter(z.clone())
         self.log_x_var = nn.Parameter(x_var.log())
-        self.log_lengthscale = nn.Parameter((lengthscale * z.new_ones(z.shape[1])).log())
-        self.log_variance = nn.Parameter(z.new_tensor(math.log(variance)))
         self.log_noise = nn.Parameter(z.new_tensor(math.log(noise)))
 
     @classmethod
@@ -52,14 +51,10 @@ class BayesianGPLVM(nn.Module):
         lbfgs.maximise(model, model.elbo, iterations, _BOUNDS)
         return model
 
-    @property
-    def lengthscale(self) -> Tensor:
-        return self.log_lengthscale.exp()
-
     def expectations(self) -> tuple[Tensor, Tensor, Tensor]:
         """Under q(x_n): E k(x, x) as (N,), E k(x, Z) as (N, M), E k(Z, x)k(x, Z) as (N, M, M)."""
         mean, var, z = self.x_mean, self.log_x_var.exp(), self.z
-        scale, variance = self.lengthscale.square(), self.log_variance.exp()
+        scale, variance = self.lengthscale.square(), self.variance
 
         def log_smoothed(points: Tensor, scale: Tensor) -> Tensor:
             """log E exp(−Σ_q (x_q − point_q)² / 2·scale_q), as (N, points)"""
@@ -79,7 +74,7 @@ class BayesianGPLVM(nn.Module):
         """
         (psi0, psi1, psi2), noise, y = self.expectations(), self.log_noise.exp(), self.y
         z = (self.z / self.lengthscale)[:, :, None, None]
-        whitener = ops.whitener(z, 1.0, self.log_variance.exp(), self.jitter).to(y.dtype)
+        whitener = ops.whitener(z, 1.0, self.variance, self.jitter).to(y.dtype)
         a = whitener @ psi2.sum(0) @ whitener.T / noise
         lower = torch.linalg.cholesky(a + torch.eye(len(a), device=a.device))
         c = torch.linalg.solve_triangular(lower, whitener @ psi1.T @ y, upper=False) / noise

@@ -14,6 +14,7 @@ from torch.nn import functional
 from .. import ops
 from ..ops import linalg
 from ..ops.arguments import Pair, pair
+from .kernel import WithRBF
 
 # The part of S below its diagonal is stored divided by this, so Adam moves it a tenth as fast.
 OFF_DIAGONAL_SCALE = 0.1
@@ -26,21 +27,38 @@ def convolve(x: Tensor, filters: Tensor, stride: Pair = 1, padding: Pair = 0) ->
         return functional.conv2d(x.to(dtype), filters.to(dtype), None, stride, padding).to(x.dtype)
 
 
-def _block_sums(x: Tensor, side: int) -> Tensor:
-    """Sums over squares of the last two axes; those at the edge may be partial.
+def _block_sums(x: Tensor, sides: tuple[int, int]) -> Tensor:
+    """Sums over blocks of the last two axes; those at the edge may be partial.
 
     On a CPU, this is three times as fast as avg_pool2d.
     """
-    if x.shape[-1] % side or x.shape[-2] % side:
-        x = functional.pad(x, (0, -x.shape[-1] % side, 0, -x.shape[-2] % side))
-    for axis in -2, -1:
+    if any(rest := (0, -x.shape[-1] % sides[1], 0, -x.shape[-2] % sides[0])):
+        x = functional.pad(x, rest)
+    for axis, side in zip((-2, -1), sides, strict=True):
         x = functools.reduce(
             torch.add, x.unflatten(axis, (x.shape[axis] // side, side)).unbind(axis)
         )
     return x
 
 
-class PatchGP(nn.Module):
+class Normalise(nn.Module):
+    """Gives each channel a mean of zero and a variance of one. It learns no parameter."""
+
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("var", torch.ones(channels))
+
+    def forward(self, x: Tensor, by_batch: bool) -> Tensor:
+        """By the batch's own statistics, which the running ones then follow, or else by those."""
+        by_batch = by_batch and x.numel() > x.shape[1]
+        return functional.batch_norm(x, self.mean, self.var, training=by_batch, eps=1e-8)
+
+
+class PatchGP(WithRBF):
     """What both kinds of layer have: Z as (M, C, h, w), the kernel, and q(v)."""
 
     def __init__(
@@ -48,7 +66,7 @@ class PatchGP(nn.Module):
         z: Tensor,
         outputs: int,
         *,
-        lengthscale: float,
+        lengthscale: Tensor | float,
         variance: float,
         q_std: float,
         full: bool,
@@ -56,24 +74,14 @@ class PatchGP(nn.Module):
         padding: Pair,
         jitter: float | None,
     ) -> None:
-        super().__init__()
+        super().__init__(z.new_ones(()) * lengthscale, variance)
         m = len(z)
         self.stride, self.padding = pair("stride", stride, 1), pair("padding", padding, 0)
         self.jitter = jitter
         self.z = nn.Parameter(z.detach().clone())
-        self.log_lengthscale = nn.Parameter(z.new_full((), math.log(lengthscale)))
-        self.log_variance = nn.Parameter(z.new_full((), math.log(variance)))
         self.q_mu = nn.Parameter(z.new_zeros(outputs, m))
         self.log_q_diag = nn.Parameter(z.new_full((outputs, m), math.log(q_std)))
         self.raw_q_lower = nn.Parameter(z.new_zeros(outputs, m * (m - 1) // 2)) if full else None
-
-    @property
-    def lengthscale(self) -> Tensor:
-        return self.log_lengthscale.exp()
-
-    @property
-    def variance(self) -> Tensor:
-        return self.log_variance.exp()
 
     @property
     def q_lower(self) -> Tensor | None:
@@ -84,6 +92,10 @@ class PatchGP(nn.Module):
         """S, as (R, M) standard deviations or as (R, M, M)."""
         diagonal, lower = self.log_q_diag.exp(), self.q_lower
         return diagonal if lower is None else linalg.join_factor(diagonal, lower)
+
+    def _input(self, x: Tensor) -> Tensor:
+        """Under autocast, the module below may hand on 16 bits."""
+        return x.to(self.z.dtype) if x.dtype in (torch.float16, torch.bfloat16) else x
 
     def inducing_patches(self) -> Tensor:
         return self.z
@@ -105,7 +117,8 @@ class HiddenLayer(PatchGP):
     """Applies R functions to every patch, which makes an image of R channels.
 
     `mean_filter`, of shape (R, C, h, w), is a fixed linear mean. `pool` averages each draw over
-    squares of that side.
+    blocks of that size, and `max_pool` takes its largest value in them. With `normalise`, the next
+    layer gets channels that have a mean of zero and a variance of one.
     """
 
     mean_filter: Tensor | None
@@ -123,7 +136,9 @@ class HiddenLayer(PatchGP):
         padding: Pair = 0,
         jitter: float | None = None,
         mean_filter: Tensor | None = None,
-        pool: int = 1,
+        pool: Pair = 1,
+        max_pool: Pair = 1,
+        normalise: bool = False,
     ) -> None:
         super().__init__(
             z,
@@ -137,11 +152,12 @@ class HiddenLayer(PatchGP):
             jitter=jitter,
         )
         self.register_buffer("mean_filter", mean_filter)
-        self.pool = pool
+        self.pool, self.max_pool = pair("pool", pool, 1), pair("max_pool", max_pool, 1)
+        self.normalise = Normalise(channels).to(z) if normalise else None
 
     def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The marginal mean and variance at each patch or pooled square, both (N, R, Ho, Wo)."""
-        kernel = self.lengthscale, self.variance
+        """The marginal mean and variance at each patch or pooled block, both (N, R, Ho, Wo)."""
+        x, kernel = self._input(x), (self.lengthscale, self.variance)
         if whitener is None:
             whitener = ops.whitener(self.z, *kernel, self.jitter)
         posterior = whitener.to(self.z.dtype), self.q_mu, self.log_q_diag.exp(), self.q_lower
@@ -150,16 +166,22 @@ class HiddenLayer(PatchGP):
         )
         if self.mean_filter is not None:
             mean = mean + convolve(x, self.mean_filter, self.stride, self.padding)
-        if self.pool == 1:
+        if self.pool == (1, 1):
             return mean, var
         # Patches are drawn independently, so pooling the moments is pooling the draws.
         share = 1 / _block_sums(mean.new_ones(mean.shape[2:]), self.pool)
         return _block_sums(mean, self.pool) * share, _block_sums(var, self.pool) * share.square()
 
-    @staticmethod
-    def draw(mean: Tensor, var: Tensor, noise: Tensor) -> Tensor:
-        """mean + √var · noise. Axes before the last three are flattened into the batch."""
-        return torch.addcmul(mean, (var + 1e-10).sqrt(), noise).flatten(0, -4)
+    def draw(self, mean: Tensor, var: Tensor, noise: Tensor, by_batch: bool = False) -> Tensor:
+        """What the next layer takes: mean + √var · noise, pooled and normalised.
+
+        Axes before the last three are flattened into the batch.
+        """
+        x = torch.addcmul(mean, (var + 1e-10).sqrt(), noise).flatten(0, -4)
+        if self.max_pool != (1, 1):  # with the channels last, it is vectorised on a CPU
+            x = x.contiguous(memory_format=torch.channels_last)
+            x = functional.max_pool2d(x, self.max_pool, ceil_mode=True).contiguous()
+        return self.normalise(x, by_batch) if self.normalise else x
 
 
 class OutputLayer(PatchGP):
@@ -230,6 +252,7 @@ class OutputLayer(PatchGP):
 
     def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The marginal mean and variance of each output, both (N, R) in float64."""
+        x = self._input(x)
         if any(self.padding):
             x = functional.pad(x, (self.padding[1],) * 2 + (self.padding[0],) * 2)
         (z, planes), w, kernel = self._with_positions(), self.w, (self.lengthscale, self.variance)

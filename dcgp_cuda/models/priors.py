@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ..limits import MOST_JOINT_ROWS, require_range
-from .dense_layers import JITTER, ard_rbf
+from .dense_layers import JITTER
+from .kernel import ard_rbf
 
 
 def stacked_gps(x: Tensor, layers: int, lengthscale: float = 1.0, seed: int = 0) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Pictures of a run. They need the `plot` extra: matplotlib and umap-learn."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +13,19 @@ from ..data import Split, Streamed, Table
 from ..images.classifier import Classifier
 from ..models.dense import DeepGP
 from ..tables.regressor import Regressor
+from ..training.trainable import Learner
 from . import layers, priors, regression, results
 
 Figures = Iterator[tuple[str, Figure]]
 
 
+@functools.singledispatch
+def figures(model: Learner, data: Any) -> Figures:
+    """A model's pictures by name. Those that need data are left out where it is None."""
+    raise NotImplementedError
+
+
+@figures.register(Classifier)
 def _of_classifier(classifier: Classifier, data: Split | Streamed | None) -> Figures:
     yield "inducing", layers.inducing_patches(classifier.model)
     yield "weights", layers.patch_weights(classifier.model)
@@ -32,6 +41,7 @@ def _of_classifier(classifier: Classifier, data: Split | Streamed | None) -> Fig
     yield "patches", layers.patch_spaces(trace, classifier.model)
 
 
+@figures.register(Regressor)
 def _of_regressor(regressor: Regressor, table: Table | None) -> Figures:
     yield "fit", regression.fit(regressor, table)
     yield "samples", regression.samples(regressor, table)
@@ -40,21 +50,16 @@ def _of_regressor(regressor: Regressor, table: Table | None) -> Figures:
     if isinstance(regressor.model, DeepGP):
         yield "mappings", regression.mappings(regressor)
         yield "pinball", regression.pinball(regressor)
-        yield "folding", priors.folding(max(4, len(regressor.model.chain)))
+        yield "folding", priors.folding(max(4, len(regressor.model.layers)))
 
 
 def write_all(
-    model: Classifier | Regressor, records: list[dict[str, float]], data: Any, folder: Path
+    model: Learner, records: list[dict[str, float]], data: Any, folder: Path
 ) -> Iterator[Path]:
     """Write PNGs for a model on the CPU and its log, and yield each path."""
     folder.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # labels stay text
         curves = [("training", results.training_curves(records))] if records else []
-        rest = (
-            _of_regressor(model, data)
-            if isinstance(model, Regressor)
-            else _of_classifier(model, data)
-        )
-        for name, figure in itertools.chain(curves, rest):
+        for name, figure in itertools.chain(curves, figures(model, data)):
             figure.savefig(path := folder / f"{name}.png", dpi=110)
             yield path

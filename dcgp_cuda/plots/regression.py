@@ -104,7 +104,7 @@ def _path(regressor: Regressor, points: int) -> list[tuple[Tensor, Tensor, str]]
     Of a hidden layer, it takes the unit that moves most, in the next layer's lengthscales.
     """
     assert isinstance(regressor.model, DeepGP)
-    column, chain = _leading_inputs(regressor)[0], regressor.model.chain
+    column, chain = _leading_inputs(regressor)[0], regressor.model.layers
     x = _sweep(regressor, column, points, 0)
     h, path = regressor.x_units(x), [(x[:, column], torch.zeros(points), regressor.inputs[column])]
 

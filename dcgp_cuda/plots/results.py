@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..data import Split, Streamed
-from ..images import metrics
+from ..models import metrics
 from ..models.convolutional import Prediction
 from .canvas import panels, show, stretched
 

@@ -8,6 +8,7 @@ import torch
 from .. import limits
 from ..data import Table
 from ..errors import InputError
+from ..models.sizes import step_memory
 from ..training import distributed, loop, storage
 from ..training.run_folder import RunFolder
 from .regressor import Regressor
@@ -64,7 +65,8 @@ def regress(
             return processes.from_leader(exact)
 
         rows = min(settings.batch_size, len(table))
-        limits.require_memory(settings.shape.memory(rows, settings.samples), device)
+        sizes = settings.shape.sizes(len(table.inputs), len(table.targets), settings.samples)
+        limits.require_memory(step_memory(sizes, rows, value_bytes=8), device)
         start = functools.partial(Regressor.from_data, settings=settings, device=device)
         job = loop.Job(Regressor, table, settings, start, _validate)
         return loop.run(job, processes, folder, resume, reporter)

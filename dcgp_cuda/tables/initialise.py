@@ -99,7 +99,7 @@ def from_data(x: Tensor, y: Tensor, shape: Shape, sides: int, num_data: int, see
     if carried > MOST_CARRIED and model.hidden:
         carried = min(carried, shape.width - 1)
     values = [x]
-    for depth, layer in enumerate(model.chain[:-1], 1):
+    for depth, layer in enumerate(model.layers[:-1], 1):
         assert layer.mean_map is not None
         h = values[-1]
         passed = _projection(x, y, carried) if depth == 1 else torch.eye(h.shape[1], carried)

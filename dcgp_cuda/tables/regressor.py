@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data import csv_file
 from ..data.tables import Table, as_rows
 from ..errors import InputError
 from ..limits import MOST_JOINT_ROWS, require_range
 from ..models.dense import DeepGP
 from ..models.exact import ExactGP
-from ..models.layers import PatchGP
-from ..models.mixture import Mixture
-from ..training.trainable import Learner, Pace
+from ..models.gaussian import Mixture
+from ..training.trainable import Columns, Learner, Pace, Progress
 from . import initialise
 from .settings import RegressionSettings
 
@@ -103,12 +104,7 @@ class Regressor(Learner):
         return Pace(held=_HELD_NOISE) if name.endswith("log_noise") else Pace()
 
     def encode(self, data: Table) -> Tensor:
-        return torch.from_numpy(data.y)
-
-    def named_layers(self) -> dict[str, PatchGP]:
-        assert isinstance(self.model, DeepGP)
-        chain = {f"layer {depth}": layer for depth, layer in enumerate(self.model.chain, 1)}
-        return {**chain, **({"the side node": self.model.side} if self.model.side else {})}
+        return self.model.likelihood.targets(data.y)
 
     def description(self) -> dict[str, Any]:
         names = {"inputs": self.inputs, "targets": self.targets, "sides": self.sides}
@@ -131,7 +127,13 @@ class Regressor(Learner):
         return RegressionSettings().updated(**stored)
 
     @torch.no_grad()
-    def _summarise(self, x: Any, draws: int, summary: Callable[[Mixture, slice], Tensor]) -> Tensor:
+    def _summarise(
+        self,
+        x: Any,
+        draws: int,
+        summary: Callable[[Mixture, slice], Tensor],
+        progress: Progress | None = None,
+    ) -> Tensor:
         """Joins the summaries, (N, …), of each batch's mixture, which is given with its rows."""
         require_range("samples", draws, 1, 100_000)
         rows = torch.from_numpy(as_rows(x, "x", self.inputs))
@@ -139,9 +141,11 @@ class Regressor(Learner):
         size = max(1, _BATCH_VALUES // (each * len(self.targets)))
         mixtures = self.model.mixtures(map(self.x_units, rows.split(size)), draws)
         units, parts = self.y_units, []
-        for index, (mean, var) in enumerate(mixtures):
-            mixture = Mixture(units.mean + units.std * mean, units.std * var.sqrt())
+        for index, standardised in enumerate(mixtures):
+            mixture = standardised.rescaled(units.mean, units.std)
             parts.append(summary(mixture, slice(index * size, (index + 1) * size)).cpu())
+            if progress:
+                progress(min(1, (index + 1) * size / max(1, len(rows))))
         return torch.cat(parts)
 
     def predict(self, x: Any, samples: int = DRAWS) -> Forecast:
@@ -152,14 +156,18 @@ class Regressor(Learner):
         return self.predict_with_quantiles(x, levels, samples)[1]
 
     def predict_with_quantiles(
-        self, x: Any, levels: Sequence[float], samples: int = DRAWS
+        self,
+        x: Any,
+        levels: Sequence[float],
+        samples: int = DRAWS,
+        progress: Progress | None = None,
     ) -> tuple[Forecast, Tensor]:
         """Both, from one pass through the model."""
 
         def both(mixture: Mixture, _: slice) -> Tensor:
             return torch.cat([mixture.moments(), mixture.quantiles(levels)], 1)
 
-        found = self._summarise(x, samples, both).transpose(0, 1)
+        found = self._summarise(x, samples, both, progress).transpose(0, 1)
         return Forecast(*found[:2]), found[2:]
 
     @property
@@ -182,15 +190,40 @@ class Regressor(Learner):
         draws = self.model.sample(rows, count, torch.Generator().manual_seed(seed))
         return (self.y_units.mean + self.y_units.std * draws).cpu()
 
-    def scores(self, table: Table, samples: int = DRAWS) -> dict[str, Any]:
+    def test_part(self, source: str | Path) -> Table:
+        return Table.read(source, self.main_targets, inputs=self.inputs)
+
+    def scores(
+        self,
+        data: Table,
+        samples: int | None = None,
+        *,
+        ood: Any = None,
+        progress: Progress | None = None,
+    ) -> dict[str, Any]:
         """`rmse`, a list if there are several targets, and the mean `log_density` of a row."""
-        y = torch.from_numpy(as_rows(table.y[:, : len(self.main_targets)], "y", self.main_targets))
+        if ood is not None:
+            raise InputError("--ood is for models of images, and this one is of a table")
+        likelihood, names = self.model.likelihood, self.main_targets
+        y = likelihood.targets(as_rows(data.y[:, : len(names)], "y", names))
 
-        def both(mixture: Mixture, rows: slice) -> Tensor:
-            mean = mixture.mean.mean(0)[:, : y.shape[1]]
-            return torch.column_stack(
-                [mixture.log_density(y[rows]), (mean - y[rows].to(mean)) ** 2]
-            )
+        def outcomes(mixture: Mixture, rows: slice) -> Tensor:
+            return likelihood.outcomes(mixture, y[rows])
 
-        means = self._summarise(table.x, samples, both).mean(0)
-        return {"rmse": means[1:].sqrt().squeeze().tolist(), "log_density": float(means[0])}
+        return likelihood.scores(self._summarise(data.x, samples or DRAWS, outcomes, progress), y)
+
+    def tabulate(
+        self, sources: Sequence[str], samples: int | None = None, progress: Progress | None = None
+    ) -> Columns:
+        headers = (csv_file.Header.find(Path(path), self.inputs) for path in sources)
+        x = np.concatenate([header.read(self.inputs) for header in headers])
+        (mean, variance), (low, high) = self.predict_with_quantiles(
+            x, (0.025, 0.975), samples or DRAWS, progress
+        )
+        parts = {"mean": mean, "sd": variance.sqrt(), "lower_95": low, "upper_95": high}
+        prefixes = [f"{name}_" for name in self.targets] if len(self.targets) > 1 else [""]
+        return [("index", range(len(x)))] + [
+            (prefix + name, values[:, target].numpy())
+            for target, prefix in enumerate(prefixes)
+            for name, values in parts.items()
+        ]

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from ..data import Table
 from ..errors import InputError
-from ..limits import MOST_PARAMETERS
+from ..models.sizes import LayerSize, require_few_parameters
 from ..training.settings import RunSettings
 
 MOST_CARRIED = 256  # inputs that a hidden layer passes on by default
@@ -21,19 +21,15 @@ class Shape:
     inducing: int
     side_layer: int
 
-    def parameters(self, inputs: int, targets: int) -> int:
-        hidden = self.layers * self.width * (3 * self.inducing + self.width)
-        return hidden + self.inducing * (inputs + targets * self.inducing // 2)
-
-    def memory(self, rows: int, draws: int) -> dict[str, int]:
-        """The least bytes that a training step needs, as `limits.require_memory` takes them."""
-        paths = rows * draws if self.layers > 1 else rows
-        each = self.layers * (self.inducing + 4 * self.width) + 3 * draws * max(0, self.layers - 2)
-        matrices = self.layers * self.inducing * (self.inducing + self.width)
-        return {
-            "Lower inducing or width.": 64 * matrices,
-            "Lower batch size or samples.": 8 * paths * each,
-        }
+    def sizes(self, inputs: int, targets: int, draws: int) -> list[LayerSize]:
+        sizes = []
+        for depth in range(self.layers):
+            last, width = depth == self.layers - 1, self.width if depth else inputs
+            outputs = targets if last else self.width
+            joint = 0 if last or not depth else 3 * draws  # a row's paths are drawn together
+            values = (draws if depth else 1) * (2 * width + self.inducing + 3 * outputs + joint)
+            sizes.append(LayerSize(self.inducing, width, outputs, last, values))
+        return sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,11 +62,8 @@ class RegressionSettings(RunSettings):
                 f"a side node on hidden layer {self.side_layer} needs at least "
                 f"{self.side_layer + 1} layers; found {self.layers}"
             )
-        if (count := suited.shape.parameters(inputs, len(table.targets))) > MOST_PARAMETERS:
-            raise InputError(
-                f"the model would have {count:,} parameters, and the limit is "
-                f"{MOST_PARAMETERS:,}. Lower inducing or width."
-            )
+        if self.layers:
+            require_few_parameters(suited.shape.sizes(inputs, len(table.targets), suited.samples))
         return suited
 
     @property

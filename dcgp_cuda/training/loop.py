@@ -110,7 +110,7 @@ class _Run:
         return TrainingError(f"{text} Try a lower learning rate.")
 
     def cause_of_nan(self) -> str:
-        for name, layer in self.step.learner.named_layers().items():
+        for name, layer in self.step.learner.model.named_layers().items():
             if not all(parameter.isfinite().all() for parameter in layer.parameters()):
                 return f"a parameter of {name} became NaN or infinite"
             if not layer.whitener().isfinite().all():

@@ -67,9 +67,8 @@ class Step:
         return state | {"count": self.count}
 
     def state(self) -> dict[str, Tensor]:
-        """Every tensor that a step changes."""
-        values = {name: parameter.detach() for name, parameter in self.parameters.items()}
-        return values | self.optimiser_state() | {"elbo_sum": self.elbo_sum}
+        """Every tensor that a step may change, the model's buffers included."""
+        return self.learner.state_dict() | self.optimiser_state() | {"elbo_sum": self.elbo_sum}
 
     def plan(self, step: int, share_left: float, share_per_step: float) -> None:
         """Say how much of the run is left before the given step, and how much a step takes."""

@@ -1,24 +1,30 @@
-"""What the trainer and the model file ask of a model."""
+"""What the trainer, the model file and the commands ask of a model, whatever its data."""
 
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
-from ..models.layers import PatchGP
+Columns = list[tuple[str, Any]]  # of a table of predictions, each under its name
+Progress = Callable[[float], None]  # takes the share of the work that is done
 
 
 class Pace(NamedTuple):
-    """How Adam moves a parameter."""
+    """How the optimiser moves a parameter."""
 
     scale: float = 1.0  # of the learning rate
     held: float = 0.0  # the share of the run for which it keeps its first value
 
 
 class Learner(nn.Module):
-    """A model together with the way from the user's raw data to its inputs."""
+    """A model together with the way from the user's raw data to its inputs, and back."""
 
     kind: str  # as the model file names it
+    model: Any
     longest_gradient: float | None = None  # a longer one is shortened to this
+
+    # For the trainer
 
     def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Any) -> Tensor:
         """The ELBO of the whole data set, estimated from a raw batch."""
@@ -31,9 +37,7 @@ class Learner(nn.Module):
         """The data's labels or targets, as `objective` takes them."""
         raise NotImplementedError
 
-    def named_layers(self) -> dict[str, PatchGP]:
-        """For messages."""
-        raise NotImplementedError
+    # For the model file
 
     def description(self) -> dict[str, Any]:
         """What the model file holds beside the tensors."""
@@ -47,4 +51,27 @@ class Learner(nn.Module):
     @staticmethod
     def settings_from(stored: dict[str, Any]) -> Any:
         """The settings of a run, from what its checkpoint holds."""
+        raise NotImplementedError
+
+    # For the commands. `samples` is the number of draws; None is the model's default.
+
+    def test_part(self, source: str | Path) -> Any:
+        """The data of a source that the model is to be scored on."""
+        raise NotImplementedError
+
+    def scores(
+        self,
+        data: Any,
+        samples: int | None = None,
+        *,
+        ood: Any = None,
+        progress: Progress | None = None,
+    ) -> dict[str, Any]:
+        """How good its predictions are. `ood` has inputs that it should find unfamiliar."""
+        raise NotImplementedError
+
+    def tabulate(
+        self, sources: Sequence[str], samples: int | None = None, progress: Progress | None = None
+    ) -> Columns:
+        """Its predictions for all of the sources' inputs."""
         raise NotImplementedError

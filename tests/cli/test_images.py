@@ -31,7 +31,7 @@ def test_the_defaults_learn_the_digits(dcgp, tmp_path):
     assert all(word in output for word in ("Back end: ", "ELBO", "images/s", "100%"))
     assert "\x1b" not in output  # plain lines, as this is no terminal
     scores = json.loads(dcgp("evaluate", tmp_path, "digits", "--json"))
-    assert scores.keys() == {"accuracy", "nll", "ece", "count"}
+    assert scores.keys() == {"accuracy", "nll", "ece", "count", "auc", "per_class"}
     assert scores["count"] == 360
     assert scores["accuracy"] > 0.94
 

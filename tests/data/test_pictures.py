@@ -124,7 +124,7 @@ def test_files_folders_and_arrays_get_the_training_runs_preprocessing(dcgp, tmp_
     seen = data.for_training("a", 9)
     np.testing.assert_array_equal(
         seen.images,
-        classifier.unlabelled("a").images[np.isin([row[0] for row in rows[2:]], seen.names)],
+        classifier.intake.unlabelled("a").images[np.isin([row[0] for row in rows[2:]], seen.names)],
     )
     same = [images[0], "=1.png", Image.open("=1.png"), images[:1]]
     found = [classifier.predict(each).probs[0].tolist() for each in same]

@@ -7,8 +7,8 @@ import torch
 from dcgp_cuda import Classifier, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError
-from dcgp_cuda.images import metrics
 from dcgp_cuda.images.preprocessing import Standardise, augment
+from dcgp_cuda.models import metrics
 from tests.helpers import small, stripes
 
 
@@ -17,7 +17,7 @@ def trained(folder, images, labels, **changes):
 
 
 def accuracy(classifier, images, labels):
-    return metrics.evaluate(classifier, Split.of(images, labels, layout="NCHW"))["accuracy"]
+    return classifier.scores(Split.of(images, labels, layout="NCHW"))["accuracy"]
 
 
 def test_floats_and_bytes_train_alike(tmp_path):

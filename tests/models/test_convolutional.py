@@ -179,7 +179,7 @@ def test_pooled_moments_are_those_of_pooled_draws():
     model, x, _ = model_and_data(layers="3:1:pool2,2:1")
     layer = model.hidden[0].requires_grad_(False)
     mean, var = layer(x[:1])
-    layer.pool = 1
+    layer.pool = 1, 1
     draws = layer.draw(*layer(x[:1]), torch.randn(20_000, 3, 7, 6))
     pooled = functional.avg_pool2d(draws, 2, ceil_mode=True)
     torch.testing.assert_close(pooled.mean(0), mean[0], rtol=0, atol=0.04)

@@ -10,7 +10,8 @@ from threadpoolctl import ThreadpoolController
 from dcgp_cuda import BayesianGPLVM, DeepGP, DenseLayer, ExactGP, priors
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.models import layers, lbfgs
-from dcgp_cuda.models.dense_layers import LEAST_NOISE, ard_rbf
+from dcgp_cuda.models.dense_layers import LEAST_NOISE
+from dcgp_cuda.models.kernel import ard_rbf
 from dcgp_cuda.ops import linalg
 from tests.helpers import assert_gradient, assert_value, oracle, whitened
 
@@ -29,8 +30,8 @@ def test_the_exact_gp_matches_gpflow(device):
     value.backward()
     assert_log_gradients(model, case, noise="noise_variance")
     assert_value(model.predict_f(case["x_test"]), (case["f_mean"], case["f_cov"]))
-    ((mean, var),) = model.mixtures([case["x_test"]], 1)
-    assert_value((mean[0], var[0]), (case["f_mean"], case["y_var"]))
+    ((mean, sd),) = model.mixtures([case["x_test"]], 1)
+    assert_value((mean[0], sd[0] ** 2), (case["f_mean"], case["y_var"]))
 
 
 def test_several_starts_find_what_one_misses():
@@ -158,11 +159,11 @@ def test_marginals_agree_with_joint_samples_through_three_layers_and_a_side_node
     torch.manual_seed(2)
     hidden = [random_layer(1, 2, full=False), random_layer(2, 2, full=False)]
     model, x = DeepGP(hidden, random_layer(2, 2), random_layer(2, 1)), torch.randn(3, 1).double()
-    ((mean, var),) = model.mixtures([x], 20_000)
+    ((mean, sd),) = model.mixtures([x], 20_000)
     draws = model.sample(x, 20_000, torch.Generator().manual_seed(0))
     assert draws.shape == mean.shape == (20_000, 3, 3)
     torch.testing.assert_close(draws.mean(0), mean.mean(0), atol=0.04, rtol=0)
-    torch.testing.assert_close(draws.var(0), var.mean(0) + mean.var(0), atol=0, rtol=0.05)
+    torch.testing.assert_close(draws.var(0), sd.square().mean(0) + mean.var(0), atol=0, rtol=0.05)
 
 
 def test_a_stack_of_linear_maps_is_linear_and_a_gp_has_its_kernel():

@@ -1,0 +1,172 @@
+"""The likelihoods of classes, and their predictions. `y` holds class indices."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from . import metrics
+from .deep import Likelihood
+
+_VARIANCE_FLOOR = 1e-10
+_CHUNK_VALUES = 1 << 19  # in the integrals that are taken at a time
+
+
+def entropy(probs: Tensor) -> Tensor:
+    """In nats, over the last axis."""
+    return torch.special.entr(probs).sum(-1)
+
+
+class Probabilities(NamedTuple):
+    probs: Tensor  # (N, classes)
+    entropy: Tensor  # (N,), in nats: all of the uncertainty
+    mutual_information: Tensor  # (N,): the part of it that comes from uncertainty about f
+
+
+class Categorical(Likelihood):
+    """`classes[i]` is the user's label for output i."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.classes: list[Any] = []
+
+    def targets(self, values: np.ndarray) -> Tensor:
+        """Labels are compared as text, so a folder named 7 is the class 7."""
+        found, inverse = np.unique(values, return_inverse=True)
+        indices = {str(label): index for index, label in enumerate(self.classes)}
+        if unknown := [label for label in found.tolist() if str(label) not in indices]:
+            raise InputError(
+                f"the data has the label {unknown[0]!r}, which the model was not trained on; "
+                f"it knows {self.classes}"
+            )
+        return torch.tensor([indices[str(label)] for label in found.tolist()])[inverse]
+
+    def expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
+        """An index that is no class's is an error or, where a check would have to wait, NaN."""
+        if y.shape != mean.shape[-2:-1]:
+            raise ValueError(f"y must have shape ({mean.shape[-2]},); found {tuple(y.shape)}")
+        index = y.long().clamp(0, mean.shape[-1] - 1)
+        if y.device.type != "cpu" or torch.compiler.is_compiling():
+            return self._expected_log_prob(mean, var, index).where(index == y, torch.nan)
+        if not torch.equal(index, y):
+            wrong = y[index != y][0].item()
+            raise ValueError(f"y must hold classes from 0 to {mean.shape[-1] - 1}; found {wrong}")
+        return self._expected_log_prob(mean, var, index)
+
+    def _expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def predict(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+        """The expectations of p(y | f), as (..., R), and of its entropy, as (...)."""
+        raise NotImplementedError
+
+    def _nodes(self, classes: int) -> int:
+        """How many values `predict` takes for each of its inputs."""
+        raise NotImplementedError
+
+    def predictive(self, mean: Tensor, var: Tensor) -> Probabilities:
+        draws, count, classes = mean.shape
+        rows = max(1, _CHUNK_VALUES // (draws * classes * self._nodes(classes)))
+        probs, noise = mean.new_empty(count, classes), mean.new_empty(count)
+        for start in range(0, count, rows):
+            part = slice(start, start + rows)
+            each, entropies = self.predict(mean[:, part], var[:, part])
+            probs[part], noise[part] = each.sum(0) / each.sum((0, 2))[:, None], entropies.mean(0)
+        total = entropy(probs)
+        return Probabilities(probs, total, (total - noise).clamp_min(0))
+
+    def outcomes(self, prediction: Probabilities, y: Tensor) -> Tensor:
+        return prediction.probs
+
+    def scores(self, outcomes: Tensor, y: Tensor) -> dict[str, Any]:
+        return metrics.scores(outcomes, y) | metrics.by_class(outcomes, y, self.classes)
+
+
+class Softmax(Categorical):
+    """Expectations are averages over draws of f, in antithetic pairs."""
+
+    def __init__(self, training_pairs: int = 4, prediction_pairs: int = 32) -> None:
+        super().__init__()
+        self.training_pairs, self.prediction_pairs = training_pairs, prediction_pairs
+
+    @staticmethod
+    def _draw(mean: Tensor, var: Tensor, noise: Tensor) -> Tensor:
+        return torch.addcmul(mean, (var + _VARIANCE_FLOOR).sqrt(), torch.cat([noise, -noise]))
+
+    def _expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
+        noise = torch.randn(self.training_pairs, *mean.shape, device=mean.device).to(mean.dtype)
+        log_probs = self._draw(mean, var, noise).log_softmax(-1).mean(0)
+        return log_probs.gather(-1, y.expand(mean.shape[:-1])[..., None])[..., 0]
+
+    def predict(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+        # The same draws for every image, so that its result does not depend on its batch.
+        shape = self.prediction_pairs, *mean.shape[:-2], 1, mean.shape[-1]
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(mean)
+        probs = self._draw(mean, var, noise).softmax(-1)
+        return probs.mean(0), entropy(probs).mean(0)
+
+    def _nodes(self, classes: int) -> int:
+        return 2 * self.prediction_pairs
+
+
+class RobustMax(Categorical):
+    """The paper's: the class with the largest f has probability 1 − ε, and the others share ε."""
+
+    _SQUASH = 1e-6  # keeps each normal CDF off 0 and 1, as GPflow does
+    _MANY, _CELLS = 128, 256  # past so many classes, all share one grid of so many cells
+    nodes: Tensor
+    weights: Tensor
+
+    def __init__(self, epsilon: float = 1e-3, points: int = 20) -> None:
+        super().__init__()
+        self.epsilon = epsilon
+        nodes, weights = np.polynomial.hermite.hermgauss(points)
+        self.register_buffer("nodes", torch.tensor(nodes * 2**0.5), persistent=False)
+        self.register_buffer("weights", torch.tensor(weights / math.pi**0.5), persistent=False)
+
+    def _chance_largest(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
+        """P(f_y > f_r for all other r), by Gauss–Hermite quadrature over f_y."""
+        mean, sd = mean[..., None], var.clamp_min(_VARIANCE_FLOOR).sqrt()[..., None]
+        chosen = (y[..., None] == torch.arange(mean.shape[-2], device=y.device))[..., None]
+        f = ((mean + sd * self.nodes) * chosen).sum(-2, keepdim=True)
+        below = (1 - 2 * self._SQUASH) * torch.special.ndtr((f - mean) / sd) + self._SQUASH
+        # The backward pass of `prod` would synchronise a GPU.
+        return (below.log() * ~chosen).sum(-2).exp() @ self.weights.to(below.dtype)
+
+    def _expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
+        chance, other = self._chance_largest(mean, var, y), self.epsilon / (mean.shape[-1] - 1)
+        return chance * math.log(1 - self.epsilon) + (1 - chance) * math.log(other)
+
+    def _chances_on_a_grid(self, mean: Tensor, var: Tensor) -> Tensor:
+        """Every class's chance, in a time that is linear in their number.
+
+        The largest f has the CDF Π_r Φ_r. What that gains in a cell is shared among the classes in
+        proportion to the rise of each log Φ_r.
+        """
+        sd = var.clamp_min(_VARIANCE_FLOOR).sqrt()
+        low, high = ((mean + reach * sd).amax(-1)[..., None, None] for reach in (-6, 6))
+        edges = low + (high - low) * torch.linspace(0, 1, self._CELLS + 1).to(mean)
+        logs = torch.special.log_ndtr((edges - mean[..., None]) / sd[..., None])
+        total = logs.sum(-2)
+        gains = total.exp().diff() / total.diff().clamp_min(torch.finfo(total.dtype).tiny)
+        return (logs.diff() @ gains[..., None])[..., 0]
+
+    def _nodes(self, classes: int) -> int:
+        return self._CELLS if classes > self._MANY else len(self.nodes)
+
+    def predict(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+        """By quadrature, so the probabilities sum to one only roughly."""
+        classes = torch.arange(mean.shape[-1], device=mean.device)
+        if len(classes) > self._MANY:
+            chance = self._chances_on_a_grid(mean, var)
+        else:
+            chance = torch.stack([self._chance_largest(mean, var, y) for y in classes], -1)
+        best, other = 1 - self.epsilon, self.epsilon / (len(classes) - 1)
+        fixed_entropy = -best * math.log(best) - self.epsilon * math.log(other)
+        return chance * best + (1 - chance) * other, mean.new_full(mean.shape[:-1], fixed_entropy)
+
+
+LIKELIHOODS = {"softmax": Softmax, "robust-max": RobustMax}

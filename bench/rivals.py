@@ -20,7 +20,7 @@ from dcgp_cuda import data, train
 from dcgp_cuda.images import presets
 from dcgp_cuda.images.preprocessing import Standardise, augment
 from dcgp_cuda.models import categorical, metrics
-from dcgp_cuda.training.step import DECAY_SHARE
+from dcgp_cuda.training.optimiser import DECAY_SHARE
 
 from .accuracy.experiments import UNFAMILIAR, record
 from .speed.measure import machine

@@ -75,5 +75,5 @@ def stripes(count=60, classes=3, shape=(1, 8, 8), seed=0):
 def small(**changes):
     """Settings that train in a moment."""
     return Settings().updated(
-        **{"inducing": 12, "channels": 3, "batch_size": 16, "steps": 6} | changes
+        **{"inducing": 12, "channels": 3, "batch_size": 16, "steps": 6, "validation": 0} | changes
     )

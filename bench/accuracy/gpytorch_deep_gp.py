@@ -16,7 +16,7 @@ from torch import Tensor
 from dcgp_cuda import RegressionSettings, Table
 from dcgp_cuda.models.clustering import cluster_centres
 from dcgp_cuda.tables.regressor import DRAWS
-from dcgp_cuda.training.step import DECAY_SHARE
+from dcgp_cuda.training.optimiser import DECAY_SHARE
 
 
 class Layer(DeepGPLayer):

@@ -29,6 +29,10 @@ class Case:
             covariance=self.covariance,
             channels=10,
             positions=False,
+            normalise=False,
+            optimiser="adam",
+            learning_rate=0.04,
+            shift=0,
         )
 
     def variants(self) -> list["Case"]:

@@ -66,9 +66,9 @@ def stepping(
         advance()
         found = {"elbo": step.elbo_sum.clone()}
         found["scalars"] = torch.stack(
-            [t for t in step.first.values() if t.ndim == 0]
+            [t for t in step.optimiser.first.values() if t.ndim == 0]
         )  # some are 0
-        for name, t in step.first.items():
+        for name, t in step.optimiser.first.items():
             if t.ndim:
                 found[name] = linalg.split_factor(t)[1] if t.ndim == 3 else t.clone()
         return found

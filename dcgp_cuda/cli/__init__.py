@@ -8,7 +8,7 @@ import torch
 import typer
 
 from ..errors import DcgpError, Notice
-from ..training import loop
+from ..training.signals import Interrupted
 from . import doctor, regress, results, train
 
 app = typer.Typer(
@@ -42,7 +42,7 @@ def main() -> None:
         with warnings.catch_warnings(action="always", category=Notice):
             warnings.showwarning = _show_warning  # type: ignore[assignment]
             app(prog_name="dcgp")
-    except loop.Interrupted as error:
+    except Interrupted as error:
         _fail(str(error), 128 + error.number)
     except (DcgpError, OSError) as error:
         _fail(str(error))

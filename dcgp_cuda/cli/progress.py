@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ..training import distributed
-from ..training.loop import Reporter
+from ..training.reporting import Reporter
 
 _PLAIN_LINES = 20  # in a run, where there is no terminal
 _STATUS = {

@@ -9,17 +9,15 @@ import typer
 from ..images import fit, presets
 from ..images.classifier import Classifier
 from ..images.settings import Settings
-from ..loading import load
 from ..training import distributed
-from ..training.settings import DEFAULT_STEPS
 from . import options, progress
 
-_DEFAULTS = {
-    "layers": "suited to the images",
-    "inducing": "the same",
-    "channels": "the same",
-    "steps": DEFAULT_STEPS,
+_OPEN = (name for name, value in Settings().flat().items() if value in (None, ""))
+_DEFAULTS = dict.fromkeys(_OPEN, "suited to the images") | {
+    "minutes": "none",
     "image_size": "their own",
+    "normalise": "on",
+    "optimiser": "muon",
 }
 _setting = functools.partial(options.setting, Settings().flat() | _DEFAULTS)
 
@@ -37,9 +35,10 @@ def train(
     positions: Annotated[bool | None, _setting("positions", "TICK in the last layer")] = None,
     normalise: Annotated[bool | None, _setting("normalise", "Between the layers")] = None,
     likelihood: Annotated[str | None, _setting("likelihood", "softmax or robust-max")] = None,
+    optimiser: Annotated[str | None, _setting("optimiser", "muon or adam")] = None,
     batch_size: Annotated[int | None, _setting("batch_size", "Images in a step")] = None,
     samples: Annotated[int | None, _setting("samples", "Draws for each image")] = None,
-    learning_rate: Annotated[float | None, _setting("learning_rate", "Adam's")] = None,
+    learning_rate: Annotated[float | None, _setting("learning_rate", "At its peak")] = None,
     kl_weight: Annotated[float | None, _setting("kl_weight", "1 is the plain ELBO")] = None,
     steps: Annotated[int | None, _setting("steps", "The length of the run")] = None,
     minutes: Annotated[float | None, _setting("minutes", "Its length in time instead")] = None,
@@ -60,7 +59,6 @@ def train(
     settings = options.settings_from(
         context, Classifier, Settings(), presets.preset(preset) if preset else None
     )
-    shallower = load(grow_from, "cpu") if grow_from else None
     with progress.training_display() as reporter:
         fit.train(
             source,
@@ -68,7 +66,7 @@ def train(
             settings,
             device=device,
             resume=resume,
-            grow_from=shallower,
+            grow_from=grow_from,
             tensorboard=tensorboard,
             reporter=reporter,
         )

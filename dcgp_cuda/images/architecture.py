@@ -119,7 +119,7 @@ class Architecture:
             layers=layers,
             inducing=self.inducing or INDUCING,
             channels=self.channels or CHANNELS,
-            normalise=False if self.normalise is None else self.normalise,
+            normalise=not self.layers if self.normalise is None else self.normalise,
         )
 
     def _layer(self, text: str, shape: Shape, classes: int | None) -> LayerPlan:

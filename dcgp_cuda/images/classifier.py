@@ -15,7 +15,10 @@ from ..errors import InputError, notify
 from ..limits import require_range
 from ..models import metrics
 from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP, Prediction
-from ..training.trainable import Columns, Learner, Pace, Progress
+from ..models.layers import OUTPUT_VARIANCE
+from ..training.optimiser import Pace
+from ..training.settings import DEFAULT_STEPS
+from ..training.trainable import Columns, Learner, Progress
 from . import initialise
 from .architecture import Architecture
 from .intake import Intake
@@ -58,7 +61,8 @@ class Classifier(Learner):
         cls, data: Split | Streamed, settings: Settings, grow_from: "Classifier | None" = None
     ) -> "Classifier":
         """Start from the data, apart from the hidden layers that `grow_from` has."""
-        architecture, seed = settings.architecture.suited_to(data.shape, len(data)), settings.seed
+        settings = settings.suited_to(data)
+        architecture, seed = settings.architecture, settings.seed
         classes = np.unique(data.require_labels()).tolist()
         if len(classes) < 2:
             raise InputError(f"training needs at least two classes; {data.name} has {classes}")
@@ -77,6 +81,7 @@ class Classifier(Learner):
         model = initialise.from_data(
             standardise(sample), len(classes), architecture, seed, trained, settings.kl_weight
         )
+        model.mirror = settings.flip
         return cls(model, standardise, architecture, intake, classes)
 
     def _check_can_grow(
@@ -100,15 +105,27 @@ class Classifier(Learner):
         return self.model.elbo(x, y, num_data, settings.samples, settings.kl_weight)
 
     def pace(self, name: str, settings: Settings) -> Pace:
-        # Tempered, the hidden means are that much larger; see `initialise.from_data`.
-        return Pace(settings.kl_weight**-0.5) if "hidden" in name and "q_mu" in name else Pace()
+        # Where a layer's σ² starts smaller, its means must be larger; see `initialise.from_data`.
+        hidden_mean = "hidden" in name and name.endswith("q_mu")
+        scale = settings.kl_weight**-0.5 if hidden_mean else 1.0
+        if name == "model.output.q_mu":
+            variance = initialise.output_variance(self.architecture, settings.kl_weight)
+            scale = (OUTPUT_VARIANCE / variance) ** 0.5
+        if settings.optimiser == "adam":
+            return Pace(scale)
+        scale *= 0.4 if hidden_mean else 3 if name.endswith("q_mu") else 1
+        return Pace(scale, warm_up=0.05, muon=hidden_mean or name.endswith(".z"), beta2=0.99)
 
     def encode(self, data: Split | Streamed) -> Tensor:
         return self.model.likelihood.targets(data.require_labels())
 
     def description(self) -> dict[str, Any]:
-        facts = {"architecture": asdict(self.architecture), "classes": self.classes}
-        return facts | self.intake.description()
+        return self.intake.description() | {
+            "architecture": asdict(self.architecture),
+            "classes": self.classes,
+            "mirror": self.model.mirror,
+            "temperature": self.model.temperature,
+        }
 
     @classmethod
     def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
@@ -118,12 +135,14 @@ class Classifier(Learner):
         if tensors["model.output.raw_w"].shape != grid:  # before a false size takes memory
             raise InputError(f"its tensors do not fit images of {intake.shape}")
         model = initialise.build(architecture, intake.shape, len(classes))
+        model.mirror = bool(description.get("mirror"))
+        model.temperature = float(description.get("temperature", 1))
         standardise = Standardise(intake.shape[0], whiten="standardise.zca" in tensors)
         return cls(model, standardise, architecture, intake, classes)
 
-    @staticmethod
-    def settings_from(stored: dict[str, Any]) -> Settings:
-        return Settings().updated(**stored)
+    def settings_from(self, stored: dict[str, Any]) -> Settings:
+        of_format_1 = {"optimiser": "adam", "normalise": False, "steps": DEFAULT_STEPS}
+        return Settings().updated(**stored).filled_from(asdict(self.architecture) | of_format_1)
 
     def test_part(self, source: str | Path) -> Split | Streamed:
         return self.intake.test_part(source)

@@ -3,23 +3,84 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import limits
 from ..data import Split, Streamed, for_training
 from ..errors import InputError
+from ..models import calibration, metrics
 from ..models.sizes import step_memory
-from ..training import distributed, loop
+from ..training import distributed, storage
+from ..training.job import Job, run
+from ..training.reporting import Reporter
 from ..training.run_folder import RunFolder
+from ..training.validation import Verdict
+from .architecture import unread_pixels
 from .classifier import Classifier
 from .settings import Settings
 
+Images = Split | Streamed
 
-def _validate(classifier: Classifier, held_out: Split | Streamed) -> dict[str, float]:
-    scores = classifier.scores(held_out, samples=2)
-    return {name: scores[name] for name in ("accuracy", "nll")}
+_VALIDATION_DRAWS = 2
+_MOST_VALIDATED = 2000  # images; more would tell little more, and take longer
 
 
+def _some(images: Images, most: int) -> Images:
+    return images[np.sort(np.random.default_rng(0).permutation(len(images))[:most])]
+
+
+def _judge(classifier: Classifier, held_out: Images) -> Verdict:
+    """As the model would be scored if it were calibrated now."""
+    y, probs = classifier.encode(held_out), classifier.predict(held_out, _VALIDATION_DRAWS).probs
+    probs = calibration.cooled(probs, calibration.best_temperature(probs, y))
+    scores = metrics.scores(probs, y)
+    return Verdict({name: scores[name] for name in ("accuracy", "nll")}, metrics.losses(probs, y))
+
+
+def _finish(classifier: Classifier, training: Images, held_out: Images | None) -> None:
+    if held_out:
+        y, probs = classifier.encode(held_out), classifier.predict(held_out).probs
+        classifier.model.temperature = calibration.best_temperature(probs, y)
+
+
+def _parts(images: Images, share: float) -> tuple[Images, Images | None]:
+    """Those to train on, and those to validate on."""
+    training, held_out = images.hold_out(share, 0) if share else (images, None)
+    return training, _some(held_out, _MOST_VALIDATED) if held_out else None
+
+
+def _require_room(images: Images, settings: Settings, classes: int, device: torch.device) -> None:
+    plans = settings.architecture.plan(images.shape, classes)
+    sizes = settings.architecture.sizes(plans, settings.samples)
+    needs = step_memory(sizes, min(settings.batch_size, len(images)), value_bytes=4)
+    if isinstance(images, Split):
+        needs["Lower image size, or stream the images from a Dataset."] = images.images.nbytes
+    limits.require_memory(needs, device)
+
+
+def _notes(images: Images, held_out: Images | None, settings: Settings, classes: int) -> list[str]:
+    notes = [*images.notes, f"Layers: {settings.architecture.layers}"]
+    if unread := unread_pixels(settings.architecture.plan(images.shape, classes)):
+        notes.append(
+            f"These layers never read {unread:,} of each image's "
+            f"{images.shape[1] * images.shape[2]:,} pixels. Add :same to those with a stride."
+        )
+    if held_out:
+        notes.append(f"{len(held_out):,} images choose the model to keep, and calibrate it")
+    return notes
+
+
+def _opened(model: Classifier | str | Path | None) -> Classifier | None:
+    if isinstance(model, str | Path):
+        return storage.read(storage.model_file(model), [Classifier])[0]  # type: ignore[return-value]
+    if model is not None and not isinstance(model, Classifier):
+        raise InputError("the model to grow from is no classifier")
+    return model
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
 def train(
     data: Any,
     out: str | Path,
@@ -27,9 +88,9 @@ def train(
     *,
     device: str | torch.device | None = None,
     resume: bool = False,
-    grow_from: Classifier | None = None,
+    grow_from: Classifier | str | Path | None = None,
     tensorboard: bool = False,
-    reporter: loop.Reporter | None = None,
+    reporter: Reporter | None = None,
 ) -> Classifier:
     """Train a classifier into the run folder `out`. `grow_from` lends its hidden layers.
 
@@ -37,23 +98,26 @@ def train(
     pairs, or a DataLoader over one.
     """
     settings, folder = settings or Settings(), RunFolder(out, tensorboard)
-    if grow_from is not None and not isinstance(grow_from, Classifier):
-        raise InputError("the model to grow from is no classifier")
+    shallower = _opened(grow_from)
     with distributed.joined(device) as processes:
         processes.from_leader(lambda: folder.check_start(resume))
+        if stored := processes.from_leader(lambda: folder.stored_settings(Classifier)):
+            settings = settings.filled_from(stored.flat())
+        elif shallower:
+            settings = settings.filled_from({"normalise": bool(shallower.architecture.normalise)})
         images = for_training(data, settings.image_size)
-        classes = len(set(images.require_labels().tolist()))
-        rows = min(settings.batch_size, len(images))
-        plans = settings.architecture.plan(images.shape, classes)
-        needs = step_memory(settings.architecture.sizes(plans, settings.samples), rows, 4)
-        if isinstance(images, Split):
-            needs["Lower image size, or stream the images from a Dataset."] = images.images.nbytes
-        limits.require_memory(needs, processes.device)
+        suited, classes = settings.suited_to(images), len(set(images.require_labels().tolist()))
+        _require_room(images, suited, classes, processes.device)
+        training, held_out = _parts(images, suited.validation)
 
-        def start(part: Split | Streamed) -> Classifier:
-            classifier = Classifier.from_data(part, settings, grow_from)
+        def start() -> Classifier:
+            classifier = Classifier.from_data(training, suited, shallower)
             classifier.intake.remember(images)  # those held out for validation too
             return classifier
 
-        job = loop.Job(Classifier, images, settings, start, _validate)
-        return loop.run(job, processes, folder, resume, reporter)
+        def finish(classifier: Classifier) -> None:
+            _finish(classifier, training, held_out)
+
+        notes, known_by = _notes(images, held_out, suited, classes), images.fingerprint()
+        job = Job(Classifier, suited, known_by, training, held_out, notes, start, _judge, finish)
+        return run(job, processes, folder, resume, reporter)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..models.categorical import LIKELIHOODS
 from ..models.clustering import cluster_centres
 from ..models.convolutional import DeepConvGP
-from ..models.layers import HiddenLayer, OutputLayer, PatchGP
+from ..models.layers import OUTPUT_VARIANCE, HiddenLayer, OutputLayer, PatchGP
 from .architecture import Architecture, LayerPlan
 
 IMAGES = 500  # more than this add nothing to the start
@@ -84,16 +84,32 @@ def from_data(
         else:
             count = max(_PATCHES_PER_INDUCING * len(layer.z), _LEAST_PATCHES)
             patches = sample_patches(x, layer, count, generator)
-            _place_inducing(layer, patches, generator)
+            _place_inducing(layer, patches, 1.0 if architecture.normalise else 0.7, generator)
             if isinstance(layer, HiddenLayer):
                 layer.log_variance.add_(math.log(kl_weight))
                 _start_hidden(layer, patches, architecture.mean, generator)
         if isinstance(layer, HiddenLayer):
-            mean, var = layer(x)
-            x = layer.draw(mean, var, torch.randn(mean.shape, generator=generator))
+            x = _passed_on(layer, x, depth >= len(trained), generator)
+    model.output.log_variance.fill_(math.log(output_variance(architecture, kl_weight)))
     if model.output.locations is not None:
         model.output.locations.uniform_(-1, 1, generator=generator)
     return model.to(device)
+
+
+def output_variance(architecture: Architecture, kl_weight: float) -> float:
+    """The last layer's σ² at the start. Far-tempered, it too starts with less noise."""
+    return min(OUTPUT_VARIANCE, 1000 * kl_weight) if architecture.normalise else OUTPUT_VARIANCE
+
+
+def _passed_on(layer: HiddenLayer, x: Tensor, is_new: bool, generator: torch.Generator) -> Tensor:
+    """A draw from the layer. A new one's normalisation is fitted to it."""
+    mean, var = layer(x)
+    noise = torch.randn(mean.shape, generator=generator)
+    if layer.normalise and is_new:
+        statistics = torch.var_mean(layer.draw(mean, var, noise), (0, 2, 3), correction=0)
+        layer.normalise.var.copy_(statistics[0])
+        layer.normalise.mean.copy_(statistics[1])
+    return layer.draw(mean, var, noise)
 
 
 def sample_patches(x: Tensor, layer: PatchGP, count: int, generator: torch.Generator) -> Tensor:
@@ -107,12 +123,14 @@ def sample_patches(x: Tensor, layer: PatchGP, count: int, generator: torch.Gener
     return windows[n, :, row, column].flatten(1)
 
 
-def _place_inducing(layer: PatchGP, patches: Tensor, generator: torch.Generator) -> None:
-    """Z from k-means, and the lengthscale from the median distance between distinct patches."""
+def _place_inducing(
+    layer: PatchGP, patches: Tensor, reach: float, generator: torch.Generator
+) -> None:
+    """Z from k-means, and the lengthscale `reach` times the patches' median distance."""
     centres = cluster_centres(patches, len(layer.z), generator)
     distances = torch.pdist(patches[:1000])
     distances = distances[distances > 0]
-    lengthscale = 0.7 * float(distances.median()) if len(distances) else 1.0
+    lengthscale = reach * float(distances.median()) if len(distances) else 1.0
     noise = torch.randn(centres.shape, generator=generator) * (
         0.03 * lengthscale / centres.shape[1] ** 0.5
     )

@@ -5,7 +5,12 @@ from .settings import Settings
 
 _PAPER = Settings(batch_size=32, kl_weight=1.0).updated(
     inducing=384,
+    channels=10,
     positions=False,
+    normalise=False,
+    optimiser="adam",
+    shift=0,
+    validation=0.0,
     covariance="full",
     likelihood="robust-max",
     samples=10,

@@ -1,21 +1,48 @@
 """Everything that decides a run on images, apart from its data."""
 
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
+from ..data import Split, Streamed
+from ..limits import require_choice
 from ..training.settings import RunSettings
+from . import recipe
 from .architecture import Architecture
+
+OPTIMISERS = "muon", "adam"
 
 
 @dataclass(frozen=True)
 class Settings(RunSettings):
-    """For a classifier of images."""
+    """For a classifier of images. None leaves a setting to `suited_to`."""
 
     architecture: Architecture = field(default_factory=Architecture)
     image_size: int | None = None  # the side of the square that images are resized to
     whiten: bool = False
     flip: bool = False
-    shift: int = 0  # pixels
+    shift: Any = None  # pixels
+    _: KW_ONLY
+    optimiser: Any = None
+    batch_size: Any = None
+    learning_rate: Any = None
+    kl_weight: Any = None
+    validation: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.optimiser is not None:
+            require_choice("optimiser", self.optimiser, OPTIMISERS)
+
+    def filled_from(self, values: dict[str, Any]) -> Self:
+        """With these values, named as in `flat`, for the settings that were left open."""
+        length = {"steps", "minutes"} if self.steps or self.minutes else set()
+        unset = {name for name, value in self.flat().items() if value in (None, "")} - length
+        return self.updated(**{name: values[name] for name in unset & values.keys()})
+
+    def suited_to(self, data: Split | Streamed) -> Self:
+        """With every default filled in."""
+        suited = self.filled_from(recipe.training(data.shape, len(data), self.batch_size))
+        return replace(suited, architecture=suited.architecture.suited_to(data.shape, len(data)))
 
     def flat(self) -> dict[str, Any]:
         values = asdict(self)

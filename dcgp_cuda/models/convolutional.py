@@ -22,6 +22,7 @@ class DeepConvGP(DeepModel[Categorical]):
         self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Categorical
     ) -> None:
         super().__init__(hidden, output, likelihood)
+        self.mirror, self.temperature = False, 1.0
 
     def whiteners(self) -> list[Tensor]:
         return [layer.whitener() for layer in self.layers]

@@ -18,6 +18,7 @@ from .kernel import WithRBF
 
 # The part of S below its diagonal is stored divided by this, so Adam moves it a tenth as fast.
 OFF_DIAGONAL_SCALE = 0.1
+OUTPUT_VARIANCE = 25.0  # at the start: wide enough for confident logits
 
 
 def convolve(x: Tensor, filters: Tensor, stride: Pair = 1, padding: Pair = 0) -> Tensor:
@@ -201,7 +202,7 @@ class OutputLayer(PatchGP):
         grid: tuple[int, int],
         *,
         lengthscale: float,
-        variance: float = 25.0,
+        variance: float = OUTPUT_VARIANCE,
         q_std: float = 0.1,
         stride: Pair = 1,
         padding: Pair = 0,

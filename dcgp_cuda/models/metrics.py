@@ -20,12 +20,17 @@ def reliability(probs: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return count, summed, right
 
 
+def losses(probs: Tensor, y: Tensor) -> Tensor:
+    """(N,): the negative log probability of each true class."""
+    return -probs.gather(1, y[:, None])[:, 0].double().clamp_min(1e-300).log()
+
+
 def scores(probs: Tensor, y: Tensor) -> dict[str, float]:
     probs, y = probs.detach().cpu(), y.cpu()
     _, confidence, right = reliability(probs, y)
     return {
         "accuracy": float(right.sum()) / len(y),
-        "nll": -float(probs[torch.arange(len(y)), y].clamp_min(1e-300).log().mean()),
+        "nll": float(losses(probs, y).mean()),
         "ece": float((confidence - right).abs().sum()) / len(y),
         "count": len(y),
     }

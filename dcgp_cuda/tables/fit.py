@@ -9,16 +9,21 @@ from .. import limits
 from ..data import Table
 from ..errors import InputError
 from ..models.sizes import step_memory
-from ..training import distributed, loop, storage
+from ..training import distributed, storage
+from ..training.job import Job, run
+from ..training.reporting import Reporter
 from ..training.run_folder import RunFolder
+from ..training.validation import Verdict
 from .regressor import Regressor
 from .settings import RegressionSettings
 
 _VALIDATION_DRAWS = 32
 
 
-def _validate(regressor: Regressor, held_out: Table) -> dict[str, float]:
-    return {"log_density": regressor.scores(held_out, _VALIDATION_DRAWS)["log_density"]}
+def _judge(regressor: Regressor, held_out: Table) -> Verdict:
+    y = held_out.y[:, : len(regressor.main_targets)]
+    densities = regressor.log_density(held_out.x, y, _VALIDATION_DRAWS)
+    return Verdict({"log_density": float(densities.mean())}, -densities)
 
 
 def _fit_exact(
@@ -26,12 +31,12 @@ def _fit_exact(
     settings: RegressionSettings,
     device: torch.device,
     folder: RunFolder | None,
-    reporter: loop.Reporter | None,
+    reporter: Reporter | None,
 ) -> Regressor:
     if settings.validation:
         raise InputError("the exact GP has no steps to validate; score it with --test")
     for note in table.notes:
-        (reporter or loop.Reporter()).note(note)
+        (reporter or Reporter()).note(note)
     if folder is None:
         return Regressor.from_data(table, settings, device)
     folder.check_start(resume=False)
@@ -50,7 +55,7 @@ def regress(
     device: str | torch.device | None = None,
     resume: bool = False,
     tensorboard: bool = False,
-    reporter: loop.Reporter | None = None,
+    reporter: Reporter | None = None,
 ) -> Regressor:
     """Fit a deep GP or, with no layers, the exact GP. With `out`, that run folder is written."""
     settings = (settings or RegressionSettings()).suited_to(table)
@@ -67,6 +72,9 @@ def regress(
         rows = min(settings.batch_size, len(table))
         sizes = settings.shape.sizes(len(table.inputs), len(table.targets), settings.samples)
         limits.require_memory(step_memory(sizes, rows, value_bytes=8), device)
-        start = functools.partial(Regressor.from_data, settings=settings, device=device)
-        job = loop.Job(Regressor, table, settings, start, _validate)
-        return loop.run(job, processes, folder, resume, reporter)
+        share = settings.validation
+        rest, held_out = table.hold_out(share, 0) if share else (table, None)
+        start = functools.partial(Regressor.from_data, rest, settings, device)
+        notes = [*table.notes]
+        job = Job(Regressor, settings, table.fingerprint(), rest, held_out, notes, start, _judge)
+        return run(job, processes, folder, resume, reporter)

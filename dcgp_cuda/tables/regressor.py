@@ -16,7 +16,8 @@ from ..limits import MOST_JOINT_ROWS, require_range
 from ..models.dense import DeepGP
 from ..models.exact import ExactGP
 from ..models.gaussian import Mixture
-from ..training.trainable import Columns, Learner, Pace, Progress
+from ..training.optimiser import Pace
+from ..training.trainable import Columns, Learner, Progress
 from . import initialise
 from .settings import RegressionSettings
 
@@ -122,8 +123,7 @@ class Regressor(Learner):
             regressor.model = ExactGP(tensors["model.x"], tensors["model.y"])
         return regressor
 
-    @staticmethod
-    def settings_from(stored: dict[str, Any]) -> RegressionSettings:
+    def settings_from(self, stored: dict[str, Any]) -> RegressionSettings:
         return RegressionSettings().updated(**stored)
 
     @torch.no_grad()

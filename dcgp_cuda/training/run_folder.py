@@ -58,7 +58,7 @@ class RunFolder:
         learner, training, tensors = storage.read(self.checkpoint, [kind])
         if not training:
             raise InputError(f"{self.checkpoint} holds a model, but no state of training")
-        return learner, kind.settings_from(training["settings"]), training, tensors
+        return learner, learner.settings_from(training["settings"]), training, tensors
 
     def stored_settings(self, kind: type[Learner]) -> Any:
         """The settings of the run that `resume` would continue, or None."""
@@ -71,7 +71,10 @@ class RunFolder:
         learner, stored, training, tensors = self._read_checkpoint(kind)
         for name, value in stored.flat().items():
             if name not in ("steps", "minutes") and value != (asked := settings.flat()[name]):
-                raise InputError(f"cannot resume with {name} = {asked!r}: the run has {value!r}")
+                raise InputError(
+                    f"cannot resume with {name} = {asked!r}: the run has {value!r}. Leave out "
+                    "the options and the preset to go on with its own."
+                )
         if training["data"] != fingerprint:
             raise InputError("cannot resume: the run was started on other training data")
         return learner, training["seconds"], tensors

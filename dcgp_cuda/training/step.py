@@ -1,18 +1,17 @@
 """One training step. All that it reads or writes stays on the device, so a GPU can replay it."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.adam import adam
 
 from .batches import Batches, Data
 from .distributed import Team
+from .optimiser import Optimiser
 from .settings import RunSettings
-from .trainable import Learner, Pace
-
-DECAY_SHARE = 0.8  # the learning rate falls linearly to zero over this last part of a run
+from .trainable import Learner
 
 
 class _Loss(nn.Module):
@@ -51,20 +50,12 @@ class Step:
         # The share of the run that is left at step k is left[0] + k * left[1].
         self.left = torch.tensor([1.0, 0.0], dtype=torch.float64, device=device)
 
-        self.first = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
-        self.second = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
-        self.ages = {name: torch.zeros((), device=device) for name in self.parameters}
-        self.groups: dict[Pace, list[str]] = {}
-        for name in self.parameters:
-            self.groups.setdefault(learner.pace(name, settings), []).append(name)
+        pace = functools.partial(learner.pace, settings=settings)
+        self.optimiser = Optimiser(self.parameters, pace, settings.learning_rate)
 
     def optimiser_state(self) -> dict[str, Tensor]:
         """What a checkpoint holds beside the model. These are the live tensors."""
-        groups = {"first": self.first, "second": self.second, "age": self.ages}
-        state = {
-            f"adam.{kind}.{name}": t for kind, group in groups.items() for name, t in group.items()
-        }
-        return state | {"count": self.count}
+        return self.optimiser.state() | {"count": self.count}
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor that a step may change, the model's buffers included."""
@@ -88,7 +79,7 @@ class Step:
         loss = self.loss(self.batches.x, self.batches.y)
         gradients = dict(zip(self.parameters, self._gradients(loss), strict=True))
         with torch.no_grad():
-            self._update(gradients, skip=loss.isfinite().logical_not().float())
+            self._update(gradients, sound=loss.isfinite())
             self.elbo_sum -= loss
             self.count += 1
 
@@ -99,31 +90,11 @@ class Step:
         loss.backward()  # DistributedDataParallel sees no other way
         return [p.grad for p in self.parameters.values() if p.grad is not None]
 
-    def _update(self, gradients: dict[str, Tensor], skip: Tensor) -> None:
-        """A NaN loss changes nothing, so that its cause can still be found afterwards."""
+    def _update(self, gradients: dict[str, Tensor], sound: Tensor) -> None:
+        """A NaN loss changes no parameter, so that its cause can still be found afterwards."""
         left = torch.addcmul(self.left[0], self.count[0], self.left[1])
-        share = (left / DECAY_SHARE).clamp(0, 1).float()
         if longest := self.learner.longest_gradient:
             length = nn.utils.get_total_norm(gradients.values())
             factor = (longest / length).clamp_max(1)
             gradients = {name: gradient * factor for name, gradient in gradients.items()}
-        for pace, names in self.groups.items():
-            rate = share * (self.settings.learning_rate * pace.scale)
-            adam(
-                [self.parameters[name] for name in names],
-                [gradients[name].contiguous() for name in names],
-                [self.first[name] for name in names],
-                [self.second[name] for name in names],
-                [],
-                [self.ages[name] for name in names],
-                fused=True,
-                capturable=self.device.type == "cuda",
-                found_inf=skip,
-                lr=rate * (left <= 1 - pace.held) if pace.held else rate,
-                beta1=0.9,
-                beta2=0.999,
-                eps=1e-8,
-                weight_decay=0.0,
-                amsgrad=False,
-                maximize=False,
-            )
+        self.optimiser.update(gradients, left, sound)

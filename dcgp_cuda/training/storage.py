@@ -75,3 +75,11 @@ def read(
         ) from error
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(f"cannot read {path}: {error}") from error
+
+
+def model_file(path: str | Path) -> Path:
+    """The file itself, or the one in a run folder."""
+    file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
+    if not file.exists():
+        raise InputError(f"there is no model at {path}: {file} does not exist")
+    return file

@@ -2,19 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from torch import Tensor, nn
 
+from .optimiser import Pace
+
 Columns = list[tuple[str, Any]]  # of a table of predictions, each under its name
 Progress = Callable[[float], None]  # takes the share of the work that is done
-
-
-class Pace(NamedTuple):
-    """How the optimiser moves a parameter."""
-
-    scale: float = 1.0  # of the learning rate
-    held: float = 0.0  # the share of the run for which it keeps its first value
 
 
 class Learner(nn.Module):
@@ -48,8 +43,7 @@ class Learner(nn.Module):
         """A model that these tensors can be loaded into."""
         raise NotImplementedError
 
-    @staticmethod
-    def settings_from(stored: dict[str, Any]) -> Any:
+    def settings_from(self, stored: dict[str, Any]) -> Any:
         """The settings of a run, from what its checkpoint holds."""
         raise NotImplementedError
 

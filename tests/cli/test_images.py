@@ -99,7 +99,8 @@ def test_each_preset_trains(dcgp, tmp_path, name):
         8,
     )
     stored = json.loads((tmp_path / "settings.json").read_text())
-    assert stored == presets.preset(name).updated(steps=2, inducing=8).flat()
+    asked = presets.preset(name).updated(steps=2, inducing=8).flat()
+    assert stored.items() >= {(key, value) for key, value in asked.items() if value is not None}
 
 
 @pytest.mark.parametrize(

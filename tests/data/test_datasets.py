@@ -21,6 +21,8 @@ from dcgp_cuda import data, train
 from dcgp_cuda.data import downloads
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import loop
+from dcgp_cuda.training.reporting import Reporter
+from dcgp_cuda.training.signals import Interrupted
 from tests.data.test_arrays import assert_holds, cifar_bytes, idx_bytes
 from tests.helpers import assert_same, small, stripes
 
@@ -92,8 +94,8 @@ def test_a_random_stream_survives_a_signal_to_the_whole_job(tmp_path, monkeypatc
                 os._exit(0)
             os.wait()
 
-    settings, reporter = small(steps=9), loop.Reporter(progress=signal_all)
-    with pytest.raises(loop.Interrupted):
+    settings, reporter = small(steps=9), Reporter(progress=signal_all)
+    with pytest.raises(Interrupted):
         train(source, tmp_path / "a", settings, device="cpu", reporter=reporter)
     assert not multiprocessing.active_children()
     resumed = train(source, tmp_path / "a", settings, device="cpu", resume=True)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dcgp_cuda import Architecture, data, limits, load, train
+from dcgp_cuda import data, limits, load, train
 from dcgp_cuda.data import pictures, sources
 from dcgp_cuda.errors import InputError
 from tests.helpers import assert_same, small, stripes
@@ -207,11 +207,3 @@ def test_sizes_past_a_limit_are_refused_with_the_setting_to_lower(tmp_path, monk
         train(stripes(), tmp_path, small(inducing=4000))
     with pytest.raises(InputError, match="Lower batch size, samples or image size"):
         train(stripes(), tmp_path, small(image_size=500, samples=100))
-
-
-def test_default_layers_suit_every_size():
-    for side in range(8, 129):
-        *hidden, last = Architecture().plan((3, side, side), 10)
-        assert 1 <= len(hidden) <= 4
-        assert 4 <= np.prod(last.grid) <= 225
-        assert np.prod(hidden[0].grid) <= 1024

@@ -13,6 +13,8 @@ from dcgp_cuda import train
 from dcgp_cuda.data import Split
 from dcgp_cuda.images import presets
 from dcgp_cuda.training import loop
+from dcgp_cuda.training.reporting import Reporter
+from dcgp_cuda.training.signals import Interrupted
 from tests.helpers import assert_same, small, stripes
 
 GRAPHED = "Each step replays as one CUDA graph"
@@ -37,7 +39,7 @@ def csv(tmp_path):
 def trained(out, settings, data=DATA, **options):
     """The model, and what the run said."""
     notes = []
-    model = train(data, out, settings, reporter=loop.Reporter(notes.append), **options)
+    model = train(data, out, settings, reporter=Reporter(notes.append), **options)
     return model, "\n".join(notes)
 
 
@@ -84,8 +86,8 @@ def test_a_resumed_run_repeats_an_unbroken_one(machine, tmp_path, monkeypatch):
         if record["step"] == 3:
             signal.raise_signal(signal.SIGINT)
 
-    with pytest.raises(loop.Interrupted):
-        train(DATA, tmp_path / "cut", small(), reporter=loop.Reporter(progress=interrupt))
+    with pytest.raises(Interrupted):
+        train(DATA, tmp_path / "cut", small(), reporter=Reporter(progress=interrupt))
     resumed, notes = trained(tmp_path / "cut", small(), resume=True)
     assert "Resuming at step 3" in notes
     assert GRAPHED in notes

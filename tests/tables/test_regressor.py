@@ -11,6 +11,8 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from dcgp_cuda import DeepGPRegressor, RegressionSettings, Table, load, regress
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import loop
+from dcgp_cuda.training.reporting import Reporter
+from dcgp_cuda.training.signals import Interrupted
 from tests.helpers import assert_same
 
 each_depth = pytest.mark.parametrize("layers", [0, 1, 2, 3])
@@ -132,14 +134,14 @@ def test_the_noise_is_held_at_first_and_a_run_resumes_to_the_same_bits(tmp_path,
             if record["step"] == last:
                 signal.raise_signal(signal.SIGTERM)
 
-        with pytest.raises(loop.Interrupted):
+        with pytest.raises(Interrupted):
             regress(
                 table,
                 tmp_path,
                 settings,
                 device="cpu",
                 resume=True,
-                reporter=loop.Reporter(progress=stop),
+                reporter=Reporter(progress=stop),
             )
         states[last] = load(tmp_path).model.output
     assert states[1].log_noise == states[5].log_noise != states[10].log_noise

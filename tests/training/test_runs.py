@@ -13,11 +13,14 @@ from dcgp_cuda import Classifier, load, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError, TrainingError
 from dcgp_cuda.images import classifier
-from dcgp_cuda.training import cuda_graph, loop, step, storage
+from dcgp_cuda.training import cuda_graph, loop, optimiser, step, storage
+from dcgp_cuda.training.reporting import Reporter
 from dcgp_cuda.training.run_folder import RunFolder
+from dcgp_cuda.training.signals import Interrupted
 from tests.helpers import assert_same, small, stripes
 
 DATA = Split.of(*stripes())
+ADAM = {"optimiser": "adam", "learning_rate": 0.04}
 
 
 @pytest.fixture
@@ -30,17 +33,19 @@ def single_steps(monkeypatch):
 @pytest.fixture
 def rates(monkeypatch):
     """The learning rate of each step that is taken."""
-    seen, adam = [], step.adam
-    monkeypatch.setattr(step, "adam", lambda *a, **k: (seen.append(float(k["lr"])), adam(*a, **k)))
+    seen, adam = [], optimiser.adam
+    monkeypatch.setattr(
+        optimiser, "adam", lambda *a, **k: (seen.append(float(k["lr"])), adam(*a, **k))
+    )
     return seen
 
 
 def at_step(number, action):
-    return loop.Reporter(progress=lambda _, record: record["step"] == number and action())
+    return Reporter(progress=lambda _, record: record["step"] == number and action())
 
 
 def test_the_learning_rate_falls_over_the_last_part(tmp_path, rates):
-    train(DATA, tmp_path, small(steps=10, kl_weight=1), device="cpu")
+    train(DATA, tmp_path, small(steps=10, kl_weight=1, **ADAM), device="cpu")
     assert rates == pytest.approx([0.04 * min(1, (10 - k) / 8) for k in range(10)])
 
 
@@ -50,16 +55,22 @@ def test_tempered_hidden_layers_start_with_less_noise_and_the_same_mean(tmp_path
         Classifier.from_data(DATA, small(kl_weight=w)).model.hidden[0](x) for w in (1, 0.25)
     )
     torch.testing.assert_close(tempered, (plain[0], plain[1] / 4), rtol=1e-3, atol=1e-3)
-    train(DATA, tmp_path, small(steps=1, kl_weight=0.25), device="cpu")
+    train(DATA, tmp_path, small(steps=1, kl_weight=0.25, **ADAM), device="cpu")
     assert sorted(rates) == pytest.approx([0.04, 0.08])
 
 
 def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, rates, monkeypatch):
     monkeypatch.setattr(loop.time, "monotonic", lambda: 1.0 * len(rates))  # a second a step
     stop = at_step(20, lambda: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(loop.Interrupted):
-        train(DATA, tmp_path, small(kl_weight=1).updated(minutes=1), device="cpu", reporter=stop)
-    train(DATA, tmp_path, small(kl_weight=1).updated(minutes=1), device="cpu", resume=True)
+    with pytest.raises(Interrupted):
+        train(
+            DATA,
+            tmp_path,
+            small(kl_weight=1, **ADAM).updated(minutes=1),
+            device="cpu",
+            reporter=stop,
+        )
+    train(DATA, tmp_path, small(kl_weight=1, **ADAM).updated(minutes=1), device="cpu", resume=True)
     assert rates == pytest.approx([0.04 * min(1, (60 - k) / 48) for k in range(60)])
 
 
@@ -68,7 +79,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, single_steps, num
     settings = small(steps=9, flip=True, shift=1, samples=2)  # three steps to an epoch
     unbroken = train(DATA, tmp_path / "a", settings, device="cpu")
     stop = at_step(4, lambda: signal.raise_signal(number))
-    with pytest.raises(loop.Interrupted, match="step 4"):
+    with pytest.raises(Interrupted, match="step 4"):
         train(DATA, tmp_path / "b", settings, device="cpu", reporter=stop)
     resumed = train(DATA, tmp_path / "b", settings, device="cpu", resume=True)
     assert_same(resumed.state_dict(), unbroken.state_dict())
@@ -125,10 +136,13 @@ def test_the_folder_holds_settings_and_a_log(tmp_path, device):
         tmp_path,
         small(validation=0.2),
         device=device,
-        reporter=loop.Reporter(notes.append),
+        reporter=Reporter(notes.append),
     )
     assert notes[0].startswith("Back end: ")
-    assert json.loads((tmp_path / "settings.json").read_text()) == small(validation=0.2).flat()
+    assert (
+        json.loads((tmp_path / "settings.json").read_text())
+        == small(validation=0.2).suited_to(DATA).flat()
+    )
     last = RunFolder(tmp_path).records()[-1]
     assert last["step"] == 6
     assert last.keys() >= {"elbo", "images_per_second", "validation_accuracy", "validation_nll"}
@@ -151,7 +165,7 @@ def test_a_grown_model_starts_from_the_trained_hidden_layers(tmp_path):
 
 
 def new_step(device):
-    settings = small(flip=True, shift=1, whiten=True, mean="linear", positions=True)
+    settings = small(flip=True, shift=1, whiten=True, mean="linear", positions=True).suited_to(DATA)
     return step.Step(Classifier.from_data(DATA, settings).to(device), DATA, settings)
 
 

@@ -11,6 +11,7 @@ from dcgp_cuda import Classifier, RegressionSettings, Table, regress, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import distributed, loop, storage
+from dcgp_cuda.training.signals import Interrupted
 from dcgp_cuda.training.step import Step
 from tests.helpers import assert_same, small, stripes
 
@@ -25,7 +26,7 @@ def gathered(tensor):
 
 def gradients_equal_those_of_the_joint_batch(pair):
     def first_step(processes, batch_size):
-        settings = small(batch_size=batch_size, kl_weight=1.0)
+        settings = small(batch_size=batch_size, kl_weight=1.0, normalise=False).suited_to(DATA)
         step = Step(Classifier.from_data(DATA, settings).double(), DATA, settings, processes)
         step.prepare(0)
         step()
@@ -51,7 +52,9 @@ def gradients_equal_those_of_the_joint_batch(pair):
         )
         alone = first_step(distributed.Team(pair.device), 16)
     assert torch.equal(alone.batches.x, torch.cat(batches))
-    torch.testing.assert_close(shared.first, alone.first)  # a tenth of each gradient
+    torch.testing.assert_close(
+        shared.optimiser.first, alone.optimiser.first
+    )  # a tenth of each gradient
     assert pair.mean(shared.elbo_sum) == pytest.approx(float(alone.elbo_sum))
 
 
@@ -66,7 +69,7 @@ def a_signal_to_one_stops_both_and_the_run_resumes(pair, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "_BURST_SECONDS", 1e-9)
         patch.setattr(Step, "prepare", prepare)
-        with pytest.raises(loop.Interrupted, match="step 4"):
+        with pytest.raises(Interrupted, match="step 4"):
             train(DATA, folder / "a", settings, device="cpu")
     with pytest.raises(InputError, match="already holds a run"):
         train(DATA, folder / "a", settings, device="cpu")

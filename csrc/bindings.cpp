@@ -1,10 +1,9 @@
 // The Python module. It takes addresses and sizes, and does not link libtorch.
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
-#include <array>
-#include <map>
 #include <string>
+#include <string_view>
+#include <utility>
 
 #include "params.h"
 
@@ -13,17 +12,60 @@ namespace py = pybind11;
 namespace dcgp {
 namespace {
 
-using Addresses = std::map<std::string, uintptr_t>;
-
-const std::map<std::string, Op> kOps = {
-    {"rbf", Op::rbf},
-    {"sum", Op::sum},
-    {"diag", Op::diag},
-    {"gram", Op::gram},
-    {"conditional", Op::conditional},
-    {"whitener", Op::whitener},
-    {"spread", Op::spread},
+constexpr std::pair<std::string_view, Index Shape::*> kSizes[] = {
+    {"n", &Shape::n},
+    {"channels", &Shape::channels},
+    {"height", &Shape::height},
+    {"width", &Shape::width},
+    {"patch_h", &Shape::patch_h},
+    {"patch_w", &Shape::patch_w},
+    {"stride_h", &Shape::stride_h},
+    {"stride_w", &Shape::stride_w},
+    {"m", &Shape::m},
+    {"r", &Shape::r},
+    {"lower", &Shape::lower},
 };
+
+template <class T>
+constexpr std::pair<std::string_view, T * Tensors<T>::*> kTensors[] = {
+    {"x", &Tensors<T>::x},
+    {"x2", &Tensors<T>::x2},
+    {"z", &Tensors<T>::z},
+    {"w", &Tensors<T>::w},
+    {"lengthscale", &Tensors<T>::lengthscale},
+    {"variance", &Tensors<T>::variance},
+    {"jitter", &Tensors<T>::jitter},
+    {"whitener", &Tensors<T>::whitener},
+    {"a", &Tensors<T>::a},
+    {"q_mu", &Tensors<T>::q_mu},
+    {"q_diag", &Tensors<T>::q_diag},
+    {"q_lower", &Tensors<T>::q_lower},
+    {"out", &Tensors<T>::out},
+    {"excess", &Tensors<T>::excess},
+    {"saved", &Tensors<T>::saved},
+};
+
+// Fills a struct from integers by the names of its fields. The other fields are zero.
+template <class Struct, class Field, size_t kCount>
+Struct from_names(const py::dict& given,
+                  const std::pair<std::string_view, Field Struct::*> (&fields)[kCount]) {
+  Struct filled{};
+  for (const auto& [key, value] : given) {
+    const auto name = py::cast<std::string_view>(key);
+    size_t i = 0;
+    while (i < kCount && fields[i].first != name) ++i;
+    if (i == kCount) throw py::key_error("params.h has no field " + std::string(name));
+    filled.*fields[i].second = Field(py::cast<Index>(value));
+  }
+  return filled;
+}
+
+template <class T>
+const Operator<T>& find(const Operator<T>* list, std::string_view name) {
+  for (; list->name; ++list)
+    if (list->name == name) return *list;
+  throw py::value_error("this back end has no operator " + std::string(name));
+}
 
 // The back ends that were built and that this processor can run; the CPU's go fastest first.
 py::dict backends() {
@@ -47,44 +89,43 @@ py::dict backends() {
   return found;
 }
 
-template <class T>
-Tensors<T> tensors(const Addresses& addresses) {
-  auto at = [&](const char* name) {
-    const auto entry = addresses.find(name);
-    return entry == addresses.end() ? nullptr : reinterpret_cast<T*>(entry->second);
-  };
-  return {at("x"),        at("x2"),     at("z"),        at("w"),    at("lengthscale"),
-          at("variance"), at("jitter"), at("whitener"), at("q_mu"), at("q_diag"),
-          at("q_lower"),  at("out"),    at("excess"),   at("saved")};
-}
-
 void* ask_python(void* allocate, size_t bytes) {
   py::gil_scoped_acquire gil;
   return reinterpret_cast<void*>((*static_cast<py::function*>(allocate))(bytes).cast<uintptr_t>());
 }
 
-void run(const Backend& backend, const std::string& name, bool backward, bool is_double,
-         const std::array<Index, 10>& sizes, const Addresses& values, const Addresses& grads,
-         py::function allocate, int threads, int device, uintptr_t stream, Index chunk_bytes) {
-  const Shape shape{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4],
-                    sizes[5], sizes[6], sizes[7], sizes[8], sizes[9]};
-  const Op op = kOps.at(name);
-  Workspace workspace(ask_python, &allocate);
-  auto call = [&](auto zero) {
-    using T = decltype(zero);
-    return Call<T>{op,
-                   backward,
-                   shape,
-                   tensors<T>(values),
-                   tensors<T>(grads),
-                   &workspace,
-                   threads,
-                   device,
-                   reinterpret_cast<void*>(stream),
-                   chunk_bytes};
-  };
+Index saved(const Backend& backend, std::string_view name, bool is_double, const py::dict& sizes) {
+  const auto count =
+      is_double ? find(backend.doubles, name).saved : find(backend.floats, name).saved;
+  return count ? count(from_names(sizes, kSizes)) : 0;
+}
+
+template <class T>
+void run_as(const Operator<T>& op, Call<T> call, const py::dict& values, const py::dict& grads) {
+  call.value = from_names(values, kTensors<T>);
+  call.grad = from_names(grads, kTensors<T>);
   py::gil_scoped_release released;
-  is_double ? backend.run_double(call(0.0)) : backend.run_float(call(0.0f));
+  call.backward ? op.backward(call) : op.forward(call);
+}
+
+void run(const Backend& backend, std::string_view name, bool backward, bool is_double,
+         const py::dict& sizes, const py::dict& values, const py::dict& grads,
+         py::function allocate, int threads, int device, uintptr_t stream, Index chunk_bytes) {
+  Workspace workspace(ask_python, &allocate);
+  auto run_from = [&](const auto* list) {
+    run_as(find(list, name),
+           {backward,
+            from_names(sizes, kSizes),
+            {},
+            {},
+            &workspace,
+            threads,
+            device,
+            reinterpret_cast<void*>(stream),
+            chunk_bytes},
+           values, grads);
+  };
+  is_double ? run_from(backend.doubles) : run_from(backend.floats);
 }
 
 }  // namespace
@@ -92,9 +133,8 @@ void run(const Backend& backend, const std::string& name, bool backward, bool is
 
 PYBIND11_MODULE(DCGP_MODULE, module) {
   using namespace dcgp;
-  py::class_<Backend>(module, "Backend", py::module_local()).def("run", run);
+  py::class_<Backend>(module, "Backend", py::module_local()).def("run", run).def("saved", saved);
   module.attr("BACKENDS") = backends();
-  module.attr("SAVED_ALIGN") = kSavedAlign;
 #ifdef DCGP_CUDA
   module.attr("CUDA_ARCHITECTURES") = DCGP_CUDA;  // as in TORCH_CUDA_ARCH_LIST
   module.def("cuda_runtime_version", cuda_runtime_version);

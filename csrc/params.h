@@ -24,17 +24,17 @@ DCGP_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) *
 // Where row i starts in a strictly lower triangle that is packed row by row.
 DCGP_INLINE constexpr Index triangle(Index i) { return i * (i - 1) / 2; }
 
-// `saved` holds round_up(patches, kSavedAlign) * round_up(m, kSavedAlign) values, laid out as the
-// back end likes.
+// Rows of `saved` start at multiples of this.
 constexpr Index kSavedAlign = 16;
 
-enum class Op { rbf, sum, diag, gram, conditional, whitener, spread };
-
+// Sizes that an operator does not have are zero.
 struct Shape {
-  Index n, channels, height, width;  // the images, already padded
+  Index n;                        // images, or rows of `a`
+  Index channels, height, width;  // the images are already padded
   Index patch_h, patch_w, stride_h, stride_w;
-  Index m;  // inducing patches, or images in gram's second batch
-  Index r;  // outputs
+  Index m;      // inducing patches, or images in gram's second batch
+  Index r;      // outputs
+  Index lower;  // values below the diagonal of one S: triangle(m), or zero if S is diagonal
 
   DCGP_INLINE Index out_h() const { return (height - patch_h) / stride_h + 1; }
   DCGP_INLINE Index out_w() const { return (width - patch_w) / stride_w + 1; }
@@ -47,7 +47,7 @@ struct Shape {
 // Contiguous arrays. Those that an operator does not use, and unwanted gradients, are null.
 template <class T>
 struct Tensors {
-  T* x;            // (N, C, H, W); whitener and spread: (N, M)
+  T* x;            // (N, C, H, W)
   T* x2;           // (M, C, H, W)
   T* z;            // (M, C, h, w), with the same centre taken off as x
   T* w;            // (Ho, Wo)
@@ -55,12 +55,13 @@ struct Tensors {
   T* variance;     // ()
   T* jitter;       // (): whitener adds it to the diagonal
   T* whitener;     // (M, M): the inverse Cholesky factor, zero above the diagonal
+  T* a;            // (N, M): whitened covariances with Z
   T* q_mu;         // (R, M)
   T* q_diag;       // (R, M): the diagonal of S
   T* q_lower;      // (R, triangle(M)): the rest of S, or null if S is diagonal
   T* out;          // the result; the conditional's mean
   T* excess;       // the conditional's variance, less the prior's
-  T* saved;        // passed from forward to backward, or null
+  T* saved;        // as many values as Operator::saved asks for, or null
 };
 
 // Scratch memory on the call's device, valid until the call returns. It comes from torch's
@@ -93,9 +94,8 @@ class Workspace {
 
 template <class T>
 struct Call {
-  Op op;
   bool backward;
-  Shape shape;  // no size is zero
+  Shape shape;  // no result is empty
   Tensors<T> value;
   Tensors<T> grad;  // `out` and `excess` come in; the others start at zero and go out
   Workspace* workspace;
@@ -105,9 +105,20 @@ struct Call {
   Index chunk_bytes;  // CUDA: the bound on what passes between an operator's kernels
 };
 
+// One operator of one back end. Its operands and results are in dcgp_cuda/ops/operators.py.
+template <class T>
+struct Operator {
+  const char* name;
+  void (*forward)(const Call<T>&);
+  void (*backward)(const Call<T>&);
+  // How many values the backward pass needs from the forward pass; null if it never needs any.
+  Index (*saved)(const Shape&);
+};
+
+// Each list ends with an operator that has no name.
 struct Backend {
-  void (*run_float)(const Call<float>&);
-  void (*run_double)(const Call<double>&);
+  const Operator<float>* floats;
+  const Operator<double>* doubles;
 };
 
 extern const Backend portable_backend, avx2_backend, avx512_backend;

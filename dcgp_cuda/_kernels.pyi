@@ -1,12 +1,13 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 class Backend:
+    def saved(self, op: str, is_double: bool, sizes: dict[str, int], /) -> int: ...
     def run(
         self,
         op: str,
         backward: bool,
         is_double: bool,
-        sizes: Sequence[int],
+        sizes: dict[str, int],
         values: dict[str, int],
         grads: dict[str, int],
         allocate: Callable[[int], int],
@@ -19,7 +20,6 @@ class Backend:
 
 BACKENDS: dict[str, Backend]
 CUDA_ARCHITECTURES: str
-SAVED_ALIGN: int
 
 def cuda_runtime_version() -> int: ...
 def cuda_driver_version() -> int: ...

@@ -5,14 +5,15 @@ Each function has the signature and meaning of its namesake in `dcgp_cuda.ops`.
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from .ops import linalg
 from .ops.arguments import (
     Pair,
     Patches,
     Scalar,
     absolute_jitter,
     centre_of,
+    check_packed,
     check_posterior,
     check_tensor,
     patches_like,
@@ -23,7 +24,11 @@ from .ops.arguments import (
 
 def _unfold(x: Tensor, patches: Patches) -> Tensor:
     """(N, P, D)"""
-    return functional.unfold(patches.pad(x), patches.size, stride=patches.stride).mT
+    (height, width), (down, across) = patches.size, patches.stride
+    windows = (
+        patches.pad(x).unfold(2, height, down).unfold(3, width, across)
+    )  # (N, C, Ho, Wo, h, w)
+    return windows.movedim(1, 3).flatten(3).flatten(1, 2)
 
 
 def _rbf(a: Tensor, b: Tensor, lengthscale: Scalar, variance: Scalar, same: bool = False) -> Tensor:
@@ -125,12 +130,36 @@ def patch_conditional(
     padding: Pair = 0,
     jitter: Scalar | None = None,
 ) -> tuple[Tensor, Tensor]:
-    k = patch_rbf(x, z, lengthscale, variance, stride=stride, padding=padding).movedim(1, -1)
+    patches_like(x, z, stride, padding)
     check_posterior(x, z, q_mu, q_sqrt)
-    a = k @ whitener(z, lengthscale, variance, jitter).to(x.dtype).T  # (N, Ho, Wo, M)
-    if q_sqrt.ndim == 2:
-        spread = a.square() @ q_sqrt.square().T
+    q_diag, q_lower = linalg.split_factor(q_sqrt) if q_sqrt.ndim == 3 else (q_sqrt, None)
+    factor = whitener(z, lengthscale, variance, jitter).to(x.dtype)
+    return whitened_conditional(
+        x, z, factor, q_mu, q_diag, q_lower, lengthscale, variance, stride=stride, padding=padding
+    )
+
+
+def whitened_conditional(
+    x: Tensor,
+    z: Tensor,
+    factor: Tensor,
+    q_mu: Tensor,
+    q_diag: Tensor,
+    q_lower: Tensor | None,
+    lengthscale: Scalar,
+    variance: Scalar,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+) -> tuple[Tensor, Tensor]:
+    k = patch_rbf(x, z, lengthscale, variance, stride=stride, padding=padding).movedim(1, -1)
+    check_packed(x, z, factor, q_mu, q_diag, q_lower)
+    a = k @ factor.tril().T  # (N, Ho, Wo, M)
+    if q_lower is None:
+        spread = a.square() @ q_diag.square().T
     else:
-        spread = torch.einsum("...i,rij->...rj", a, q_sqrt.tril()).square().sum(-1)
+        spread = (
+            torch.einsum("...i,rij->...rj", a, linalg.join_factor(q_diag, q_lower)).square().sum(-1)
+        )
     var = variance - a.square().sum(-1, keepdim=True) + spread
     return (a @ q_mu.T).movedim(-1, 1), var.clamp_min(0).movedim(-1, 1)

@@ -1,5 +1,4 @@
 import contextlib
-import math
 import sys
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 from dcgp_cuda import backends, cli
-from dcgp_cuda.ops import functions, linalg, native
+from dcgp_cuda.ops import linalg, native
 from tests import emulator, standin
 
 hypothesis.settings.register_profile(
@@ -50,7 +49,6 @@ def running_on(name):
             kernels = emulator.load().BACKENDS[name.replace("emulated", "cuda")]
             patch.setitem(backends.KERNELS, name, kernels)
             patch.setattr(linalg, "_native", lambda tensor: False)
-            patch.setattr(functions, "_MOST_SAVED_BYTES", math.inf)  # CUDA always saves a
         scratch = native._scratch
         patch.setattr(native, "_scratch", lambda *arguments: scratch(*arguments).fill_(255))
         with backends.use(name):

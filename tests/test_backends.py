@@ -47,7 +47,7 @@ def test_the_accuracy_rule_catches_the_precision_of_plain_tf32(monkeypatch):
     run = native.run
 
     def coarse(op, sizes, values, grads):
-        if values["x"].dtype == torch.float32:
+        if "x" in values and values["x"].dtype == torch.float32:
             values = values | {"x": values["x"].half().float()}
         run(op, sizes, values, grads)
 

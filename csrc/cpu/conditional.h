@@ -9,6 +9,12 @@
 
 namespace dcgp::DCGP_ISA {
 
+// With a full S, computing a again is 2% of the work.
+template <class T>
+Index conditional_saved(const Shape& s) {
+  return s.lower ? if_modest<T>(saved_values(s)) : saved_values(s);
+}
+
 // (R, M): what multiplies a_m^2 in excess_r.
 template <class T>
 T* square_weights(const Call<T>& call) {

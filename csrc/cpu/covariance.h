@@ -2,10 +2,36 @@
 // A tile has a row for each patch and a column for each inducing patch.
 #pragma once
 
+#include <sys/mman.h>
+
 #include "product.h"
 #include "tiles.h"
 
 namespace dcgp::DCGP_ISA {
+
+// malloc maps a large block afresh each time, and filling it 4 KB a fault costs a twentieth of a
+// step.
+inline void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index kPage = 2 << 20;
+  const Index begin = round_up(Index(memory), kPage), end = (Index(memory) + bytes) / kPage * kPage;
+  if (bytes >= 4 * kPage) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// `saved` has a row for each patch, and a column for each inducing patch.
+inline Index saved_values(const Shape& s) {
+  return round_up(s.patches(), kSavedAlign) * round_up(s.m, kSavedAlign);
+}
+
+// Dot products are kept where they cost more to redo than to read.
+inline Index saved_dots(const Shape& s) { return s.depth() >= 64 ? saved_values(s) : 0; }
+
+// What saves little time is kept only up to 24 MB.
+template <class T>
+Index if_modest(Index values) {
+  return values * sizeof(T) <= 24 << 20 ? values : 0;
+}
 
 // The rows of `saved` that belong to a tile.
 template <class T>
@@ -52,6 +78,8 @@ class Covariance {
         z_norms_(call.workspace->template take<T>(padded<T>(m_))),
         scratch_(*call.workspace, tiling.workers, kTile, m_) {
     const Shape& s = call.shape;
+    if (call.value.saved && !call.backward)
+      ask_for_huge_pages(call.value.saved, saved_values(s) * sizeof(T));
     for (Index c = 0, d = 0; c < s.channels; ++c)
       for (Index i = 0; i < s.patch_h; ++i)
         for (Index j = 0; j < s.patch_w; ++j) offsets_[d++] = (c * s.height + i) * s.width + j;

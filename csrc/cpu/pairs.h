@@ -25,7 +25,7 @@ class PairLanes {
     const Shape& s = call.shape;
     auto take = [&](Index count) { return call.workspace->template take<V>(count); };
     call_ = &call;
-    symmetric_ = call.op == Op::diag;
+    symmetric_ = !call.value.x2;
     a = take(s.pixels());
     b = symmetric_ ? a : take(s.pixels());
     da = call.grad.x || call.grad.x2 ? take(s.pixels()) : nullptr;
@@ -197,7 +197,7 @@ template <class T>
 void pairs(const Call<T>& call) {
   const Shape& s = call.shape;
   const Tensors<T>&value = call.value, &grad = call.grad;
-  const bool gram = call.op == Op::gram;
+  const bool gram = call.value.x2;
   const Index partners = gram ? s.m : 1, count = s.n * partners;
   const Index groups = ceil_div(count, kLanes<T>);
   const Index parts = lesser(s.out_h(), ceil_div(call.threads, groups));

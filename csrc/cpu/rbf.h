@@ -7,6 +7,7 @@ namespace dcgp::DCGP_ISA {
 
 template <class T>
 void rbf_forward(const Call<T>& call) {
+  ask_for_huge_pages(call.value.out, call.shape.patches() * call.shape.m * sizeof(T));
   const Tiling tiling(call);
   const Covariance<T> covariance(call, tiling, true);
   tiling.run([&](const Tile& tile) {

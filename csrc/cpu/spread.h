@@ -76,7 +76,7 @@ void spread_forward(const Call<T>& call) {
   const Index workers = lesser(call.threads, s.r);
   const Factors<T> factors(call, workers);
   const PerWorker<T> scratch(*call.workspace, workers, kTile, s.m);
-  const Matrix<T> a{call.value.x, s.m}, out{call.value.out, s.r};
+  const Matrix<T> a{call.value.a, s.m}, out{call.value.out, s.r};
   clear(out.data, s.n * s.r);
   parallel_for(call.threads, workers, [&](Index worker) {
     for (Index r = worker; r < s.r; r += workers) {
@@ -97,7 +97,7 @@ void spread_backward(const Call<T>& call) {
   const PerWorker<T> da(*call.workspace, workers, s.m, s.n);
   PerWorker<T> ds;
   if (call.grad.q_diag || call.grad.q_lower) ds = PerWorker<T>(*call.workspace, workers, s.m, s.m);
-  const Matrix<T> a{call.value.x, s.m}, upstream{call.grad.out, s.r};
+  const Matrix<T> a{call.value.a, s.m}, upstream{call.grad.out, s.r};
   parallel_for(call.threads, workers, [&](Index worker) {
     da.reset(worker);
     for (Index r = worker; r < s.r; r += workers) {
@@ -109,9 +109,9 @@ void spread_backward(const Call<T>& call) {
       for (Index i = 0; i < s.m; ++i) write_factor_gradient(call, r, i, ds[worker][i]);
     }
   });
-  if (!call.grad.x) return;
+  if (!call.grad.a) return;
   for (Index i = 0; i < s.m; ++i) da.total(i);
-  transpose(Matrix<T>{call.grad.x, s.m}, da[0], s.m, s.n);
+  transpose(Matrix<T>{call.grad.a, s.m}, da[0], s.m, s.n);
 }
 
 }  // namespace dcgp::DCGP_ISA

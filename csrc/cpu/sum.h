@@ -6,6 +6,11 @@
 namespace dcgp::DCGP_ISA {
 
 template <class T>
+Index sum_saved(const Shape& s) {
+  return if_modest<T>(saved_dots(s));
+}
+
+template <class T>
 void sum_forward(const Call<T>& call) {
   const Index m = call.shape.m;
   const Tiling tiling(call);

@@ -1,4 +1,4 @@
-// whitener: W = L^-1, where L L^T = K + jitter I and K is the kernel matrix of the rows of x.
+// whitener: W = L^-1, where L L^T = K + jitter I and K is the kernel matrix of the patches z.
 // A pivot that is not positive gives NaN. `saved` holds K's upper triangle, then W.
 #pragma once
 
@@ -36,33 +36,37 @@ void solve_rows(Matrix<T> rows, Matrix<T> upper, Matrix<T> earlier, Index m, Ind
   substitute(rows, upper, earlier, first, count, begin, end, pivot);
 }
 
-// The rows of x less their mean, so that norms and dot products do not cancel. As (M, D).
+// The patches less their mean, so that norms and dot products do not cancel. As (M, D).
 template <class T>
 Matrix<T> centred_rows(const Call<T>& call) {
-  const Index m = call.shape.n, depth = call.shape.m;
+  const Index m = call.shape.m, depth = call.shape.depth();
   const Matrix<T> rows = take_matrix<T>(*call.workspace, m + 1, depth);
   T* const sum = rows[m];
   clear(sum, depth);
-  for (Index i = 0; i < m; ++i) add(sum, call.value.x + i * depth, depth);
+  for (Index i = 0; i < m; ++i) add(sum, call.value.z + i * depth, depth);
   parallel_bands(call.threads, m, [&](Index begin, Index end) {
     const T share = T(1) / m;
     for (Index i = begin; i < end; ++i)
-      for (Index d = 0; d < depth; ++d) rows[i][d] = call.value.x[i * depth + d] - sum[d] * share;
+      for (Index d = 0; d < depth; ++d) rows[i][d] = call.value.z[i * depth + d] - sum[d] * share;
     clear_padding(rows.from(begin), end - begin, depth);
   });
   return rows;
 }
 
+inline Index saved_pitch(const Shape& s) { return round_up(s.m, kSavedAlign) + kSavedAlign / 2; }
+inline Index whitener_saved(const Shape& s) {
+  return 2 * round_up(s.m, kSavedAlign) * saved_pitch(s);
+}
+
 template <class T>
 Matrix<T> saved_matrix(const Call<T>& call, Index which) {
-  const Index side = round_up(call.shape.n, kSavedAlign), pitch = side + kSavedAlign / 2;
-  return {call.value.saved + which * side * pitch, pitch};
+  return {call.value.saved + which * whitener_saved(call.shape) / 2, saved_pitch(call.shape)};
 }
 
 // The upper triangle of K, in a matrix of its own and in `saved`.
 template <class T>
 Matrix<T> kernel_matrix(const Call<T>& call) {
-  const Index m = call.shape.n, depth = call.shape.m;
+  const Index m = call.shape.m, depth = call.shape.depth();
   const Matrix<T> rows = centred_rows(call), k = take_matrix<T>(*call.workspace, m, m);
   const Matrix<T> columns = take_matrix<T>(*call.workspace, depth + 1, m);
   T* const norms = columns[depth];
@@ -88,7 +92,7 @@ Matrix<T> kernel_matrix(const Call<T>& call) {
 template <class T>
 void whitener_forward(const Call<T>& call) {
   constexpr Index kPanel = 16;
-  const Index m = call.shape.n, panels = ceil_div(m, kPanel);
+  const Index m = call.shape.m, panels = ceil_div(m, kPanel);
   const Matrix<T> upper = kernel_matrix(call);
   for (Index i = 0; i < m; ++i) upper[i][i] += *call.value.jitter;
 
@@ -125,7 +129,7 @@ void whitener_forward(const Call<T>& call) {
 // symmetric part. This returns it without the sign.
 template <class T>
 Matrix<T> through_cholesky(const Call<T>& call) {
-  const Index m = call.shape.n;
+  const Index m = call.shape.m;
   const Matrix<T> w = saved_matrix(call, 1), dw{call.grad.out, m};
   const PerWorker<T> all(*call.workspace, 3, m, m);
   const Matrix<T> phi = all[0], inner = all[1], w_transposed = all[2];
@@ -147,17 +151,17 @@ Matrix<T> through_cholesky(const Call<T>& call) {
   return phi;
 }
 
-// With G = dK * K off the diagonal: dx_i = 2 sum_j G_ij (x_j - x_i) / lengthscale^2. K depends on
-// x / lengthscale alone, so dlengthscale = -sum_i x_i . dx_i / lengthscale.
+// With G = dK * K off the diagonal: dz_i = 2 sum_j G_ij (z_j - z_i) / lengthscale^2. K depends on
+// z / lengthscale alone, so dlengthscale = -sum_i z_i . dz_i / lengthscale.
 template <class T>
 void whitener_backward(const Call<T>& call) {
-  const Index m = call.shape.n, depth = call.shape.m;
+  const Index m = call.shape.m, depth = call.shape.depth();
   const Tensors<T>& grad = call.grad;
   const T lengthscale = *call.value.lengthscale;
   const Matrix<T> outer = through_cholesky(call), k = saved_matrix(call, 0);
   const Matrix<T> rows = centred_rows(call), g = take_matrix<T>(*call.workspace, m, m);
   const Matrix<T> pulls = take_matrix<T>(*call.workspace, m, depth);
-  const Matrix<T> sums = take_matrix<T>(*call.workspace, 2, m);  // of G, and of x * dx, by rows
+  const Matrix<T> sums = take_matrix<T>(*call.workspace, 2, m);  // of G, and of z * dz, by rows
   parallel_bands(call.threads, m, [&](Index begin, Index end) {
     transpose(g.from(begin, begin), outer.from(begin, begin), m - begin, end - begin);
     for (Index i = begin; i < end; ++i) {
@@ -175,7 +179,7 @@ void whitener_backward(const Call<T>& call) {
       const T slope = 2 / (lengthscale * lengthscale);
       for (Index d = 0; d < depth; ++d) pulls[i][d] = (pulls[i][d] - sum * rows[i][d]) * slope;
       sums[1][i] = total_of(depth, [&](Index d) { return pulls[i][d] * rows[i][d]; });
-      if (grad.x) copy(grad.x + i * depth, pulls[i], depth);
+      if (grad.z) copy(grad.z + i * depth, pulls[i], depth);
     }
   });
   const T trace = -total_of(m, [&](Index i) { return outer[i][i]; });

@@ -22,29 +22,33 @@ class DeviceGuard {
   int device_, previous_;
 };
 
-template <class Policy>
-void run(const Call<typename Policy::Real>& call) {
+template <class T, void (*kPass)(const Call<T>&)>
+void on_device(const Call<T>& call) {
   const DeviceGuard guard(call.device);
-  switch (call.op) {
-    case Op::rbf:
-      return call.backward ? rbf_backward<Policy>(call) : rbf_forward<Policy>(call);
-    case Op::sum:
-      return call.backward ? sum_backward<Policy>(call) : sum_forward<Policy>(call);
-    case Op::diag:
-    case Op::gram:
-      return call.backward ? pairs_backward(call) : pairs_forward(call);
-    case Op::conditional:
-      return call.backward ? conditional_backward<Policy>(call) : conditional_forward<Policy>(call);
-    case Op::whitener:
-    case Op::spread:
-      throw std::logic_error("on CUDA, the M x M algebra is left to torch");
-  }
+  kPass(call);
+}
+
+// There is no whitener or spread: on CUDA, the M x M algebra is left to torch.
+template <class Policy, class T = typename Policy::Real>
+const Operator<T>* operators() {
+  static const Operator<T> list[] = {
+      {"rbf", on_device<T, rbf_forward<Policy>>, on_device<T, rbf_backward<Policy>>, nullptr},
+      {"sum", on_device<T, sum_forward<Policy>>, on_device<T, sum_backward<Policy>>, nullptr},
+      {"diag", on_device<T, pairs_forward<T>>, on_device<T, pairs_backward<T>>, nullptr},
+      {"gram", on_device<T, pairs_forward<T>>, on_device<T, pairs_backward<T>>, nullptr},
+      {"conditional", on_device<T, conditional_forward<Policy>>,
+       on_device<T, conditional_backward<Policy>>, conditional_saved},
+      {},
+  };
+  return list;
 }
 
 }  // namespace cuda
 
-const Backend cuda_fma_backend{cuda::run<cuda::Fma<float>>, cuda::run<cuda::Fma<double>>};
-const Backend cuda_tf32_backend{cuda::run<cuda::Tf32x3>, cuda::run<cuda::Fma<double>>};
+const Backend cuda_fma_backend{cuda::operators<cuda::Fma<float>>(),
+                               cuda::operators<cuda::Fma<double>>()};
+const Backend cuda_tf32_backend{cuda::operators<cuda::Tf32x3>(),
+                                cuda::operators<cuda::Fma<double>>()};
 
 int cuda_runtime_version() { return CUDART_VERSION; }
 

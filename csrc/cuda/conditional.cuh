@@ -9,6 +9,11 @@
 
 namespace dcgp::cuda {
 
+// `saved` is a, with a column for each patch.
+inline Index conditional_saved(const Shape& s) {
+  return round_up(s.m, kSavedAlign) * round_up(s.patches(), kSavedAlign);
+}
+
 template <class T>
 Columns<T> saved_columns(const Call<T>& call, Chunk chunk) {
   return {call.value.saved + chunk.first, round_up(call.shape.patches(), kSavedAlign)};

@@ -7,17 +7,20 @@ The kernel is k(a, b) = variance · exp(−|a − b|² / 2·lengthscale²), betw
     stride, padding (with zeros), patch_size: an int or (rows, columns), as in conv2d
 
 All tensors share one device and one dtype, float32 or float64, and all are differentiable once.
+Under autocast, float16 and bfloat16 tensors are cast to float32.
 """
 
 from torch import Tensor
 
-from . import linalg
+from . import linalg, operators
 from .arguments import (
     Pair,
     Patches,
     Scalar,
     absolute_jitter,
+    cast_up,
     centre_of,
+    check_packed,
     check_posterior,
     check_tensor,
     patches_like,
@@ -46,9 +49,10 @@ def patch_rbf(
     padding: Pair = 0,
 ) -> Tensor:
     """k(z_m, patch p of x_n), as (N, M, Ho, Wo)."""
+    x, z = cast_up(x, z)
     patches = patches_like(x, z, stride, padding)
     kernel = _kernel(lengthscale, variance, x)
-    return fused("rbf", *_centred(x, z, patches), *kernel, window=patches.window)[0]
+    return fused(operators.RBF, *_centred(x, z, patches), *kernel, window=patches.window)[0]
 
 
 def patch_rbf_sum(
@@ -62,10 +66,11 @@ def patch_rbf_sum(
     padding: Pair = 0,
 ) -> Tensor:
     """Σ_p w_p k(z_m, patch p of x_n), as (N, M)."""
+    x, z, w = cast_up(x, z, w)
     patches = patches_like(x, z, stride, padding)
     check_tensor("w", w, x, patches.grid)
     kernel = _kernel(lengthscale, variance, x)
-    return fused("sum", *_centred(x, z, patches), w, *kernel, window=patches.window)[0]
+    return fused(operators.SUM, *_centred(x, z, patches), w, *kernel, window=patches.window)[0]
 
 
 def patch_rbf_diag(
@@ -79,10 +84,11 @@ def patch_rbf_diag(
     padding: Pair = 0,
 ) -> Tensor:
     """wᵀKw, with K the kernel matrix of one image's patches, as (N,)."""
+    x, w = cast_up(x, w)
     patches = patches_of(x, patch_size, stride, padding)
     check_tensor("w", w, x, patches.grid)
     kernel = _kernel(lengthscale, variance, x)
-    return fused("diag", patches.pad(x), w, *kernel, window=patches.window)[0]
+    return fused(operators.DIAG, patches.pad(x), w, *kernel, window=patches.window)[0]
 
 
 def patch_rbf_gram(
@@ -97,11 +103,14 @@ def patch_rbf_gram(
     padding: Pair = 0,
 ) -> Tensor:
     """Σ_pq w_p w_q k(patch p of x_n, patch q of x2_n'), as (N, N2)."""
+    x, x2, w = cast_up(x, x2, w)
     patches = patches_of(x, patch_size, stride, padding)
     check_tensor("x2", x2, x, ("N2", *x.shape[1:]))
     check_tensor("w", w, x, patches.grid)
     kernel = _kernel(lengthscale, variance, x)
-    return fused("gram", patches.pad(x), patches.pad(x2), w, *kernel, window=patches.window)[0]
+    return fused(
+        operators.GRAM, patches.pad(x), patches.pad(x2), w, *kernel, window=patches.window
+    )[0]
 
 
 def patch_conditional(
@@ -126,6 +135,7 @@ def patch_conditional(
     lower triangle is read. jitter is absolute; None stands for 1e-4 · variance. If it is too small
     to make the matrix positive definite, the results are NaN.
     """
+    x, z, q_mu, q_sqrt = cast_up(x, z, q_mu, q_sqrt)
     patches_like(x, z, stride, padding)
     check_posterior(x, z, q_mu, q_sqrt)
     q_diag, q_lower = linalg.split_factor(q_sqrt) if q_sqrt.ndim == 3 else (q_sqrt, None)
@@ -139,6 +149,7 @@ def whitener(
     z: Tensor, lengthscale: Scalar, variance: Scalar, jitter: Scalar | None = None
 ) -> Tensor:
     """L⁻¹ as (M, M) in float64, where L Lᵀ = k(Z, Z) + jitter·I."""
+    (z,) = cast_up(z)
     check_tensor("z", z, z, ("M", "C", "h", "w"))
     lengthscale, variance = _kernel(lengthscale, variance, z)
     return linalg.whitener(z, lengthscale, variance, absolute_jitter(jitter, variance))
@@ -162,16 +173,11 @@ def whitened_conditional(
     factor is `whitener`'s lower-triangular result in x's dtype. q_diag (R, M) is the diagonal of S,
     and q_lower (R, M(M − 1)/2) is what lies below it, row by row, or None if S is diagonal.
     """
+    x, z, factor, q_mu, q_diag, q_lower = cast_up(x, z, factor, q_mu, q_diag, q_lower)
     patches = patches_like(x, z, stride, padding)
-    m = z.shape[0]
-    check_tensor("factor", factor, x, (m, m))
-    check_tensor("q_mu", q_mu, x, ("R", m))
-    check_tensor("q_diag", q_diag, x, tuple(q_mu.shape))
-    posterior = [factor, q_mu, q_diag]
-    if q_lower is not None:
-        check_tensor("q_lower", q_lower, x, (q_mu.shape[0], m * (m - 1) // 2))
-        posterior.append(q_lower)
+    check_packed(x, z, factor, q_mu, q_diag, q_lower)
+    posterior = [factor, q_mu, q_diag] + ([] if q_lower is None else [q_lower])
     lengthscale, variance = _kernel(lengthscale, variance, x)
     operands = *_centred(x, z, patches), lengthscale, variance, *posterior
-    mean, excess = fused("conditional", *operands, window=patches.window)
+    mean, excess = fused(operators.CONDITIONAL, *operands, window=patches.window)
     return mean, (variance + excess).relu_()

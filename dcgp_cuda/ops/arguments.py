@@ -2,7 +2,7 @@
 
 import math
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,15 +12,27 @@ Pair = int | tuple[int, int]
 Scalar = Tensor | float
 
 RELATIVE_JITTER = 1e-4  # of the kernel's variance; enough for float32 patch kernels
+_WHOLE = (int, Integral, torch.SymInt)  # int comes first because it is quick to check
+_HALF = (torch.float16, torch.bfloat16)
 
 
 def pair(name: str, value: Pair, least: int) -> tuple[int, int]:
     both = tuple(value) if isinstance(value, tuple | list) else (value, value)
-    if len(both) != 2 or not all(isinstance(v, Integral | torch.SymInt) for v in both):
+    if len(both) != 2 or not (isinstance(both[0], _WHOLE) and isinstance(both[1], _WHOLE)):
         raise TypeError(f"{name} must be an int or a (rows, columns) pair of ints; found {value!r}")
     if min(both) < least:
         raise ValueError(f"{name} must be at least {least}; found {value!r}")
     return int(both[0]), int(both[1])
+
+
+def cast_up(*arguments: Any) -> list[Any]:
+    """Under autocast, half precision becomes float32, as for torch's own cdist and exp."""
+    return [
+        a.float()
+        if getattr(a, "dtype", None) in _HALF and torch.is_autocast_enabled(a.device.type)
+        else a
+        for a in arguments
+    ]
 
 
 def check_tensor(name: str, tensor: Tensor, x: Tensor, shape: tuple[int | str, ...]) -> None:
@@ -33,22 +45,23 @@ def check_tensor(name: str, tensor: Tensor, x: Tensor, shape: tuple[int | str, .
         raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; convert one of them")
     if tensor.device != x.device:
         raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}; move one of them")
-    if tensor.ndim != len(shape) or any(
-        not isinstance(size, str) and size != found
-        for size, found in zip(shape, tensor.shape, strict=True)
-    ):
+    fits = tensor.ndim == len(shape)
+    for size, found in zip(shape, tensor.shape, strict=False):
+        fits = fits and (isinstance(size, str) or size == found)
+    if not fits:
         expected = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape ({expected}); found {tuple(tensor.shape)}")
 
 
 def scalar(name: str, value: Scalar, x: Tensor) -> Tensor:
     """A 0-d tensor beside x. A tensor's value is not checked, as that would synchronise a GPU."""
-    if isinstance(value, Real):
+    if not isinstance(value, Tensor) and isinstance(value, Real):
         if not 0 < value < math.inf:
             raise ValueError(f"{name} must be positive and finite; found {value}")
         return x.new_full((), value)
-    check_tensor(name, value, x, ())  # type: ignore[arg-type]
-    return value  # type: ignore[return-value]
+    (tensor,) = cast_up(value)
+    check_tensor(name, tensor, x, ())
+    return tensor
 
 
 class Patches(NamedTuple):
@@ -100,6 +113,17 @@ def check_posterior(x: Tensor, z: Tensor, q_mu: Tensor, q_sqrt: Tensor) -> None:
     check_tensor("q_mu", q_mu, x, ("R", z.shape[0]))
     full = isinstance(q_sqrt, Tensor) and q_sqrt.ndim == 3
     check_tensor("q_sqrt", q_sqrt, x, (*q_mu.shape, z.shape[0]) if full else tuple(q_mu.shape))
+
+
+def check_packed(
+    x: Tensor, z: Tensor, factor: Tensor, q_mu: Tensor, q_diag: Tensor, q_lower: Tensor | None
+) -> None:
+    m = z.shape[0]
+    check_tensor("factor", factor, x, (m, m))
+    check_tensor("q_mu", q_mu, x, ("R", m))
+    check_tensor("q_diag", q_diag, x, tuple(q_mu.shape))
+    if q_lower is not None:
+        check_tensor("q_lower", q_lower, x, (q_mu.shape[0], m * (m - 1) // 2))
 
 
 def absolute_jitter(jitter: Scalar | None, variance: Tensor) -> Tensor:

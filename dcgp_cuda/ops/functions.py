@@ -1,86 +1,40 @@
-"""The autograd Function behind every fused operator, and the private torch operators it calls."""
+"""The fused operators as torch sees them: two private torch operators, and their autograd."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
 
-from .._kernels import SAVED_ALIGN
 from . import native
-
-_KERNEL = ("lengthscale", "variance")
-# The operands of each operator, in order. The conditional may leave out its last.
-_OPERANDS = {
-    "rbf": ("x", "z", *_KERNEL),
-    "sum": ("x", "z", "w", *_KERNEL),
-    "diag": ("x", "w", *_KERNEL),
-    "gram": ("x", "x2", "w", *_KERNEL),
-    "conditional": ("x", "z", *_KERNEL, "whitener", "q_mu", "q_diag", "q_lower"),
-    "whitener": ("x", *_KERNEL, "jitter"),
-    "spread": ("x", "q_diag", "q_lower"),
-}
-_RESULTS = ("out", "excess")
-
-# The CPU keeps its dot products for the backward pass where they cost more to redo than to read.
-_WORTH_SAVING_DEPTH = 64
-# Past this it keeps neither those of a sum, nor a full conditional's a, which is 2% of its work.
-_MOST_SAVED_BYTES = 24 << 20
+from .operators import OPERATORS, Operator, Sizes
 
 
-def _plan(
-    op: str, operands: dict[str, Tensor], window: Sequence[int]
-) -> tuple[list[int], list[tuple[int, ...]], int]:
-    """The sizes that the kernels take, the results' shapes, and how many values to save."""
-    x = operands["x"]
-    r = operands["q_diag"].shape[0] if "q_diag" in operands else 1
-    if x.ndim == 2:
-        n, m = x.shape
-        if op == "spread":
-            return [n, *[1] * 7, m, r], [(n, r)], 0
-        side = (n + SAVED_ALIGN - 1) // SAVED_ALIGN * SAVED_ALIGN
-        return [n, *[1] * 7, m, r], [(n, n)], side * (2 * side + SAVED_ALIGN)
-
-    n, channels, height, width = x.shape
-    m = operands.get("z", operands.get("x2", x)).shape[0]
-    grid = (height - window[0]) // window[2] + 1, (width - window[1]) // window[3] + 1
-    shapes: dict[str, list[tuple[int, ...]]] = {
-        "rbf": [(n, m, *grid)],
-        "sum": [(n, m)],
-        "diag": [(n,)],
-        "gram": [(n, m)],
-        "conditional": [(n, r, *grid)] * 2,
-    }
-    rows, columns = ((size + SAVED_ALIGN - 1) // SAVED_ALIGN for size in (n * grid[0] * grid[1], m))
-    saved = rows * columns * SAVED_ALIGN**2
-    modest = saved * x.element_size() <= _MOST_SAVED_BYTES
-    if x.device.type != "cpu":
-        saves = op == "conditional"
-    elif op == "conditional":
-        saves = modest or "q_lower" not in operands
-    else:
-        deep = channels * window[0] * window[1] >= _WORTH_SAVING_DEPTH
-        saves = deep and (op == "rbf" or (op == "sum" and modest))
-    return [*x.shape, *window, m, r], shapes[op], saved if saves else 0
+def _named(names: Iterable[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {name: t.contiguous() for name, t in zip(names, tensors, strict=False)}
 
 
-def _named(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {name: t.resolve_neg().contiguous() for name, t in zip(names, tensors, strict=False)}
-
-
-def _empty_results(op: str, inputs: list[Tensor], window: list[int], save: bool) -> list[Tensor]:
+def _empty_results(operator: Operator, sizes: Sizes, like: Tensor, save: bool) -> list[Tensor]:
     """The results, and last what is saved for the backward pass."""
-    _, shapes, saved = _plan(op, dict(zip(_OPERANDS[op], inputs, strict=False)), window)
-    return [inputs[0].new_empty(shape) for shape in (*shapes, (saved if save else 0,))]
+    saved = native.saved(operator.name, sizes, like) if save else 0
+    return [like.new_empty(shape) for shape in (*operator.result_shapes(sizes), (saved,))]
 
 
 def _forward(op: str, inputs: list[Tensor], window: list[int], save: bool) -> list[Tensor]:
-    *results, saved = _empty_results(op, inputs, window, save)
+    operator = OPERATORS[op]
+    sizes = operator.sizes(inputs, window)
+    results = _empty_results(operator, sizes, inputs[0], save)
     if results[0].numel():
-        values = _named(_OPERANDS[op], inputs)
-        sizes = _plan(op, values, window)[0]
-        native.run(op, sizes, values | _named(_RESULTS, results) | {"saved": saved}, {})
-    return [*results, saved]
+        values = _named(operator.operands, inputs)
+        values.update(zip((*operator.results, "saved"), results, strict=True))
+        native.run(op, sizes, values, {})
+    return results
+
+
+def _fake_forward(op: str, inputs: list[Tensor], window: list[int], save: bool) -> list[Tensor]:
+    return _empty_results(OPERATORS[op], OPERATORS[op].sizes(inputs, window), inputs[0], save)
 
 
 def _zero_gradients(
@@ -104,12 +58,141 @@ def _backward(
 ) -> list[Tensor]:
     gradients = _zero_gradients(op, inputs, window, saved, upstream, wanted)
     if upstream[0].numel():
-        values = _named(_OPERANDS[op], inputs)
-        sizes = _plan(op, values, window)[0]
-        names = [name for name, want in zip(values, wanted, strict=True) if want]
-        grads = _named(names, gradients) | _named(_RESULTS, upstream)
+        operator = OPERATORS[op]
+        sizes, values = operator.sizes(inputs, window), _named(operator.operands, inputs)
+        if not saved.numel() and native.saved(op, sizes, saved):  # see `_apply`
+            saved = _forward(op, inputs, window, True)[-1]
+        grads = _named(operator.results, upstream)
+        grads.update(zip(compress(values, wanted), gradients, strict=True))
         native.run(op, sizes, values | {"saved": saved}, grads)
     return gradients
+
+
+def applier(function: Any) -> Callable[..., Any]:
+    """`function.apply`, for a Function with the `setup_context` that torch.func demands.
+
+    Such a Function binds its arguments to a signature on every call, which costs as much as a small
+    operator. So outside torch.func, a twin without `setup_context` stands in.
+    """
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = function.forward(*inputs)
+        function.setup_context(ctx, inputs, output)
+        return output
+
+    methods = {"forward": forward, "backward": function.backward, "jvp": function.jvp}
+    twin: Any = type(
+        function.__name__, (Function,), {k: staticmethod(v) for k, v in methods.items()}
+    )
+
+    def apply(*inputs: Any) -> Any:
+        return (function if torch._C._are_functorch_transforms_active() else twin).apply(*inputs)
+
+    return apply
+
+
+class _Call(NamedTuple):
+    """What a call has besides its tensors."""
+
+    op: str
+    window: list[int]
+    save: bool
+
+
+def _refuse(ctx: Any, *_: Any) -> NoReturn:
+    raise RuntimeError(
+        "the fused operators have no second derivative and no forward mode; "
+        "the functions in dcgp_cuda.reference have both"
+    )
+
+
+def _each_sample(function: Any, count: int, dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
+    """The rule for vmap: a loop."""
+    columns = [
+        argument.unbind(dim) if isinstance(dim, int) else [argument] * count
+        for argument, dim in zip(arguments, dims, strict=True)
+    ]
+    samples = [function(*sample) for sample in zip(*columns, strict=True)]
+    return tuple(torch.stack(results) for results in zip(*samples, strict=True)), 0
+
+
+class Fused(Function):
+    """A native forward pass, and its hand-written backward pass."""
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        (op, window, save), *inputs = arguments
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(torch.ops.dcgp_cuda._forward.default(op, inputs, window, save))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.call, *tensors = inputs
+        ctx.shapes = [result.shape for result in output[:-1]]
+        ctx.save_for_backward(output[-1], *tensors)
+        ctx.mark_non_differentiable(output[-1])
+        ctx.set_materialize_grads(False)  # it would fill a gradient as large as what is saved
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        saved, *inputs = ctx.saved_tensors
+        upstream = [
+            inputs[0].new_zeros(shape) if gradient is None else gradient
+            for shape, gradient in zip(ctx.shapes, given, strict=False)
+        ]
+        wanted = ctx.needs_input_grad[1:]
+        watched = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
+        backward = _Gradients.apply if watched else _Gradients.forward
+        found = iter(backward(ctx.call, wanted, saved, *inputs, *upstream))
+        return None, *[next(found) if want else None for want in wanted]
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
+        def one(call: _Call, *inputs: Tensor) -> Any:
+            return _apply(call.op, inputs, call.window, call.save)
+
+        return _each_sample(one, info.batch_size, in_dims, arguments)
+
+    jvp = staticmethod(_refuse)
+
+
+class _Gradients(Function):
+    """The backward pass, as a node that refuses to be differentiated.
+
+    `once_differentiable` would drop our term of a second derivative silently, and torch.func sets
+    create_graph=True even for a first one.
+    """
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        (op, window, _), wanted, saved, *tensors = arguments
+        inputs, upstream = tensors[: len(wanted)], tensors[len(wanted) :]
+        backward = torch.ops.dcgp_cuda._backward.default
+        return tuple(backward(op, inputs, window, saved, upstream, wanted))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """It keeps nothing."""
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
+        return _each_sample(_Gradients.apply, info.batch_size, in_dims, arguments)
+
+    backward = jvp = staticmethod(_refuse)
+
+
+_apply_fused = applier(Fused)
+
+
+def _apply(op: str, inputs: Sequence[Tensor], window: list[int], save: bool) -> list[Tensor]:
+    """`_forward` with gradients.
+
+    A back end says how much it saves only for real sizes. So with symbolic ones nothing is saved,
+    and the backward pass runs the forward pass again.
+    """
+    if not save and torch.is_grad_enabled() and any(t.requires_grad for t in inputs):
+        save = not inputs[0].is_meta and all(type(t.numel()) is int for t in inputs)
+    return list(_apply_fused(_Call(op, window, save), *inputs))
 
 
 _library = torch.library.Library("dcgp_cuda", "DEF")
@@ -119,41 +202,14 @@ _library.define(
     "bool[] wanted) -> Tensor[]"
 )
 _library.impl("_forward", _forward, "CompositeExplicitAutograd")
+_library.impl("_forward", _apply, "Autograd")
 _library.impl("_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("dcgp_cuda::_forward", _empty_results, lib=_library)
+torch.library.register_fake("dcgp_cuda::_forward", _fake_forward, lib=_library)
 torch.library.register_fake("dcgp_cuda::_backward", _zero_gradients, lib=_library)
 
 
-def refuse_second_derivative() -> None:
-    # `once_differentiable` would let create_graph=True through, and drop our term silently.
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "the fused operators have no second derivative (create_graph=True); "
-            "the functions in dcgp_cuda.reference do"
-        )
-
-
-class Fused(torch.autograd.Function):
-    """Runs a native forward pass, and its hand-written backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, op: str, window: list[int], save: bool, *inputs: Tensor) -> Any:
-        *results, saved = torch.ops.dcgp_cuda._forward.default(op, inputs, window, save)
-        ctx.op, ctx.window = op, window
-        ctx.save_for_backward(saved, *inputs)
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        refuse_second_derivative()
-        saved, *inputs = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[3:]
-        backward = torch.ops.dcgp_cuda._backward.default
-        found = iter(backward(ctx.op, inputs, ctx.window, saved, upstream, wanted))
-        return None, None, None, *[next(found) if want else None for want in wanted]
-
-
-def fused(op: str, *inputs: Tensor, window: Sequence[int] = ()) -> tuple[Tensor, ...]:
+def fused(operator: Operator, *inputs: Tensor, window: Sequence[int] = ()) -> list[Tensor]:
     """Apply an operator to checked operands. `window` is the patch size, then the stride."""
-    save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    return Fused.apply(op, list(window), save, *inputs)
+    # An exported graph keeps the gradients of torch operators alone; torch.func needs a Function.
+    apply = torch.ops.dcgp_cuda._forward.default if torch.compiler.is_compiling() else _apply
+    return apply(operator.name, inputs, list(window), False)[:-1]

@@ -1,13 +1,13 @@
 """The only place where a tensor becomes a pointer."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from .. import backends
+from .operators import Sizes
 
 CHUNK_BYTES = 16 << 20  # CUDA's workspace for a chunk of patches; it fits a large card's L2 cache
+_IS_DOUBLE = {torch.float32: False, torch.float64: True}
 
 
 def _address(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> int:
@@ -23,12 +23,15 @@ def _scratch(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def run(op: str, sizes: Sequence[int], values: dict[str, Tensor], grads: dict[str, Tensor]) -> None:
-    """Run an operator's forward pass or, given gradients, its backward pass.
+def saved(op: str, sizes: Sizes, like: Tensor) -> int:
+    """How many values the current back end passes from an operator's forward to its backward."""
+    return backends.KERNELS[backends.current(like.device)].saved(op, _IS_DOUBLE[like.dtype], sizes)
 
-    The names and the order of the sizes are those of csrc/params.h.
-    """
-    dtype, device = values["x"].dtype, values["x"].device
+
+def run(op: str, sizes: Sizes, values: dict[str, Tensor], grads: dict[str, Tensor]) -> None:
+    """Run an operator's forward pass or, given gradients, its backward pass."""
+    first = next(iter(values.values()))
+    dtype, device = first.dtype, first.device
     workspace: list[Tensor] = []
 
     def allocate(size: int) -> int:
@@ -39,7 +42,7 @@ def run(op: str, sizes: Sequence[int], values: dict[str, Tensor], grads: dict[st
     backends.KERNELS[backends.current(device)].run(
         op,
         bool(grads),
-        {torch.float32: False, torch.float64: True}[dtype],
+        _IS_DOUBLE[dtype],
         sizes,
         {name: _address(name, tensor, dtype, device) for name, tensor in values.items()},
         {name: _address(name, tensor, dtype, device) for name, tensor in grads.items()},

@@ -6,9 +6,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd.graph import saved_tensors_hooks
 
 from dcgp_cuda import ops, reference
-from dcgp_cuda.ops import functions, linalg, native
+from dcgp_cuda.ops import linalg, native
 from dcgp_cuda.selfcheck import OPERATORS, Problem, evaluate
 from tests.conftest import CARD, EMULATED, running_on
 from tests.helpers import (
@@ -126,12 +127,20 @@ def test_any_thread_count_is_right_and_repeats_exactly(threads, operator, count)
 
 
 @pytest.mark.parametrize("operator", ["sum", "conditional-full"])
-def test_results_are_the_same_when_there_is_too_much_to_save(monkeypatch, operator):
-    problem = Problem(operator, (3, 8, 14, 13), inducing=21)
-    inputs = problem.inputs(torch.float32)
-    saving = evaluate(problem, ops, inputs)
-    monkeypatch.setattr(functions, "_MOST_SAVED_BYTES", 0)
-    assert_same(evaluate(problem, ops, inputs), saving)
+def test_results_are_the_same_when_there_is_too_much_to_save(operator):
+    def saved_and_gradient(inputs):
+        sizes = []
+        with saved_tensors_hooks(lambda t: sizes.append(t.shape.numel()) or t, lambda t: t):
+            results = problem.call(ops, inputs)
+        (dx,) = torch.autograd.grad(sum(result.sum() for result in results), inputs["x"])
+        return max(sizes) > 2 * inputs["x"].numel(), dx[:20]
+
+    problem = Problem(operator, (200, 1, 29, 29), (8, 8), inducing=33, outputs=1)  # 37 MB
+    inputs = problem.inputs(torch.float64)
+    saves, dx = saved_and_gradient(inputs)
+    few_save, few_dx = saved_and_gradient(inputs | {"x": inputs["x"][:20]})
+    assert (few_save, saves) == (True, False)
+    assert_gradient(dx, few_dx)
 
 
 @each_operator

@@ -26,6 +26,7 @@ LAYOUTS = {
     "transposed": lambda t: t.mT.contiguous().mT if t.ndim > 1 else t,
     "channels last": lambda t: t.to(memory_format=torch.channels_last) if t.ndim == 4 else t,
     "unaligned": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
+    "lazily negated": lambda t: torch._neg_view(-t),
     "expanded": lambda t: t[:1].expand(t.shape) if t.ndim else t,
 }
 
@@ -245,8 +246,19 @@ def test_no_grad_gives_the_same_results(each_kind, operator):
 def test_a_second_derivative_is_refused(operator):
     problem = Problem(operator)
     inputs = problem.inputs(torch.float32)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(problem.call(ops, inputs)[0].sum(), inputs["x"], create_graph=True)
+    x = inputs["x"]
+
+    def loss(x):  # the second term has a second derivative, which must not come back alone
+        return problem.call(ops, inputs | {"x": x})[0].sum() + x.pow(3).sum()
+
+    (slope,) = torch.autograd.grad(loss(x), x, create_graph=True)
+    for attempt in (
+        lambda: torch.autograd.grad(slope.sum(), x),
+        lambda: torch.func.grad(lambda x: torch.func.grad(loss)(x).sum())(x),
+        lambda: torch.func.jvp(torch.func.grad(loss), (x,), (x,)),
+    ):
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            attempt()
 
 
 def test_only_the_lower_triangle_of_q_sqrt_is_read(device):

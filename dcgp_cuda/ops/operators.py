@@ -1,0 +1,64 @@
+"""One record for each fused operator. Tensors and sizes are named as in csrc/params.h."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+Axes = tuple[str, ...]
+Sizes = dict[str, int]
+
+WINDOW = ("patch_h", "patch_w", "stride_h", "stride_w")
+OPERATORS: dict[str, "Operator"] = {}  # by name, which is how a traced graph refers to one
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """The tensors that go in and come out, in order, each with the names of its axes.
+
+    A call may leave out operands at the end.
+    """
+
+    name: str
+    operands: dict[str, Axes]
+    results: dict[str, Axes]
+
+    def __post_init__(self) -> None:
+        OPERATORS[self.name] = self
+
+    def sizes(self, inputs: Sequence[Tensor], window: Sequence[int]) -> Sizes:
+        sizes = dict(zip(WINDOW, window, strict=False))
+        for axes, tensor in zip(self.operands.values(), inputs, strict=False):
+            if axes:
+                sizes.update(zip(axes, tensor.shape, strict=True))
+        for axis in GRID:  # C++ works these out
+            sizes.pop(axis, None)
+        return sizes
+
+    def result_shapes(self, sizes: Sizes) -> list[list[int]]:
+        if "height" in sizes:
+            sizes = sizes | {
+                "out_h": (sizes["height"] - sizes["patch_h"]) // sizes["stride_h"] + 1,
+                "out_w": (sizes["width"] - sizes["patch_w"]) // sizes["stride_w"] + 1,
+            }
+        return [[sizes[axis] for axis in axes] for axes in self.results.values()]
+
+
+IMAGE, GRID = ("channels", "height", "width"), ("out_h", "out_w")
+X: dict[str, Axes] = {"x": ("n", *IMAGE)}
+Z: dict[str, Axes] = {"z": ("m", "channels", "patch_h", "patch_w")}
+W: dict[str, Axes] = {"w": GRID}
+KERNEL: dict[str, Axes] = {"lengthscale": (), "variance": ()}
+S: dict[str, Axes] = {"q_diag": ("r", "m"), "q_lower": ("r", "lower")}
+
+RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)})
+SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")})
+DIAG = Operator("diag", X | W | KERNEL, {"out": ("n",)})
+GRAM = Operator("gram", X | {"x2": ("m", *IMAGE)} | W | KERNEL, {"out": ("n", "m")})
+CONDITIONAL = Operator(
+    "conditional",
+    X | Z | KERNEL | {"whitener": ("m", "m"), "q_mu": ("r", "m")} | S,
+    {"out": ("n", "r", *GRID), "excess": ("n", "r", *GRID)},
+)
+WHITENER = Operator("whitener", Z | KERNEL | {"jitter": ()}, {"out": ("m", "m")})
+SPREAD = Operator("spread", {"a": ("n", "m")} | S, {"out": ("n", "r")})

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch  # before the extension, so that both use torch's OpenMP runtime
 
@@ -14,6 +14,11 @@ KERNELS = dict(_kernels.BACKENDS)
 CUDA_ARCHITECTURES = _kernels.CUDA_ARCHITECTURES.split()
 _REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder"
 _chosen: dict[str, str] = {}  # by device type
+_given_up: set[tuple[int, str]] = set()  # a GPU's index, and a back end that is wrong on it
+
+
+def _index(gpu: torch.device) -> int:
+    return torch.cuda.current_device() if gpu.index is None else gpu.index
 
 
 def available(device: torch.device | str) -> list[str]:
@@ -22,7 +27,8 @@ def available(device: torch.device | str) -> list[str]:
     if device.type == "cpu":
         return [name for name in _kernels.BACKENDS if not name.startswith("cuda")]
     if device.type == "cuda":
-        return _for_gpu(torch.cuda.current_device() if device.index is None else device.index)
+        index = _index(device)
+        return [name for name in _for_gpu(index) if (index, name) not in _given_up]
     raise BackendError(f"there are kernels for cpu and cuda devices, but not for {device}")
 
 
@@ -43,6 +49,20 @@ def use(name: str) -> Iterator[None]:
         yield
     finally:
         _chosen[kind] = before
+
+
+def give_up(gpu: torch.device) -> bool:
+    """Make the GPU's next back end its default. Refused if there is none, or within `use`."""
+    first, *others = available(gpu)
+    if _chosen.get("cuda") or not others:
+        return False
+    _given_up.add((_index(gpu), first))
+    return True
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Make a GPU the current one. CUDA takes memory on whichever that is, even if it is idle."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 @functools.cache
@@ -82,18 +102,38 @@ def for_card(card: tuple[int, int], built: list[str], runtime: int, driver: int)
     return ["cuda-fma", "cuda-tf32x3"]
 
 
+def _started(gpu: torch.device) -> torch.device:
+    """The GPU with its index, once it has been seen to hold a tensor."""
+    try:
+        torch.cuda.init()
+        gpu, count = torch.device("cuda", _index(gpu)), torch.cuda.device_count()
+        if gpu.index < count:
+            torch.zeros(1, device=gpu)
+            return gpu
+    except (RuntimeError, AssertionError) as error:  # a CPU-only torch raises the second
+        cause = str(error).partition("\n")[0].rstrip(".")
+        remedy = (
+            f"See that nvidia-smi shows a free GPU and a driver for CUDA {torch.version.cuda}; "
+            "if not, update the driver or install a torch that was built for it"
+            if torch.version.cuda
+            else "Install a torch that was built with CUDA"
+        )
+        raise BackendError(
+            f"there is no {gpu} to use, as CUDA cannot start in torch {torch.__version__}: "
+            f"{cause}. {remedy}. To use the CPU, pass --device cpu."
+        ) from error
+    raise BackendError(f"there is no {gpu}: torch {torch.__version__} sees {count} GPUs")
+
+
 def choose_device(name: str | torch.device | None = None) -> torch.device:
     """The named device or, by default, a GPU if there is one. It is known to have kernels."""
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        # Unlike `is_available`, the count includes a card on which CUDA cannot start.
+        device = torch.device(name or ("cuda" if torch.cuda.device_count() else "cpu"))
     except RuntimeError:
         raise BackendError(f"device must be cpu, cuda or cuda:INDEX; found {name!r}") from None
     if device.type == "cuda":
-        if (device.index or 0) >= (count := torch.cuda.device_count()):
-            raise BackendError(f"there is no {device}: torch {torch.__version__} sees {count} GPUs")
-        device = torch.device(
-            "cuda", torch.cuda.current_device() if device.index is None else device.index
-        )
+        device = _started(device)
     available(device)
     return torch.device("cpu") if device.type == "cpu" else device
 

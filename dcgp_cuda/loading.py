@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from . import backends
+from . import backends, selfcheck
 from .images.classifier import Classifier
 from .tables.regressor import Regressor
 from .training import storage
@@ -15,4 +15,6 @@ KINDS = Classifier, Regressor
 
 def load(path: str | Path, device: str | torch.device | None = None) -> Any:
     """The `Classifier` or `Regressor` in a run folder or a model file, by default on a GPU."""
-    return storage.read(storage.model_file(path), KINDS)[0].to(backends.choose_device(device))
+    model, device = storage.read(storage.model_file(path), KINDS)[0], backends.choose_device(device)
+    selfcheck.guard(device)
+    return model.to(device)

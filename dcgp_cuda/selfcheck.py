@@ -1,103 +1,47 @@
-"""Holds a back end to the project's accuracy rule, on the device that will run it.
+"""Holds a GPU's kernels to the accuracy rule before they are used, on the card that will run them.
 
 In float32, each value and gradient may err by three times what the float32 reference does, both
 against the float64 reference, plus a floor of a few roundings.
 """
 
-import math
+import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from . import backends, ops, reference
 from .errors import BackendError
+from .ops import functions, native, operators
 
-# Each operator's function, and its positional arguments before the lengthscale and variance.
-OPERATORS = {
-    "rbf": ("patch_rbf", ("x", "z")),
-    "sum": ("patch_rbf_sum", ("x", "z", "w")),
-    "diag": ("patch_rbf_diag", ("x", "w")),
-    "gram": ("patch_rbf_gram", ("x", "x2", "w")),
-    "conditional": ("patch_conditional", ("x", "z", "q_mu", "q_sqrt")),
-    "conditional-full": ("patch_conditional", ("x", "z", "q_mu", "q_sqrt")),
-}
+Tensors = dict[str, Tensor]
+Call = Callable[[Any, Tensors], Sequence[Tensor]]  # of an operator in `ops` or in `reference`
+
 FACTOR, FLOOR = 3, 4 * torch.finfo(torch.float32).eps
 FLOAT64_TOLERANCE = 1e-9
 # The error in a handful of numbers can be small by luck, so there the reference's is taken over
 # several upstream gradients.
 FEW, DRAWS = 16, 8
+# A run's own shapes are searched for wrong results, not for rounding. They may be off by this share
+# of a tensor's norm, and by so many times the error of the CPU's kernels.
+_ROUGH_SHARE, _ROUGH_FACTOR = 1e-3, 10
+
+_passed: set[tuple[torch.device, str]] = set()
 
 
-@dataclass(frozen=True)
-class Problem:
-    """One call of an operator, on seeded random inputs."""
-
-    operator: str
-    images: tuple[int, int, int, int] = (3, 2, 9, 8)
-    patch: tuple[int, int] = (3, 3)
-    stride: tuple[int, int] = (1, 1)
-    padding: tuple[int, int] = (0, 0)
-    inducing: int = 7  # also the size of gram's second batch
-    outputs: int = 3
-    seed: int = 0
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        axes = zip(self.images[2:], self.patch, self.stride, self.padding, strict=True)
-        return tuple((size + 2 * pad - patch) // step + 1 for size, patch, step, pad in axes)
-
-    @property
-    def depth(self) -> int:
-        return self.images[1] * math.prod(self.patch)
-
-    def inputs(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> dict[str, Tensor]:
-        """The same numbers in either dtype and on any device."""
-        generator = torch.Generator().manual_seed(self.seed)
-        m, r = self.inducing, self.outputs
-
-        def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator)
-
-        def q_sqrt() -> Tensor:
-            diagonal = 0.5 + 0.1 * normal(r, m)
-            if self.operator == "conditional":
-                return diagonal
-            return diagonal.diag_embed() + (0.3 / m**0.5 * normal(r, m, m)).tril(-1)
-
-        makers: dict[str, Callable[[], Tensor]] = {
-            "x": lambda: normal(*self.images),
-            "x2": lambda: normal(m, *self.images[1:]),
-            "z": lambda: normal(m, self.images[1], *self.patch),
-            "w": lambda: (0.5 + normal(*self.grid)) / math.prod(self.grid),
-            "q_mu": lambda: normal(r, m),
-            "q_sqrt": q_sqrt,
-            "lengthscale": lambda: torch.tensor(0.9 * self.depth**0.5),
-            "variance": lambda: torch.tensor(1.3),
-        }
-        names = *OPERATORS[self.operator][1], "lengthscale", "variance"
-        return {name: makers[name]().to(device, dtype).requires_grad_() for name in names}
-
-    def call(self, module: Any, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        """Run it on `ops`, `reference`, or anything else that has their functions."""
-        options = {"stride": self.stride, "padding": self.padding}
-        if "z" not in inputs:
-            options["patch_size"] = self.patch
-        results = getattr(module, OPERATORS[self.operator][0])(**inputs, **options)
-        return results if isinstance(results, tuple) else (results,)
-
-
-def evaluate(
-    problem: Problem, module: ModuleType, inputs: dict[str, Tensor], draws: int = 1
-) -> dict[str, Tensor]:
+def differentiate(
+    function: Callable[[Tensors], Sequence[Tensor]], inputs: Tensors, seed: int = 1, draws: int = 1
+) -> Tensors:
     """Results and gradients by name, on the CPU in float64, with a first axis for the draws."""
-    results = problem.call(module, inputs)
+    results = function(inputs)
     found = {f"result {i}": [result.detach()] for i, result in enumerate(results)}
     wanted = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
-    generator = torch.Generator().manual_seed(problem.seed + 1)
+    generator = torch.Generator().manual_seed(seed)
     for _ in range(draws):
         upstream = [torch.randn(result.shape, generator=generator).to(result) for result in results]
         gradients = torch.autograd.grad(
@@ -108,61 +52,151 @@ def evaluate(
     return {name: torch.stack(values).cpu().double() for name, values in found.items()}
 
 
-def _errors(problem: Problem, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """For each result and gradient, its error and what the rule allows."""
+def _copies(inputs: Tensors, device: torch.device | str, dtype: torch.dtype) -> Tensors:
+    return {name: t.detach().to(device, dtype).requires_grad_() for name, t in inputs.items()}
 
-    def of_reference(dtype: torch.dtype) -> dict[str, Tensor]:
-        copies = {name: t.detach().to("cpu", dtype).requires_grad_() for name, t in inputs.items()}
-        return evaluate(problem, reference, copies, DRAWS if single else 1)
 
+def standard(call: Call, inputs: Tensors, seed: int = 1) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each result and gradient, the truth and the largest error that the rule allows."""
     single = inputs["x"].dtype == torch.float32
+
+    def of_reference(dtype: torch.dtype) -> Tensors:
+        function = functools.partial(call, reference)
+        return differentiate(function, _copies(inputs, "cpu", dtype), seed, DRAWS if single else 1)
+
     exact = of_reference(torch.float64)
     plain = of_reference(torch.float32) if single else exact
-    errors = {}
-    for name, found in evaluate(problem, ops, inputs).items():
-        draws = DRAWS if found.numel() < FEW else 1
-        truth, scale = exact[name][:draws], exact[name][:draws].abs().max()
-        if single:
-            allowed = FACTOR * (plain[name][:draws] - truth).abs().max() + FLOOR * scale
-        else:
-            allowed = FLOAT64_TOLERANCE * scale + 1e-13
-        errors[name] = torch.stack([(found[0] - truth[0]).abs().max(), allowed])
-    return errors
+    rule = {}
+    for name, truths in exact.items():
+        draws = DRAWS if truths[0].numel() < FEW else 1
+        scale, error = truths[:draws].abs().max(), (plain[name] - truths)[:draws].abs().max()
+        allowed = FACTOR * error + FLOOR * scale if single else FLOAT64_TOLERANCE * scale + 1e-13
+        rule[name] = truths[0], allowed
+    return rule
 
 
-def excess_errors(problem: Problem, *inputs: dict[str, Tensor]) -> dict[str, float]:
-    """Each result's and gradient's error as a share of the allowed one, both summed over inputs."""
-    each = [_errors(problem, one) for one in inputs]
-    totals = {name: torch.stack([errors[name] for errors in each]).sum(0) for name in each[0]}
-    return {
-        name: 0.0 if error == 0 else float(error / allowed)
-        for name, (error, allowed) in totals.items()
-    }
-
-
-def _problems() -> Iterator[Problem]:
+def _examples() -> Iterator[tuple[str, Call, Tensors]]:
     """More than one tile on every axis, and a remainder on each."""
-    for operator in OPERATORS:
-        problem = Problem(operator, (3, 5, 11, 17), (4, 5), (1, 2), (1, 0), inducing=75)
-        yield replace(problem, inducing=4) if operator == "gram" else problem
+    normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    x = {"x": normal(3, 5, 11, 17), "lengthscale": torch.tensor(9.0), "variance": torch.tensor(1.3)}
+    z, w = {"z": normal(75, 5, 4, 5)}, {"w": (0.5 + normal(10, 7)) / 70}
+    diagonal = {"q_mu": normal(3, 75), "q_sqrt": 0.5 + 0.1 * normal(3, 75)}
+    full = {"q_sqrt": diagonal["q_sqrt"].diag_embed() + 0.03 * normal(3, 75, 75).tril(-1)}
+
+    def call(name: str, module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
+        size = {} if "z" in inputs else {"patch_size": (4, 5)}
+        results = getattr(module, name)(**inputs, **size, stride=(1, 2), padding=(1, 0))
+        return results if isinstance(results, tuple) else (results,)
+
+    for name, inputs in (
+        ("patch_rbf", x | z),
+        ("patch_rbf_sum", x | z | w),
+        ("patch_rbf_diag", x | w),
+        ("patch_rbf_gram", x | w | {"x2": normal(4, 5, 11, 17)}),
+        ("patch_conditional", x | z | diagonal),
+        ("patch_conditional", x | z | diagonal | full),
+    ):
+        yield name, functools.partial(call, name), inputs
 
 
-def check(
-    device: torch.device,
-    backend: str,
-    dtypes: Sequence[torch.dtype] = (torch.float32, torch.float64),
-) -> float:
+@contextmanager
+def _chunks_of(size: int) -> Iterator[None]:
+    usual, native.CHUNK_BYTES = native.CHUNK_BYTES, size
+    try:
+        yield
+    finally:
+        native.CHUNK_BYTES = usual
+
+
+def _share(error: Tensor, allowed: Tensor, what: str, device: torch.device) -> float:
+    share = float(error / allowed) if error else 0.0
+    if not share <= 1:
+        raise BackendError(
+            f"self-check failed on {device} with {backends.current(device)}: the {what} has "
+            f"{share:.3g} times the allowed error. Please report this, with the output of "
+            "`dcgp doctor`."
+        )
+    return share
+
+
+@torch.inference_mode(False)  # which turns gradients on, too
+def check(device: torch.device, backend: str) -> float:
     """Return the largest share of the allowed error that was used; raise if any is over 1."""
-    worst = 0.0
-    with backends.use(backend), torch.enable_grad():
-        for problem in _problems():
-            for dtype in dtypes:
-                for name, share in excess_errors(problem, problem.inputs(dtype, device)).items():
-                    if not share <= 1:
-                        raise BackendError(
-                            f"self-check failed on {device} with {backend}: the {name} of "
-                            f"{problem.operator} in {dtype} has {share:.3g} times the allowed "
-                            "error. Please report this, with the output of `dcgp doctor`."
-                        )
-                    worst = max(worst, share)
-    return worst
+    shares = []
+    with backends.use(backend):
+        for operator, call, tensors in _examples():
+            for dtype in torch.float32, torch.float64:
+                inputs = _copies(tensors, device, dtype)
+                rule = standard(call, inputs)
+                for size in native.CHUNK_BYTES, 1:  # one chunk, and as many as there can be
+                    with _chunks_of(size):
+                        found = differentiate(functools.partial(call, ops), inputs)
+                    for name, (truth, allowed) in rule.items():
+                        error = (found[name][0] - truth).abs().max()
+                        what = f"{name} of {operator} in {dtype}"
+                        shares.append(_share(error, allowed, what, device))
+    return max(shares)
+
+
+class _Recorder(TorchFunctionMode):
+    """Keeps one call of a fused operator for each set of shapes."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Any, tuple[operators.Operator, Tensors, list[int]]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.dcgp_cuda._forward.default:
+            operator, inputs, window = operators.OPERATORS[args[0]], args[1], args[2]
+            key = operator, *window, *((tensor.shape, tensor.dtype) for tensor in inputs)
+            self.calls[key] = operator, dict(zip(operator.operands, inputs, strict=False)), window
+        return func(*args, **(kwargs or {}))
+
+
+def _check_call(operator: operators.Operator, given: Tensors, window: list[int]) -> None:
+    """Against the CPU's kernels, which share no code with the GPU's and are as lean in memory."""
+    first, generator = next(iter(given.values())), torch.Generator().manual_seed(0)
+
+    def shaken(tensor: Tensor) -> Tensor:
+        """A new model's zeros and ones would hide faults. A triangle's zeros have to stay."""
+        noise = 0.05 * torch.randn(tensor.shape, generator=generator)
+        return tensor * (1 + noise) if tensor.any() else tensor + noise
+
+    def apply(inputs: Tensors) -> Sequence[Tensor]:
+        return functions.fused(operator, *inputs.values(), window=window)
+
+    inputs = {name: shaken(tensor.detach().cpu()) for name, tensor in given.items()}
+    exact, plain, found = (
+        differentiate(apply, _copies(inputs, *kind), draws=3)  # one sum can be near zero by luck
+        for kind in (("cpu", torch.float64), ("cpu", first.dtype), (first.device, first.dtype))
+    )
+    for name, truth in exact.items():
+        allowed = _ROUGH_SHARE * truth.norm() + _ROUGH_FACTOR * (plain[name] - truth).norm()
+        if allowed.isfinite():  # otherwise the model is at fault, and training will say how
+            what = f"{name} of {operator.name} on {tuple(first.shape)}"
+            _share((found[name] - truth).norm(), allowed, what, first.device)
+
+
+@torch.inference_mode(False)
+def guard(device: torch.device, forward: Callable[[], object] | None = None) -> None:
+    """See that a GPU's back end is right, also on each operator call that `forward` makes.
+
+    One that fails is given up for the rest of the process, with a warning, if another passes.
+    """
+    if device.type != "cuda":
+        return
+    backend = backends.current(device)
+    try:
+        if (device, backend) not in _passed:
+            check(device, backend)
+            _passed.add((device, backend))
+        if forward:
+            with torch.no_grad(), _Recorder() as recorder:
+                forward()
+            for call in recorder.calls.values():
+                _check_call(*call)
+    except BackendError as error:
+        if not backends.give_up(device):
+            raise
+        guard(device, forward)
+        text = f"Going on with {backends.current(device)}, which passes, because the {error}"
+        warnings.warn(text, RuntimeWarning, stacklevel=1)

@@ -10,6 +10,7 @@ from dcgp_cuda import backends, cli
 from dcgp_cuda.ops import linalg, native
 from tests import emulator, standin
 
+pytest_plugins = ["tests.optional"]
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +25,15 @@ CPU = backends.available("cpu")
 EMULATED = ["emulated-fma", "emulated-tf32x3"]
 CARD = ["cuda-fma", "cuda-tf32x3"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "standin: uses the stand-in GPU even beside a real one")
+
+
+def pytest_itemcollected(item):
+    if "machine" in item.fixturenames:
+        item.add_marker("standin")
 
 
 @dataclass

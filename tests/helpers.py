@@ -1,12 +1,14 @@
 """The tolerances, and the oracles' files."""
 
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from dcgp_cuda import Settings, selfcheck
+from dcgp_cuda import Settings, ops, selfcheck
 
 ORACLES = Path(__file__).parent / "oracles"
 
@@ -24,9 +26,26 @@ def assert_gradient(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-7, atol=1e-8)
 
 
+def evaluate(problem, module, inputs, draws=1):
+    """Results and gradients by name, on the CPU in float64, with a first axis for the draws."""
+    return selfcheck.differentiate(partial(problem.call, module), inputs, problem.seed + 1, draws)
+
+
+def excess_errors(problem, *pool):
+    """Each result's and gradient's error as a share of the allowed one, both summed over inputs."""
+    errors, allowances = Counter(), Counter()
+    for inputs in pool:
+        found = evaluate(problem, ops, inputs)
+        rule = selfcheck.standard(problem.call, inputs, problem.seed + 1)
+        for name, (truth, allowed) in rule.items():
+            errors[name] += (found[name][0] - truth).abs().max()
+            allowances[name] += allowed
+    return {name: float(e / allowances[name]) if e else 0.0 for name, e in errors.items()}
+
+
 def assert_accurate(problem, inputs):
     """The accuracy rule of `dcgp_cuda.selfcheck`, on every result and wanted gradient."""
-    shares = selfcheck.excess_errors(problem, inputs)
+    shares = excess_errors(problem, inputs)
     over = {name: round(share, 2) for name, share in shares.items() if not share <= 1}
     assert not over, f"{problem} in {inputs['x'].dtype}: multiples of the allowed error: {over}"
 
@@ -40,9 +59,9 @@ def assert_accurate_at_shape(problem, device):
     """
     assert_accurate(problem, problem.inputs(torch.float64, device))
     pool = [replace(problem, seed=problem.seed + i).inputs(torch.float32, device) for i in range(5)]
-    first = selfcheck.excess_errors(problem, pool[0])
+    first = excess_errors(problem, pool[0])
     if suspects := [name for name, share in first.items() if not share <= 1]:
-        pooled = selfcheck.excess_errors(problem, *pool)
+        pooled = excess_errors(problem, *pool)
         over = {name: round(pooled[name], 2) for name in suspects if not pooled[name] <= 1}
         assert not over, f"{problem}: multiples of the allowed error: {over}"
 

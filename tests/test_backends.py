@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.speed.problems import Problem
 from dcgp_cuda import _kernels, backends, selfcheck
 from dcgp_cuda.errors import BackendError
 from dcgp_cuda.ops import native
@@ -55,7 +56,7 @@ def test_the_accuracy_rule_catches_the_precision_of_plain_tf32(monkeypatch):
     with pytest.raises(BackendError, match="self-check failed"):
         selfcheck.check(torch.device("cpu"), "portable")
     with pytest.raises(AssertionError, match="multiples of the allowed error"):
-        assert_accurate_at_shape(selfcheck.Problem("conditional"), "cpu")
+        assert_accurate_at_shape(Problem("conditional"), "cpu")
 
 
 @pytest.mark.skipif(not shutil.which("ldd"), reason="needs ldd")

@@ -26,6 +26,9 @@ def _correlation(a: Tensor, b: Tensor) -> Tensor:
 
 def _patches(x: Tensor, size: Sequence[int], stride: Pair) -> Tensor:
     """(N, P, D)"""
+    if x.is_cuda:  # there `functional.unfold` launches a kernel for each image
+        windows = x.unfold(2, size[0], stride[0]).unfold(3, size[1], stride[1])
+        return windows.permute(0, 2, 3, 1, 4, 5).flatten(3).flatten(1, 2)
     return functional.unfold(x, tuple(size), stride=stride).mT
 
 

@@ -5,10 +5,29 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dcgp_cuda import Settings
-from dcgp_cuda.selfcheck import Problem
+
+from .problems import Problem
 
 CLASSES = 10
 GRAM_IMAGES = 8  # on each side: unfused, a batch of 32 would need gigabytes
+# Our recipe, in full, so that the package's defaults can change while these models do not.
+RECIPE = Settings().updated(
+    channels=10,
+    covariance="diagonal",
+    mean="zero",
+    positions=True,
+    normalise=False,
+    optimiser="adam",
+    likelihood="softmax",
+    samples=1,
+    kl_weight=0.1,
+    learning_rate=1e-5,  # the model stays where it was checked
+    whiten=False,
+    flip=False,
+    shift=0,
+    validation=0.0,
+    seed=0,
+)
 
 
 @dataclass(frozen=True)
@@ -22,17 +41,14 @@ class Case:
     batch: int = 32
 
     @property
+    def recipe(self) -> Settings:
+        return RECIPE.updated(layers=self.layers, inducing=self.inducing, batch_size=self.batch)
+
+    @property
     def settings(self) -> Settings:
-        return Settings(batch_size=self.batch, samples=self.draws, kl_weight=1.0).updated(
-            layers=self.layers,
-            inducing=self.inducing,
-            covariance=self.covariance,
-            channels=10,
-            positions=False,
-            normalise=False,
-            optimiser="adam",
-            learning_rate=0.04,
-            shift=0,
+        """What the baselines can compute too."""
+        return self.recipe.updated(
+            covariance=self.covariance, samples=self.draws, kl_weight=1.0, positions=False
         )
 
     def variants(self) -> list["Case"]:
@@ -68,6 +84,43 @@ MODELS = {
         Case("cifar3", (3, 32, 32), "4:2,5:1,5:1", 384),
     )
 }
+
+
+@dataclass(frozen=True)
+class Suite:
+    """What each section measures."""
+
+    training: list[Case]
+    prediction: list[Case]
+    scaling: list[Case]
+    recipes: list[Case]
+    workspace: Problem
+    matrix_sides: dict[str, tuple[int, ...]]  # by device type
+    compiles: bool
+
+
+# mnist2 with up to ten times its images, its pixels or its inducing patches
+_GROWTH = {"batch": (100, 320), "image": ((1, 50, 50), (1, 89, 89)), "inducing": (400, 1280)}
+_CHANGES = [{}, *({axis: value} for axis, values in _GROWTH.items() for value in values)]
+FULL = Suite(
+    training=[case for model in MODELS.values() for case in model.variants()],
+    prediction=[replace(model, draws=10) for model in MODELS.values()],
+    scaling=[replace(MODELS["mnist2"], **change) for change in _CHANGES],
+    recipes=[MODELS["mnist2"], MODELS["cifar2"]],
+    workspace=Problem("sum", (256, 10, 24, 24), (5, 5), inducing=384, outputs=10),
+    matrix_sides={"cpu": (384, 1024), "cuda": (4096, 8192)},
+    compiles=True,
+)
+_TINY = Case("tiny", (2, 7, 7), "3:2,2:1", 6, batch=4)
+MINIATURE = Suite(
+    training=[replace(_TINY, covariance="full", draws=2)],
+    prediction=[replace(_TINY, draws=2)],
+    scaling=[_TINY],
+    recipes=[_TINY],
+    workspace=Problem("sum"),
+    matrix_sides={"cpu": (32,), "cuda": (32,)},
+    compiles=False,
+)
 
 
 def flops(problem: Problem, passes: int, recomputed: bool = False) -> float:

@@ -7,25 +7,31 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dcgp_cuda import backends
+from dcgp_cuda.training import cuda_graph
+
+from .cases import Suite
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or the profiler announces each start and stop
 
 TOLERANCE = 0.01  # of a tensor's norm. The baselines' float32 gradients need much of it.
-_ROUNDS, _SECONDS, _SAMPLE_SECONDS = (3, 15), 0.6, 0.02
+ROUNDS = 3, 15  # the least and the most
+_SECONDS, _SAMPLE_SECONDS = 0.6, 0.02
 BASELINES = "reference", "unfold", "conv2d", "compiled"
 Record = dict[str, Any]
+T = TypeVar("T")
 
 
 class Contender(NamedTuple):
     run: Callable[[], object]
     outcome: Callable[[], dict[str, Tensor]]  # runs once, from a known state, for the check
+    graphed: Callable[[], "Contender"] | None = None  # captures the same work as a CUDA graph
 
 
 def seconds_of(run: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
@@ -51,6 +57,18 @@ def peak_bytes(run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
     return result, int(held.cumsum(0).max())
 
 
+def captured(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
+    """`work` as a CUDA graph. Each replay writes its result into the same tensors."""
+    latest: list[T] = []
+
+    def keep() -> None:
+        latest.clear()  # first, or two results would count as held at once
+        latest.append(work())
+
+    replay = cuda_graph.record(keep, device)
+    return lambda: (replay(), latest[0])[1]
+
+
 def require_agreement(name: str, found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
     for key, truth in expected.items():
         error = (found[key].to(truth) - truth).norm() / truth.norm().clamp_min(1e-30)
@@ -65,8 +83,8 @@ def interleaved(runs: dict[str, Callable[[], object]], device: torch.device) -> 
     """
     samples: dict[str, list[float]] = {name: [] for name in runs}
     repeats, began = dict.fromkeys(runs, 1), time.perf_counter()
-    for finished in range(_ROUNDS[1]):
-        if finished >= _ROUNDS[0] and time.perf_counter() - began > _SECONDS:
+    for finished in range(ROUNDS[1]):
+        if finished >= ROUNDS[0] and time.perf_counter() - began > _SECONDS:
             break
         for name, run in runs.items():
             samples[name].append(seconds_of(run, device, repeats[name]))
@@ -86,7 +104,10 @@ def race(
     device: torch.device,
     compiled: Callable[[str], Contender] | None = None,
 ) -> dict[str, Record]:
-    """Check all against the first, then time them. `compiled(form)` joins for the faster form."""
+    """Check all against the first, then time them. `compiled(form)` joins for the faster form.
+
+    On a GPU each also runs as a graph, if it can be captured.
+    """
     expected: dict[str, Tensor] = {}
     peaks, first_seconds = {}, {}
 
@@ -109,14 +130,25 @@ def race(
         contenders = contenders | {"compiled": compiled(better)}
         contenders["compiled"].outcome()  # compiling takes memory of its own
         check("compiled")
+    for name, eager in contenders.items():
+        if device.type != "cuda" or not eager.graphed:
+            continue
+        try:
+            graphed, held = peak_bytes(eager.graphed, device)
+        except cuda_graph.NoGraph as reason:
+            print(f"No graph for {name}, because {reason}", flush=True)
+            continue
+        contenders = contenders | {f"{name} graph": graphed}
+        check(f"{name} graph")
+        peaks[f"{name} graph"] = held  # a replay allocates nothing: the capture did
     times = interleaved({name: each.run for name, each in contenders.items()}, device)
-    return {name: times[name] | {"mb": round(peaks[name] / 1e6, 2)} for name in times}
+    return {name: times[name] | {"mb": round(peaks[name] / 1e6, 4)} for name in times}
 
 
-def matmul_rate(device: torch.device) -> float:
+def matmul_rate(suite: Suite, device: torch.device) -> float:
     """The best float32 GFLOP/s of `mm` and of a 1×1 conv2d, which some CPUs run faster."""
     rates = []
-    for side in (4096, 8192) if device.type == "cuda" else (384, 1024):
+    for side in suite.matrix_sides[device.type]:
         a, b = torch.randn(2 * side, side, device=device), torch.randn(side, side, device=device)
         image, filters = a.view(2, side // 32, 32, side).permute(0, 3, 1, 2), b[..., None, None]
         torch.testing.assert_close(
@@ -132,7 +164,7 @@ def matmul_rate(device: torch.device) -> float:
         rates += [
             4 * side**3 / found["least_ms"] / 1e6 for found in interleaved(runs, device).values()
         ]
-    return round(max(rates), 1)
+    return max(rates)
 
 
 def machine(device: torch.device) -> Record:

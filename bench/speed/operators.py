@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from dcgp_cuda import ops, reference
-from dcgp_cuda.selfcheck import Problem
 
 from .baselines import Operators
-from .cases import MODELS, flops
-from .measure import Contender, Record, peak_bytes, race, require_agreement
+from .cases import Suite, flops
+from .measure import Contender, Record, captured, peak_bytes, race, require_agreement
+from .problems import Problem
 
 
 def contender(problem: Problem, module: Any, inputs: dict[str, Tensor]) -> Contender:
@@ -30,45 +30,50 @@ def contender(problem: Problem, module: Any, inputs: dict[str, Tensor]) -> Conte
         found = {f"result {i}": result.detach() for i, result in enumerate(results)}
         return found | dict(zip(wanted, gradients, strict=True))
 
-    return Contender(run, run)
+    def graphed() -> Contender:
+        replay = captured(run, inputs["x"].device)
+        return Contender(replay, replay)
+
+    # The reference waits for the status of its Cholesky factorisation, which no graph can do.
+    return Contender(run, run, None if module is reference else graphed)
 
 
-def speed(device: torch.device) -> Iterator[Record]:
-    for model in MODELS.values():
-        calls = dict.fromkeys(
-            call for case in model.variants() for call in case.operators(extra=True)
-        )
-        for depth, problem in calls:
-            inputs, passes = problem.inputs(torch.float32, device), 2 if depth == 1 else 3
-            for name in {"x", "x2"} & inputs.keys():
-                inputs[name].requires_grad_(depth > 1)  # the first layer's input is data
-            modules = {"unfold": Operators("unfold"), "fused": ops}
-            if "z" in inputs:
-                modules["conv2d"] = Operators("conv2d")
-            if problem.images[0] <= model.batch:
-                modules = {"reference": reference} | modules
-            yield {
-                "operator": problem.operator,
-                "model": model.name,
-                "layer": depth,
-                "images": problem.images[0],
-                "inducing": problem.inducing,
-                "flops": flops(problem, passes),
-                "flops_done": flops(problem, passes, recomputed=True),
-                "results": race(
-                    {name: contender(problem, module, inputs) for name, module in modules.items()},
-                    device,
-                    lambda form, p=problem, i=inputs: contender(
-                        p, Operators(form, compiled=True), i
-                    ),
-                ),
-            }
+def speed(suite: Suite, device: torch.device) -> Iterator[Record]:
+    calls = dict.fromkeys(
+        (case.name, case.batch, *call)
+        for case in suite.training
+        for call in case.operators(extra=True)
+    )
+    for model, batch, depth, problem in calls:
+        inputs, passes = problem.inputs(torch.float32, device), 2 if depth == 1 else 3
+        for name in {"x", "x2"} & inputs.keys():
+            inputs[name].requires_grad_(depth > 1)  # the first layer's input is data
+        modules = {"unfold": Operators("unfold"), "fused": ops}
+        if "z" in inputs:
+            modules["conv2d"] = Operators("conv2d")
+        if problem.images[0] <= batch:
+            modules = {"reference": reference} | modules
+
+        def compiled(form: str, p: Problem = problem, i: dict[str, Tensor] = inputs) -> Contender:
+            return contender(p, Operators(form, compiled=True), i)
+
+        contenders = {name: contender(problem, module, inputs) for name, module in modules.items()}
+        yield {
+            "operator": problem.operator,
+            "model": model,
+            "layer": depth,
+            "images": problem.images[0],
+            "inducing": problem.inducing,
+            "flops": flops(problem, passes),
+            "flops_done": flops(problem, passes, recomputed=True),
+            "results": race(contenders, device, compiled if suite.compiles else None),
+        }
 
 
-def workspace(device: torch.device) -> Iterator[Record]:
-    """Memory beyond inputs, outputs and gradients, where the patches alone would take 102 MB."""
+def workspace(suite: Suite, device: torch.device) -> Iterator[Record]:
+    """Memory beyond inputs, outputs and gradients."""
     for operator in "sum", "diag", "conditional", "conditional-full":
-        problem = Problem(operator, (256, 10, 24, 24), (5, 5), inducing=384, outputs=10)
+        problem = replace(suite.workspace, operator=operator)
         inputs, backward = problem.inputs(torch.float32, device), not operator.startswith("cond")
 
         def run(p: Problem = problem, i: dict[str, Tensor] = inputs, grad: bool = backward) -> Any:

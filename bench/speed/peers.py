@@ -10,7 +10,7 @@ from torch.nn import functional
 from dcgp_cuda import ops
 
 from . import operators, steps
-from .cases import CLASSES, MODELS
+from .cases import CLASSES, MODELS, Suite
 from .measure import Record, interleaved, race, require_agreement
 
 
@@ -32,7 +32,7 @@ def _keops_diag(x, w, patch_size, lengthscale, variance, stride, padding) -> Ten
     return variance * _keops_sums(patches, patches, w) @ w.flatten()
 
 
-def keops(device: torch.device) -> Iterator[Record]:
+def keops(suite: Suite, device: torch.device) -> Iterator[Record]:
     """The two weighted sums (pip install pykeops)."""
     peer = SimpleNamespace(patch_rbf_sum=_keops_sum, patch_rbf_diag=_keops_diag)
     for name in "mnist1", "cifar3":
@@ -40,18 +40,18 @@ def keops(device: torch.device) -> Iterator[Record]:
             inputs = problem.inputs(torch.float32, device)
             inputs["x"].requires_grad_(depth > 1)
             modules = {"fused": ops, "peer": peer}
-            results = race(
-                {key: operators.contender(problem, each, inputs) for key, each in modules.items()},
-                device,
-            )
+            contenders = {
+                key: operators.contender(problem, each, inputs)._replace(graphed=None)
+                for key, each in modules.items()
+            }
             yield {
                 "peer": "KeOps",
                 "case": f"{problem.operator}, {name} layer {depth}",
-                "results": results,
+                "results": race(contenders, device),
             }
 
 
-def gpflow(device: torch.device) -> Iterator[Record]:
+def gpflow(suite: Suite, device: torch.device) -> Iterator[Record]:
     """A whole step of its `Convolutional` SVGP, in float64 as it comes (pip install gpflow)."""
     import gpflow
     import tensorflow as tf

@@ -45,12 +45,13 @@ def auroc(negative: Tensor, positive: Tensor) -> float:
 
 def confusion(probs: Tensor, y: Tensor) -> Tensor:
     """(classes, classes): how often the class of each row was called that of each column."""
-    count = probs.shape[1]
+    probs, y, count = probs.cpu(), y.cpu(), probs.shape[1]
     return torch.bincount(y * count + probs.argmax(1), minlength=count**2).view(count, count)
 
 
 def by_class(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> dict[str, Any]:
     """`auc` is the mean over the classes present, each against the rest. None is undefined."""
+    probs, y = probs.cpu(), y.cpu()
     guess, size = probs.argmax(1), len(classes)
     counts, calls, hits = (
         torch.bincount(t, minlength=size).tolist() for t in (y, guess, y[guess == y])

@@ -39,16 +39,17 @@ def run(op: str, sizes: Sizes, values: dict[str, Tensor], grads: dict[str, Tenso
         return _address("workspace", workspace[-1], torch.uint8, device)
 
     on_gpu = device.type == "cuda"
-    backends.KERNELS[backends.current(device)].run(
-        op,
-        bool(grads),
-        _IS_DOUBLE[dtype],
-        sizes,
-        {name: _address(name, tensor, dtype, device) for name, tensor in values.items()},
-        {name: _address(name, tensor, dtype, device) for name, tensor in grads.items()},
-        allocate,
-        torch.get_num_threads(),
-        device.index if on_gpu else 0,
-        torch.cuda.current_stream(device).cuda_stream if on_gpu else 0,
-        CHUNK_BYTES,
-    )
+    with backends.selected(device):
+        backends.KERNELS[backends.current(device)].run(
+            op,
+            bool(grads),
+            _IS_DOUBLE[dtype],
+            sizes,
+            {name: _address(name, tensor, dtype, device) for name, tensor in values.items()},
+            {name: _address(name, tensor, dtype, device) for name, tensor in grads.items()},
+            allocate,
+            torch.get_num_threads(),
+            device.index if on_gpu else 0,
+            torch.cuda.current_stream(device).cuda_stream if on_gpu else 0,
+            CHUNK_BYTES,
+        )

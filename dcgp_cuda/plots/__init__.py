@@ -56,7 +56,7 @@ def _of_regressor(regressor: Regressor, table: Table | None) -> Figures:
 def write_all(
     model: Learner, records: list[dict[str, float]], data: Any, folder: Path
 ) -> Iterator[Path]:
-    """Write PNGs for a model on the CPU and its log, and yield each path."""
+    """Write PNGs for a model and its log, and yield each path."""
     folder.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # labels stay text
         curves = [("training", results.training_curves(records))] if records else []

@@ -1,5 +1,6 @@
 """What the layers have learnt: the paper's figures, and the last layer's weights."""
 
+import copy
 import math
 import warnings
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Trace:
         if len(data) < _LEAST_POINTS:
             raise InputError(f"embedding needs {_LEAST_POINTS} images; {data.name} has {len(data)}")
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]
+        classifier = copy.deepcopy(classifier).cpu()
         x = next(classifier.inputs(data.images, len(data), "NCHW"))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
@@ -77,7 +79,7 @@ def patch_spaces(trace: Trace, model: DeepConvGP) -> Figure:
     generator = torch.Generator().manual_seed(0)
     for depth, (axes, layer, x) in enumerate(zip(row, model.layers, trace.inputs, strict=True), 1):
         places = _embedding(
-            torch.cat([sample_patches(x, layer, _POINTS, generator), layer.z.flatten(1)])
+            torch.cat([sample_patches(x, layer, _POINTS, generator), layer.z.cpu().flatten(1)])
         )
         axes.scatter(*places[:_POINTS].T, s=5, linewidths=0, color="0.65", label="patches")
         axes.scatter(*places[_POINTS:].T, s=9, linewidths=0, color="C3", label="inducing patches")
@@ -97,7 +99,7 @@ def _mosaic(pictures: list[np.ndarray], columns: int) -> np.ndarray:
 def inducing_patches(model: DeepConvGP) -> Figure:
     figure, (row,) = panels(1, len(model.layers), 3.4, 3.4)
     for depth, (axes, layer) in enumerate(zip(row, model.layers, strict=True), 1):
-        z = layer.z.detach()[:_MOST_PATCHES]
+        z = layer.z.detach().cpu()[:_MOST_PATCHES]
         show(axes, _mosaic([stretched(patch) for patch in z], math.ceil(len(z) ** 0.5)))
         note = ", three channels" if z.shape[1] > 3 else ""
         axes.set_title(f"Layer {depth}: {len(z)} of {len(layer.z)}{note}")
@@ -120,7 +122,7 @@ def draws(trace: Trace, depth: int) -> Figure:
 
 
 def patch_weights(model: DeepConvGP) -> Figure:
-    w = model.output.w.detach().numpy()
+    w = model.output.w.numpy(force=True)
     figure, ((axes,),) = panels(1, 1, 3.6, 3)
     image = axes.imshow(w, cmap="RdBu_r", vmin=-abs(w).max(), vmax=abs(w).max())
     axes.set(title="The last layer's patch weights", xlabel="column", ylabel="row")

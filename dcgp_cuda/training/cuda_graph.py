@@ -31,9 +31,18 @@ def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]
                 work()
         except RuntimeError as error:
             generator.graphsafe_set_state(untouched)  # a failed capture leaves it unusable
-            raise NoGraph(f"it could not be captured: {str(error).splitlines()[0]}") from error
+            # Ending a spoilt capture fails too, with an error that hides the first.
+            cause = str(error.__context__ or error).partition("\n")[0]
+            raise NoGraph(f"it could not be captured: {cause}") from error
     main.wait_stream(side)
     return graph.replay
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    """A NaN that the eager step has too is not the graph's fault. The run will name its cause."""
+    finite = expected.isfinite()
+    error, size = (found - expected)[finite].norm(), expected[finite].norm()
+    return torch.equal(found.isfinite(), finite) and bool(error <= _TOLERANCE * size)
 
 
 def checked_replay(step: Step) -> Callable[[], None]:
@@ -58,7 +67,7 @@ def checked_replay(step: Step) -> Callable[[], None]:
         expected = outcome(step)
         replay = record(step, step.device)
         for name, found in outcome(replay).items():
-            if not (found - expected[name]).norm() <= _TOLERANCE * expected[name].norm():
+            if not _agree(found, expected[name]):
                 raise NoGraph(f"its replay and an eager step disagree on {name}")
     finally:
         restore()

@@ -3,14 +3,14 @@
 import importlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
-from .. import backends
+from .. import backends, selfcheck
 from ..errors import DcgpError
 
 T = TypeVar("T")
@@ -60,16 +60,7 @@ class Team:
 
 
 @contextmanager
-def joined(name: str | torch.device | None, alone: bool = False) -> Iterator[Team]:
-    """Under torchrun, `cuda` stands for this process's own GPU."""
-    device = backends.choose_device(name)
-    if alone or not _under_torchrun():
-        yield Team(device)
-        return
-    if device.type == "cuda":
-        if str(name or "cuda") == "cuda":
-            device = backends.choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
-        torch.cuda.set_device(device)
+def _process_group(device: torch.device) -> Iterator[Team]:
     ours = not distributed.is_initialized()
     if ours:
         # Imported later, as DistributedDataParallel would, this holds the group in its default
@@ -81,3 +72,16 @@ def joined(name: str | torch.device | None, alone: bool = False) -> Iterator[Tea
     finally:
         if ours:
             distributed.destroy_process_group()
+
+
+@contextmanager
+def joined(name: str | torch.device | None, alone: bool = False) -> Iterator[Team]:
+    """A team on a checked device. Under torchrun, `cuda` stands for this process's own GPU."""
+    together = _under_torchrun() and not alone
+    if together and str(name or "cuda") == "cuda" and torch.cuda.device_count():
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    device = backends.choose_device(name)
+    with backends.selected(device):
+        selfcheck.guard(device)
+        with _process_group(device) if together else nullcontext(Team(device)) as team:
+            yield team

@@ -1,5 +1,6 @@
 """Sets a run up, afresh or from its checkpoint, and finishes the model that comes of it."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -39,6 +40,9 @@ class Job:
 def _fastest_way(step: Step, reporter: Reporter) -> Callable[[], None]:
     if step.device.type != "cuda":
         return step
+    # On a copy, as a forward pass may change a model's buffers.
+    batch = step.batches.x, step.batches.y, len(step.batches.data), step.settings
+    selfcheck.guard(step.device, lambda: copy.deepcopy(step.learner).objective(*batch))
     try:
         advance = cuda_graph.checked_replay(step)
     except cuda_graph.NoGraph as reason:
@@ -56,8 +60,6 @@ def _announce(job: Job, team: Team, reporter: Reporter) -> None:
         reporter.note(note)
     if (weight := job.settings.kl_weight) < 1:
         reporter.note(f"The ELBO is tempered: its KL term has a weight of {weight:g}")
-    if team.device.type == "cuda":
-        selfcheck.check(team.device, backend)
 
 
 def run(

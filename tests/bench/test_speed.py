@@ -1,12 +1,15 @@
 """The benchmark's baselines are right, and its checks can fail. Nothing here is about speed."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
-from bench import gpu_check, markdown
-from bench.speed import baselines, cases, measure, operators, steps
+from bench import markdown
+from bench.speed import baselines, cases, measure, operators, report, run, steps
+from bench.speed.problems import OPERATORS, Problem
 from dcgp_cuda import reference
-from dcgp_cuda.selfcheck import OPERATORS, Problem
 
 CPU = torch.device("cpu")
 each_form = pytest.mark.parametrize("form", ["unfold", "conv2d"])
@@ -45,7 +48,10 @@ def test_a_wrong_contender_is_never_timed(wrong):
     assert not timed
 
 
-def test_peak_memory_counts_what_is_held_at_once(device):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_peak_memory_counts_what_is_held_at_once(request, on_gpu):
+    device = request.getfixturevalue("gpu") if on_gpu else CPU
+
     def run():
         for _ in range(3):
             pair = [torch.empty(1 << 18, device=device) for _ in range(2)]
@@ -63,12 +69,39 @@ def test_publishing_changes_only_the_marked_parts(tmp_path):
     )
 
 
-def test_the_gpu_report_tells_passed_from_failed_and_not_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_check, "REPORTS", tmp_path)
-    assert gpu_check.run_stage("build", ["python -c 'print(6 * 7)'"])
-    assert not gpu_check.run_stage("tests", ["python -c 'exit(1)'", "python -c 'print(7 * 8)'"])
-    assert not gpu_check.run_stage("sanitizer", ["no-such-program"])
-    report = gpu_check.write_report().read_text()
-    verdicts = "build: passed", "\n42\n", "tests: FAILED", "sanitizer: FAILED", "train: not run"
-    assert all(text in report for text in verdicts)
-    assert "\n56\n" not in report
+@pytest.fixture
+def one_round(monkeypatch):
+    monkeypatch.setattr(measure, "ROUNDS", (1, 1))
+
+
+@pytest.mark.parametrize("section", [operators.speed, steps.training])
+def test_on_a_gpu_every_contender_is_graphed_and_weighed(gpu, one_round, section):
+    results = next(section(cases.MINIATURE, gpu))["results"]
+    for name in "unfold", "conv2d", "fused":
+        assert results[f"{name} graph"]["mb"] >= results[name]["mb"] / 2 > 0
+
+
+def test_a_failed_capture_leaves_the_eager_tables(
+    machine, one_round, monkeypatch, tmp_path, capsys
+):
+    cholesky = torch.linalg.cholesky_ex
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda a: cholesky(a, check_errors=True))
+    monkeypatch.setattr(cases, "FULL", cases.MINIATURE)
+    monkeypatch.setattr(report, "find_spec", lambda name: None)
+    run.run(["training", "recipes"], torch.device("cuda:0"), tmp_path / "steps.json")
+    tables, output = (tmp_path / "steps.md").read_text(), capsys.readouterr().out
+    assert "| tiny, full, 2 draws |" in tables
+    assert "| tiny |" in tables
+    assert "graph" not in tables
+    assert "No graph for fused" in output
+    assert "needs matplotlib" in output
+
+
+def test_a_benchmark_that_is_cut_short_anywhere_has_tables():
+    stored = json.loads((Path(report.__file__).parents[1] / "results" / "speed.json").read_text())
+    for name in run.SECTIONS:
+        for count in range(1, len(stored[name]) + 1):
+            so_far = {key: stored[key] for key in ("machine", "gflops")} | {
+                name: stored[name][:count]
+            }
+            assert len(report.parts(so_far)[name].splitlines()) == 2 + count

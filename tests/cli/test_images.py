@@ -136,17 +136,6 @@ def test_running_out_of_memory_says_what_to_lower(dcgp, tmp_path, npz, monkeypat
     assert "Lower --batch-size" in dcgp("train", npz, "--out", tmp_path, status=1)
 
 
-def test_a_gpu_without_kernels_stops_training(dcgp, tmp_path, npz, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(backends, "CUDA_ARCHITECTURES", [])
-    backends._for_gpu.cache_clear()
-    message = dcgp("train", npz, "--out", tmp_path / "run", status=1)
-    assert "nvcc" in message
-    assert "--device cpu" in message
-
-
 def test_doctor_checks_each_back_end(dcgp):
     output = dcgp("doctor")
     assert all(f"{name}: ok" in output for name in backends.available("cpu"))

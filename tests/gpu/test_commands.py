@@ -3,29 +3,23 @@
 import io
 import json
 import signal
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
-from dcgp_cuda import train
+from dcgp_cuda import RegressionSettings, Table, regress, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.images import presets
+from dcgp_cuda.models import metrics
 from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
 from dcgp_cuda.training.signals import Interrupted
+from tests.gpu.runs import DATA, GRAPHED, trained
 from tests.helpers import assert_same, small, stripes
-
-GRAPHED = "Each step replays as one CUDA graph"
-DATA = Split.of(*stripes())
-
-
-@pytest.fixture
-def npz(tmp_path):
-    (x, y), (test_x, test_y) = stripes(90), stripes(30, seed=1)
-    np.savez(path := tmp_path / "stripes.npz", x_train=x, y_train=y, x_test=test_x, y_test=test_y)
-    return path
 
 
 @pytest.fixture
@@ -34,13 +28,6 @@ def csv(tmp_path):
     table = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": np.sin(x[:, 0]) + x[:, 1]})
     table.to_csv(path := tmp_path / "table.csv", index=False)
     return path
-
-
-def trained(out, settings, data=DATA, **options):
-    """The model, and what the run said."""
-    notes = []
-    model = train(data, out, settings, reporter=Reporter(notes.append), **options)
-    return model, "\n".join(notes)
 
 
 def assert_predicts_as_the_cpu_does(dcgp, run, source):
@@ -78,6 +65,38 @@ def test_regress_evaluate_and_predict(gpu, dcgp, tmp_path, csv, layers):
     assert_predicts_as_the_cpu_does(dcgp, run, csv)
 
 
+def test_the_model_that_train_returns_can_be_scored_and_drawn(gpu, tmp_path, monkeypatch):
+    from dcgp_cuda import plots
+
+    embedding = SimpleNamespace(fit_transform=lambda distances: np.asarray(distances)[:, :2])
+    slow_to_compile = SimpleNamespace(UMAP=lambda *_, **__: embedding)
+    monkeypatch.setitem(sys.modules, "umap", slow_to_compile)
+    classifier = train(DATA, tmp_path, small())
+    assert next(classifier.parameters()).device == gpu
+    assert {"inducing", "weights", "patches"} <= dict(plots.figures(classifier, DATA)).keys()
+
+    probs, y = classifier.predict(DATA).probs, classifier.encode(DATA)
+    for score in (
+        metrics.scores,
+        lambda p, y: metrics.auroc(p[:30, 0], p[30:, 0]),
+        lambda p, y: metrics.confusion(p, y).tolist(),
+        lambda p, y: metrics.by_class(p, y, classifier.classes),
+        lambda p, y: plots.results.reliability_diagram(p, y).axes[0].get_title(),
+    ):
+        assert score(probs.to(gpu), y) == score(probs.to(gpu), y.to(gpu)) == score(probs, y)
+
+
+def test_the_model_that_regress_returns_can_be_drawn(gpu, dcgp, tmp_path, csv):
+    from dcgp_cuda import plots
+
+    table = Table.read(csv, ["y"])
+    deep = regress(table, None, RegressionSettings(steps=2, inducing=8))
+    exact = regress(table, tmp_path / "run", RegressionSettings(layers=0))
+    assert {"fit", "observed", "pinball"} <= dict(plots.figures(deep, table)).keys()
+    assert len(plots.regression.comparison(exact, deep, table).axes) == 4
+    assert "fit.png" in dcgp("plot", tmp_path / "run")
+
+
 def test_a_resumed_run_repeats_an_unbroken_one(machine, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
     whole = train(DATA, tmp_path / "whole", small())
@@ -103,6 +122,7 @@ def test_a_failed_capture_leaves_the_run_as_it_would_have_been(machine, tmp_path
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda a: cholesky(a, check_errors=True))
     eager, notes = trained(tmp_path / "eager", small())
     assert "without a CUDA graph" in notes
+    assert "cholesky_ex is not permitted" in notes
     assert_same(eager.state_dict(), graphed.state_dict())
 
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd.graph import saved_tensors_hooks
 
+from bench.speed.problems import OPERATORS, Problem
 from dcgp_cuda import ops, reference
 from dcgp_cuda.ops import linalg, native
-from dcgp_cuda.selfcheck import OPERATORS, Problem, evaluate
 from tests.conftest import CARD, EMULATED, running_on
 from tests.helpers import (
     assert_accurate,
@@ -18,6 +18,7 @@ from tests.helpers import (
     assert_gradient,
     assert_same,
     assert_value,
+    evaluate,
     oracle,
     whitened,
 )

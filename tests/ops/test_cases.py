@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.speed.problems import OPERATORS, Problem
 from dcgp_cuda import backends, ops, reference
 from dcgp_cuda.errors import BackendError
-from dcgp_cuda.selfcheck import OPERATORS, Problem, evaluate
 from tests.conftest import needs_gpu
-from tests.helpers import assert_accurate, assert_accurate_at_shape, assert_same
+from tests.helpers import assert_accurate, assert_accurate_at_shape, assert_same, evaluate
 
 each_operator = pytest.mark.parametrize("operator", OPERATORS)
 

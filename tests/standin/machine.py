@@ -1,6 +1,7 @@
 """What the stand-in's driver knows: its cards, their generators, and a capture in progress."""
 
 import contextlib
+import weakref
 from dataclasses import dataclass, field
 
 import torch
@@ -50,6 +51,16 @@ class Machine:
     replays: int = 0
     capture: Capture | None = None
     forbids_waits: bool = False
+    held: int = 0  # bytes, of what was allocated since the peak was first reset
+    peak: int | None = None
+
+    def allocated(self, storage):
+        self._hold(storage.nbytes())
+        weakref.finalize(storage, self._hold, -storage.nbytes())
+
+    def _hold(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
 
     def index(self, device=None):
         """Which card is meant, where None and a bare `cuda` stand for the current one."""

@@ -92,9 +92,10 @@ def torch_cuda(state):
         "get_device_name": lambda device=None: "stand-in",
         "get_device_capability": lambda device=None: (9, 0),
         "get_device_properties": lambda device=None: SimpleNamespace(total_memory=80 << 30),
-        "reset_peak_memory_stats": lambda device=None: None,  # memory is not modelled
-        "memory_allocated": lambda device=None: 0,
-        "max_memory_allocated": lambda device=None: 0,
+        "reset_peak_memory_stats": lambda device=None: setattr(state, "peak", state.held),
+        "memory_allocated": lambda device=None: state.held,
+        "max_memory_allocated": lambda device=None: state.peak,
+        "_sleep": lambda cycles: None,
         "default_generators": tuple(state.generators),
         "manual_seed_all": lambda seed: [each.manual_seed(seed) for each in state.generators],
         "get_rng_state": lambda device=None: generator(device).get_state(),

@@ -119,6 +119,12 @@ def _enforce(func, args, kwargs, destination):
         machine().wait(name)
 
 
+def _new_storages(results, operands):
+    old = {tensor.untyped_storage().data_ptr() for tensor in _tensors(operands)}
+    storages = (tensor.untyped_storage() for tensor in _tensors(results))
+    return [storage for storage in storages if storage.data_ptr() not in old]
+
+
 def _node(work, results):
     def again():
         for old, new in zip(results, _tensors(work()), strict=True):
@@ -175,12 +181,12 @@ def _compute(func, args, kwargs, destination):
                 tensor.as_strided_(plain.shape, plain.stride(), plain.storage_offset())
         return tensor
 
-    result = work()
-    if capture:
-        old = {t.untyped_storage().data_ptr() for t in _tensors((args, kwargs))}
-        fresh = any(t.untyped_storage().data_ptr() not in old for t in _tensors(result))
-        if fresh or (func._schema.is_mutable and torch.Tag.inplace_view not in func.tags):
-            capture.nodes.append(_node(work, _tensors(result)))
+    result, weighs = work(), machine().peak is not None and destination is not None
+    fresh = _new_storages(result, (args, kwargs)) if capture or weighs else []
+    for storage in fresh if weighs else ():
+        machine().allocated(storage)
+    if capture and (fresh or (func._schema.is_mutable and torch.Tag.inplace_view not in func.tags)):
+        capture.nodes.append(_node(work, _tensors(result)))
     return tree_map_only(torch.Tensor, wrap, result)
 
 

@@ -1,0 +1,1 @@
+"""The check of a GPU, and what the compiler made of its kernels."""

@@ -1,0 +1,129 @@
+"""What the check of a GPU runs, most telling first.
+
+In a command, `python` is this interpreter, OUT the report's folder and SCRATCH an empty one.
+Nothing here imports the package, which may not be built yet.
+"""
+
+import json
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+_DCGP = "python -m dcgp_cuda"
+_STAND_IN = "python -m tests.standin"
+_PIP = "python -m pip install --no-index --no-build-isolation --no-deps"
+_SANITIZER = "compute-sanitizer --error-exitcode 1 --kernel-name kns=dcgp"
+# Without this, `doctor` and the tests would pass on a machine that has no usable GPU.
+_HAS_GPU = "python -c 'from dcgp_cuda import backends; backends.choose_device(\"cuda\")'"
+_PYTEST = {"pytest and hypothesis": "python -c 'import pytest, hypothesis'"}
+_STEPS = "training prediction recipes scaling"
+
+
+class Failed(Exception):
+    """The commands ran, but what they printed is not good enough. Its arguments are findings."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    commands: list[str]
+    # Its claim on the time that is left. One with none is essential: it may take all of that
+    # time, and it must finish.
+    weight: int = 0
+    needs: dict[str, str] = field(default_factory=dict)  # by name, a command that shows it works
+    findings: Callable[[str], list[str]] = lambda output: []  # also of a stage that was cut short
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def _lines(pattern: str, output: str) -> list[str]:
+    return list(dict.fromkeys(line.strip() for line in re.findall(pattern, output, re.M)))
+
+
+def _doctor(output: str) -> list[str]:
+    return _lines(r"^cuda:.*|^  cuda-.*", output)
+
+
+def _training(least: float) -> Callable[[str], list[str]]:
+    def findings(output: str) -> list[str]:
+        found = _lines(r"Back end: .*|^[^$\n].*CUDA graph.*|Going on with .*", output)
+        if not (scores := _lines(r"^\{.*\}$", output)):
+            raise Failed("No test accuracy was reported", *found)
+        accuracy = json.loads(scores[-1])["accuracy"]
+        found.append(f"The test accuracy on digits is {accuracy:.1%}, and must reach {least:.0%}")
+        if not accuracy >= least:
+            raise Failed(*found)
+        return found
+
+    return findings
+
+
+def _tests(output: str) -> list[str]:
+    if failures := _lines(r"^(?:FAILED|ERROR) \S+", output):
+        raise Failed(*failures)
+    skipped = _lines(r"^SKIPPED .*?: (needs .*)", output)
+    return [*_lines(r"\d+ passed", output), *(f"Skipped what {reason}" for reason in skipped)]
+
+
+def _sanitizer(output: str) -> list[str]:
+    if faults := _lines(r"^=+ ((?:Invalid|Error|Barrier error).*)", output):
+        raise Failed(faults[0])
+    return _lines(r"^=+ (\w+ SUMMARY.*)", output)
+
+
+def _benchmark(output: str) -> list[str]:
+    return _lines(r"^No graph for .*|^Skipped .*|^\w+: checked .*", output)
+
+
+def _train(dcgp: str, steps: int, least: float) -> Stage:
+    commands = [
+        f"{dcgp} train digits --out SCRATCH --steps {steps} --device cuda",
+        f"{dcgp} evaluate SCRATCH digits --json --device cuda",
+    ]
+    return Stage(commands, findings=_training(least))
+
+
+def on_a_card() -> dict[str, Stage]:
+    bench = "python -m bench.run --device cuda"
+    chosen = "-m 'not standin' -k 'not emulated and not portable and not avx'"
+    driver = ["nvidia-smi"] if shutil.which("nvidia-smi") else []
+    return {
+        "build": Stage([f"{_PIP} --editable ."]),
+        "doctor": Stage([*driver, f"{_DCGP} doctor", _HAS_GPU], findings=_doctor),
+        "train": _train(_DCGP, steps=1500, least=0.95),
+        "sanitizer": Stage(
+            [_HAS_GPU]
+            + [
+                f"{_SANITIZER} --tool {tool} {_DCGP} doctor"
+                for tool in ("memcheck", "racecheck", "synccheck")
+            ],
+            weight=2,
+            needs={
+                "a working compute-sanitizer": (
+                    f"{_SANITIZER} python -c 'import torch; torch.zeros(1, device=\"cuda\")'"
+                )
+            },
+            findings=_sanitizer,
+            # Inside torch's cached blocks, it would not see a write past a tensor's end.
+            environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        ),
+        "tests": Stage([_HAS_GPU, f"python -m pytest -q {chosen}"], 3, _PYTEST, _tests),
+        "steps": Stage([f"{bench} {_STEPS} --out OUT/steps.json"], 3, findings=_benchmark),
+        "operators": Stage(
+            [f"{bench} workspace operators --out OUT/operators.json"], 2, findings=_benchmark
+        ),
+    }
+
+
+def rehearsal() -> dict[str, Stage]:
+    """The same stages in miniature, on the stand-in GPU. Nothing is installed."""
+    bench = f"{_STAND_IN} bench.run --device cuda --miniature"
+    some_tests = "tests/ops/test_cases.py -k 'side_stream or (empty_batch and cuda)'"
+    return {
+        "build": Stage([f"{_PIP} --dry-run ."]),
+        "doctor": Stage([f"{_STAND_IN} dcgp_cuda doctor"], findings=_doctor),
+        "train": _train(f"{_STAND_IN} dcgp_cuda", steps=15, least=0.7),
+        "sanitizer": Stage([], weight=2, needs={"a real GPU": "false"}),
+        "tests": Stage([f"{_STAND_IN} pytest -q {some_tests}"], 3, _PYTEST, _tests),
+        "steps": Stage([f"{bench} {_STEPS}"], 3, findings=_benchmark),
+        "operators": Stage([f"{bench} workspace operators"], 2, findings=_benchmark),
+    }

@@ -1,0 +1,133 @@
+"""The check of a GPU tells passed from failed, skipped and unfinished, and can be rehearsed."""
+
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from bench.gpu import check, commands, report, stages
+from bench.gpu.stages import Stage
+
+CARD = stages.on_a_card()
+
+
+def python(code):
+    return f"python -S -c {shlex.quote(code)}"
+
+
+def printing(stage, text, *then):
+    """The real stage, with commands that only print."""
+    return replace(CARD[stage], commands=[python(f"print({text!r})"), *then], needs={})
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "GRACE_SECONDS", 0.2)
+
+    def run(seconds=600, **chosen):
+        page = report.Report(tmp_path, list(CARD), rehearsal=False)
+        return check.run(chosen, page, seconds), page.path.read_text()
+
+    return run
+
+
+def test_verdicts(run, monkeypatch):
+    monkeypatch.setattr(report, "OPTIONAL_PACKAGES", ["json", "no_such_package"])
+    absent = Stage([python("exit(1)")], weight=1, needs={"a tool": "no-such-program"})
+    passed, text = run(build=Stage([python("print(6 * 7)")]), sanitizer=absent)
+    assert passed
+    for part in "build: passed", "\n42\n", "sanitizer: skipped", "needs a tool", "train: not run":
+        assert part in text
+    assert "skipped: no_such_package" in text
+
+    passed, text = run(tests=Stage([python("exit(1)"), python("print(7 * 8)")], weight=1))
+    assert not passed
+    assert "tests: FAILED" in text
+    assert "build: passed" in text
+    assert "\n56\n" not in text
+
+
+def test_a_failed_build_leaves_no_earlier_result_standing(run):
+    run(doctor=Stage([]))
+    passed, text = run(build=Stage(["no-such-program"]), doctor=Stage([]))
+    assert not passed
+    assert "doctor: not run" in text
+
+
+@pytest.mark.parametrize("accuracy", [0.1, 0.99])
+def test_training_must_reach_its_accuracy_and_says_whether_it_was_graphed(run, accuracy):
+    note = "Going on without a CUDA graph, which is slower"
+    passed, text = run(train=printing("train", f"{note}\n{json.dumps({'accuracy': accuracy})}"))
+    assert passed == (accuracy > 0.9)
+    assert f"- {note}" in text
+
+
+def test_stages_share_the_time_and_an_essential_one_must_finish(run, tmp_path):
+    (tmp_path / "tables").write_text("| so far |")
+    endless = python("import signal; signal.pause()")
+    slow = Stage(["cp OUT/tables OUT/steps.md", endless], weight=1)
+    passed, text = run(600, steps=slow, operators=Stage([python("pass")], weight=299))
+    assert passed
+    assert all(part in text for part in ("steps: cut short", "| so far |", "operators: passed"))
+    assert not run(0.5, doctor=Stage([endless]))[0]
+
+
+def test_a_failure_counts_even_in_a_stage_that_is_cut_short(run):
+    endless = python("import signal; signal.pause()")
+    passed, text = run(1.5, tests=printing("tests", "FAILED tests/a.py::b - wrong", endless))
+    assert not passed
+    assert "- FAILED tests/a.py::b" in text
+
+
+def test_a_check_that_is_killed_leaves_a_report_so_far(tmp_path):
+    kill = python("import os; os.kill(os.getppid(), 9)")
+    script = f"""
+from bench.gpu import check, stages
+stages.on_a_card = lambda: dict(build=stages.Stage([]), train=stages.Stage([{kill!r}]))
+check.main()"""
+    done = subprocess.run([sys.executable, "-c", script, "--out", tmp_path], cwd=commands.ROOT)
+    assert done.returncode == -signal.SIGKILL
+    text = (tmp_path / "gpu-check.md").read_text()
+    assert "build: passed" in text
+    assert "train: started, and not finished" in text
+
+
+def test_a_test_that_needs_an_absent_optional_package_is_skipped_by_name(tmp_path):
+    files = {
+        "conftest.py": "from tests import optional\noptional.OPTIONAL['absent'] = 'some'",
+        "test_top.py": "import absent",
+        "test_inside.py": (
+            "def test_import(): import absent.part\n"
+            "def test_extra(): raise ValueError('this needs the some extra')\n"
+            "def test_required(): import not_optional\n"
+            "def test_installed(): raise ImportError(\"No module named 'pytest'\")\n"
+        ),
+    }
+    files["conftest.py"] += "\noptional.OPTIONAL['pytest'] = None"
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "-m", "pytest", "-ra", "-p", "tests.optional", tmp_path]
+    output = subprocess.run(command, cwd=commands.ROOT, capture_output=True, text=True).stdout
+    assert "2 failed, 3 skipped" in output
+    skips = "\n".join(line for line in output.splitlines() if not line.startswith("FAILED"))
+    assert "Skipped what needs absent" in CARD["tests"].findings(skips)
+
+
+@pytest.mark.standin
+def test_the_rehearsal_passes_and_publishes_no_times(tmp_path):
+    command = [sys.executable, "-m", "bench.gpu_check", "--rehearse", "--out", tmp_path]
+    done = subprocess.run(command, cwd=commands.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, [done.stdout, *map(Path.read_text, tmp_path.glob("*.log"))]
+    text = (tmp_path / "gpu-check.md").read_text()
+    verdicts = dict(re.findall(r"^# (\w+): (.*)", text, re.M))
+    assert verdicts == dict.fromkeys(CARD, "passed") | {"sanitizer": "skipped"}
+    assert "Each step replays as one CUDA graph" in text
+    assert "fused graph" in text
+    assert not re.search(r"\d ?(m?s|×)(?!\w)", text + done.stdout)
+    assert {path.name for path in tmp_path.glob("*.md")} == {"gpu-check.md"}

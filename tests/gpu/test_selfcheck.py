@@ -1,0 +1,111 @@
+"""Wrong kernels are found before they are used, and the emulated CUDA kernels take a whole step."""
+
+import copy
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from dcgp_cuda import Classifier, Settings, backends, load, selfcheck
+from dcgp_cuda.cli import doctor
+from dcgp_cuda.errors import BackendError
+from dcgp_cuda.ops import native
+from dcgp_cuda.training import cuda_graph
+from dcgp_cuda.training.step import Step
+from tests import emulator, standin
+from tests.gpu.runs import DATA, GRAPHED, trained
+from tests.helpers import small
+
+CARD = torch.device("cuda:0")
+pytestmark = [pytest.mark.standin, pytest.mark.filterwarnings("error:Going on")]
+
+
+@pytest.fixture
+def spoil(machine, monkeypatch):
+    """Makes back ends 2% wrong in the calls that `when(sizes, is_backward)` picks."""
+    run = native.run
+    monkeypatch.setattr(selfcheck, "_passed", set())
+
+    def spoil(*names, when=lambda sizes, is_backward: True):
+        def wrong(op, sizes, values, grads):
+            run(op, sizes, values, grads)
+            device = next(iter(values.values())).device
+            if backends.current(device) in names and when(sizes, bool(grads)):
+                (grads["lengthscale"] if grads else values["out"]).mul_(1.02)
+
+        monkeypatch.setattr(native, "run", wrong)
+
+    return spoil
+
+
+def at_the_runs_shapes(sizes, is_backward):
+    return is_backward and sizes.get("m") == small().architecture.inducing
+
+
+@pytest.mark.parametrize(
+    "when", [lambda *_: True, at_the_runs_shapes], ids=["always", "own shapes"]
+)
+def test_a_run_goes_on_with_fma_if_the_tensor_cores_fail(machine, spoil, tmp_path, when):
+    spoil("cuda-tf32x3", when=when)
+    with pytest.warns(RuntimeWarning, match="Going on with cuda-fma.*failed .* with cuda-tf32x3"):
+        classifier, notes = trained(tmp_path, small())
+    assert GRAPHED in notes
+    classifier.predict(DATA)
+    load(tmp_path).predict(DATA)
+    assert set(machine.launches[machine.launches.index("cuda-fma") :]) == {"cuda-fma"}
+
+
+def test_a_stored_model_is_not_run_on_kernels_that_fail(machine, spoil):
+    spoil("cuda-tf32x3")
+    with pytest.warns(RuntimeWarning, match="Going on with cuda-fma"), torch.inference_mode():
+        load(Path(__file__).parents[1] / "stored" / "v1")
+    assert backends.current(CARD) == "cuda-fma"
+
+
+def test_the_doctor_names_the_back_end_that_a_run_would_take(spoil, monkeypatch):
+    spoil("cuda-tf32x3")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    lines = []
+    assert not doctor.examine(lines.append)
+    assert lines[-2].startswith("  cuda-tf32x3: FAILED")
+    assert lines[-1].startswith("  cuda-fma: ok")
+    assert [line for line in lines if "used by default" in line] == lines[-1:]
+
+
+def test_nothing_takes_the_place_of_a_chosen_back_end_or_of_the_last(spoil):
+    spoil("cuda-tf32x3")
+    with backends.use("cuda-tf32x3"), pytest.raises(BackendError, match="with cuda-tf32x3"):
+        selfcheck.guard(CARD)
+    spoil(*standin.BACKENDS)
+    with pytest.raises(BackendError, match="with cuda-fma"):
+        selfcheck.guard(CARD)
+
+
+def test_a_fault_that_needs_several_chunks_is_found(spoil):
+    spoil("cuda-fma", when=lambda sizes, _: native.CHUNK_BYTES < 10_000)
+    with pytest.raises(BackendError, match="self-check failed"):
+        selfcheck.check(CARD, "cuda-fma")
+    assert native.CHUNK_BYTES > 10_000
+
+
+def test_the_emulated_kernels_take_a_whole_step():
+    settings = Settings().updated(inducing=12, channels=3, batch_size=2).suited_to(DATA)
+    start = Classifier.from_data(DATA, settings)
+
+    def state_after_a_step(kernels):
+        with standin.gpus(kernels=kernels):
+            step = Step(copy.deepcopy(start).to(CARD), DATA, settings)
+            advance = cuda_graph.record(step, CARD)
+            step.prepare(0)
+            advance()
+            with mock.patch.object(selfcheck, "check"):  # tests/test_backends.py has that part
+                batch = step.batches.x, step.batches.y, len(DATA), settings
+                selfcheck.guard(CARD, lambda: step.learner.objective(*batch))
+            return {name: tensor.cpu() for name, tensor in step.state().items()}
+
+    emulated, expected = map(state_after_a_step, (emulator.load().BACKENDS, None))
+    assert int(emulated["count"]) == 4  # three to warm up, and one replay
+    for name, tensor in expected.items():
+        error = (emulated[name] - tensor).double().norm()
+        assert error <= 0.01 * tensor.double().norm() + 1e-6, name

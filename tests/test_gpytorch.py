@@ -6,7 +6,7 @@ import torch
 from gpytorch import variational
 from gpytorch.constraints import Positive
 
-from dcgp_cuda import ops
+from dcgp_cuda import ops, reference
 from dcgp_cuda.gpytorch import ConvolutionalKernel, InducingPatchStrategy
 from tests.helpers import assert_gradient, assert_value, oracle
 
@@ -15,9 +15,11 @@ def by_log():
     return Positive(torch.exp, torch.log)
 
 
-def kernel_of(case):
+def kernel_of(case, **options):
     shape, size = case["x"].shape[1:], tuple(case["z"].shape[2:])
-    base = ConvolutionalKernel(shape, size, int(case["stride"]), lengthscale_constraint=by_log())
+    base = ConvolutionalKernel(
+        shape, size, int(case["stride"]), lengthscale_constraint=by_log(), **options
+    )
     kernel = gpytorch.kernels.ScaleKernel(base, outputscale_constraint=by_log()).to(case["x"])
     base.lengthscale, kernel.outputscale = case["lengthscale"], case["variance"]
     base.raw_w.data = case["w"] * case["w"].numel()
@@ -86,9 +88,80 @@ def test_the_full_covariance_is_the_formulas():
     assert_value(model(x).covariance_matrix, expected)
 
 
+def plain_kernel(case, a, b, diag):
+    """The reference, on one pair of batches at a time."""
+    if a.ndim > 2 or b.ndim > 2:
+        pairs = zip(*torch.broadcast_tensors(a, b), strict=True)
+        return torch.stack([plain_kernel(case, *pair, diag) for pair in pairs])
+    images = [rows.unflatten(1, case["x"].shape[1:]) for rows in (a, b)]
+    rest = case["w"], tuple(case["z"].shape[2:]), case["lengthscale"], case["variance"]
+    k = reference.patch_rbf_gram(*images, *rest, stride=int(case["stride"]))
+    return k.diagonal() if diag else k
+
+
+PAIRS = {
+    "equal values": lambda x: (x, x.clone()),
+    "one storage": lambda x: (x, x),
+    "one row differs": lambda x: (x, torch.cat([x[:-1], x[:1]])),
+    "expanded": lambda x: (x.expand(2, -1, -1), x.flip(0).expand(2, -1, -1)),
+    "expanded twice, and equal": lambda x: (x.expand(2, 2, -1, -1),) * 2,
+    "broadcast": lambda x: (x.expand(2, -1, -1), x),
+}
+
+
+@pytest.mark.parametrize("diag", [False, True])
+@pytest.mark.parametrize("pair", PAIRS)
+def test_each_input_of_the_kernel_gets_its_own_gradient(pair, diag):
+    case = oracle("conv_kernel")
+    inputs = [x.detach().requires_grad_() for x in PAIRS[pair](case["x"].flatten(1)[:3])]
+    actual = kernel_of(case)(*inputs, diag=diag).to_dense()
+    expected = plain_kernel(case, *inputs, diag)
+    assert_value(actual, expected)
+    upstream = torch.arange(actual.numel()).view_as(actual).double()
+    assert_gradient(*(torch.autograd.grad(k, inputs, upstream) for k in (actual, expected)))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_strategy_differentiates_its_active_columns_again_and_again(training):
+    case = oracle("conv_svgp_gaussian_whitened")
+    x = case["x"].flatten(1)
+    rows = torch.cat([x[:, :2], x], 1).requires_grad_()
+    kernel = kernel_of(case, active_dims=range(2, rows.shape[1]))
+    model = Model(case, kernel).train(training)
+
+    images, scales = rows[:, 2:].view_as(case["x"]), (case["lengthscale"], case["variance"])
+    k = reference.patch_rbf_sum(images, case["z"], case["w"], *scales, stride=int(case["stride"]))
+    a = torch.linalg.cholesky(case["Kuu"]).inverse() @ k.T
+    spread = case["q_sqrt"].mT @ a
+    prior = plain_kernel(case, rows[:, 2:], rows[:, 2:], False)
+    covariance = prior - a.T @ a + spread.mT @ spread
+    upstream = torch.arange(covariance.numel()).view_as(covariance).double()
+
+    def loss(mean, variance, covariance):
+        return mean.sum() + (variance * upstream[:, 0]).sum() + (covariance * upstream).sum()
+
+    expected = loss(case["q_mu"] @ a, covariance.diagonal(0, 1, 2), covariance)
+    (expected,) = torch.autograd.grad(expected, rows)
+    for count in 1, 2:
+        f = model(rows)
+        loss(f.mean, f.variance, f.covariance_matrix).backward()
+        assert_gradient(rows.grad, count * expected)
+
+
+def test_the_strategy_takes_half_precision_under_autocast():
+    case = oracle("conv_svgp_gaussian_whitened")
+    model, x = Model(case).float(), case["x"].flatten(1).bfloat16()
+    expected = model(x.float())
+    with torch.autocast("cpu", torch.bfloat16):
+        f = model(x)
+        torch.testing.assert_close((f.mean, f.variance), (expected.mean, expected.variance))
+
+
 def test_another_kernel_or_unflattened_images_are_refused():
     case = oracle("conv_svgp_gaussian_whitened")
     with pytest.raises(TypeError, match="must be a ConvolutionalKernel"):
         Model(case, kernel_of(case) + gpytorch.kernels.RBFKernel())(case["x"].flatten(1))
     with pytest.raises(ValueError, match="flattened"):
         Model(case)(case["x"])
+    with pytest.raises(ValueError, match="active_dims"):
+        Model(case)(case["x"].flatten(1)[:, 1:])

@@ -258,7 +258,9 @@ class OutputLayer(PatchGP):
             x = functional.pad(x, (self.padding[1],) * 2 + (self.padding[0],) * 2)
         (z, planes), w, kernel = self._with_positions(), self.w, (self.lengthscale, self.variance)
         if planes is not None:
-            x = torch.cat([x, planes[:, : x.shape[2], : x.shape[3]].expand(len(x), -1, -1, -1)], 1)
+            x = torch.cat(
+                [x, planes[:, : x.shape[2], : x.shape[3]].expand(x.shape[0], -1, -1, -1)], 1
+            )
         k = ops.patch_rbf_sum(x, z, w, *kernel, stride=self.stride)
         prior = ops.patch_rbf_diag(x, w, (z.shape[2], z.shape[3]), *kernel, stride=self.stride)
 

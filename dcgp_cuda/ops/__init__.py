@@ -135,7 +135,7 @@ def patch_conditional(
     lower triangle is read. jitter is absolute; None stands for 1e-4 · variance. If it is too small
     to make the matrix positive definite, the results are NaN.
     """
-    x, z, q_mu, q_sqrt = cast_up(x, z, q_mu, q_sqrt)
+    x, z, q_mu, q_sqrt, lengthscale, variance = cast_up(x, z, q_mu, q_sqrt, lengthscale, variance)
     patches_like(x, z, stride, padding)
     check_posterior(x, z, q_mu, q_sqrt)
     q_diag, q_lower = linalg.split_factor(q_sqrt) if q_sqrt.ndim == 3 else (q_sqrt, None)

@@ -181,6 +181,28 @@ def test_whitener_and_its_gradients(backend, m):
     assert_gradient(*(torch.autograd.grad(out, inputs, upstream) for out in (actual, expected)))
 
 
+@pytest.mark.parametrize("full", [False, True])
+def test_the_whitened_conditional_matches_its_twin(each_kind, full):
+    inputs = Problem("conditional-full").inputs(torch.float64, each_kind.device)
+    x, z, q_mu, q_sqrt, *kernel = inputs.values()
+    q_diag, q_lower = linalg.split_factor(q_sqrt)
+    given = (
+        x,
+        z,
+        ops.whitener(z, *kernel).detach().requires_grad_(),
+        q_mu,
+        q_diag,
+        q_lower if full else None,
+        *kernel,
+    )
+    found = []
+    for module in ops, reference:
+        mean, var = module.whitened_conditional(*given, stride=(2, 1), padding=1)
+        wanted = [tensor for tensor in given if tensor is not None]
+        found.append((mean, var, torch.autograd.grad((mean * var).sum(), wanted)))
+    assert_gradient(*found)
+
+
 def test_a_matrix_that_is_not_positive_definite_gives_nan(each_kind):
     z = torch.ones(2, 1, 3, 3, device=each_kind.device)
     assert ops.whitener(z, 1.0, 1.0, jitter=0.0).isnan().any()

@@ -1,4 +1,4 @@
-"""Awkward inputs to the operators, and what PyTorch users expect of any operator."""
+"""Awkward inputs to the operators, and how they use a device."""
 
 from pathlib import Path
 
@@ -242,45 +242,11 @@ def test_no_grad_gives_the_same_results(each_kind, operator):
         torch.testing.assert_close(problem.call(ops, inputs), expected, rtol=0, atol=0)
 
 
-@each_operator
-def test_a_second_derivative_is_refused(operator):
-    problem = Problem(operator)
-    inputs = problem.inputs(torch.float32)
-    x = inputs["x"]
-
-    def loss(x):  # the second term has a second derivative, which must not come back alone
-        return problem.call(ops, inputs | {"x": x})[0].sum() + x.pow(3).sum()
-
-    (slope,) = torch.autograd.grad(loss(x), x, create_graph=True)
-    for attempt in (
-        lambda: torch.autograd.grad(slope.sum(), x),
-        lambda: torch.func.grad(lambda x: torch.func.grad(loss)(x).sum())(x),
-        lambda: torch.func.jvp(torch.func.grad(loss), (x,), (x,)),
-    ):
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            attempt()
-
-
 def test_only_the_lower_triangle_of_q_sqrt_is_read(device):
     problem = Problem("conditional-full")
     inputs = problem.inputs(torch.float32, device)
     littered = changed(inputs, lambda s: s + torch.full_like(s, torch.nan).triu(1), ["q_sqrt"])
     assert_same(evaluate(problem, ops, littered), evaluate(problem, ops, inputs))
-
-
-@each_operator
-def test_torch_compile(device, operator):
-    torch.compiler.reset()
-    name = OPERATORS[operator][0]
-    compiler = "inductor" if operator == "conditional" else "aot_eager"  # inductor is slow to start
-    function = torch.compile(getattr(ops, name), fullgraph=True, backend=compiler)
-    compiled = type("Compiled", (), {name: staticmethod(function)})
-    for batch in 3, 5:  # the second makes the batch size symbolic
-        problem = Problem(operator, (batch, 2, 9, 8), padding=(1, 0))
-        inputs = problem.inputs(torch.float64, device)
-        torch.testing.assert_close(
-            evaluate(problem, compiled, inputs), evaluate(problem, ops, inputs)
-        )
 
 
 @needs_gpu

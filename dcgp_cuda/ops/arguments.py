@@ -17,7 +17,7 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 def pair(name: str, value: Pair, least: int) -> tuple[int, int]:
-    both = tuple(value) if isinstance(value, tuple | list) else (value, value)
+    both = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
     if len(both) != 2 or not (isinstance(both[0], _WHOLE) and isinstance(both[1], _WHOLE)):
         raise TypeError(f"{name} must be an int or a (rows, columns) pair of ints; found {value!r}")
     if min(both) < least:
@@ -45,10 +45,12 @@ def check_tensor(name: str, tensor: Tensor, x: Tensor, shape: tuple[int | str, .
         raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; convert one of them")
     if tensor.device != x.device:
         raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}; move one of them")
-    fits = tensor.ndim == len(shape)
-    for size, found in zip(shape, tensor.shape, strict=False):
-        fits = fits and (isinstance(size, str) or size == found)
-    if not fits:
+    found = tensor.shape
+    if not found and not shape:
+        return
+    if len(found) != len(shape) or any(
+        not isinstance(size, str) and size != has for size, has in zip(shape, found, strict=True)
+    ):
         expected = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape ({expected}); found {tuple(tensor.shape)}")
 
@@ -81,10 +83,12 @@ class Patches(NamedTuple):
         return functional.pad(x, (columns, columns, rows, rows)) if rows or columns else x
 
 
-def patches_of(
-    x: Tensor, size: Pair, stride: Pair, padding: Pair, name: str = "patch_size"
-) -> Patches:
+def patches_of(x: Tensor, size: Pair, stride: Pair, padding: Pair) -> Patches:
     check_tensor("x", x, x, ("N", "C", "H", "W"))
+    return _cut(x, size, stride, padding, "patch_size")
+
+
+def _cut(x: Tensor, size: Pair, stride: Pair, padding: Pair, name: str) -> Patches:
     if x.shape[1] == 0:
         raise ValueError(f"x must have at least one channel; found shape {tuple(x.shape)}")
     size, stride = pair(name, size, 1), pair("stride", stride, 1)
@@ -106,7 +110,7 @@ def patches_like(x: Tensor, z: Tensor, stride: Pair, padding: Pair) -> Patches:
         raise ValueError(f"z has {z.shape[1]} channels but x has {x.shape[1]}; they must agree")
     if z.shape[0] == 0:
         raise ValueError("z must hold at least one inducing patch")
-    return patches_of(x, (z.shape[2], z.shape[3]), stride, padding, "the patch size of z")
+    return _cut(x, (z.shape[2], z.shape[3]), stride, padding, "the patch size of z")
 
 
 def check_posterior(x: Tensor, z: Tensor, q_mu: Tensor, q_sqrt: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The fused operators as torch sees them: two private torch operators, and their autograd."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,23 +10,30 @@ from torch import Tensor
 from torch.autograd import Function
 
 from . import native
-from .operators import OPERATORS, Operator, Sizes
+from .operators import OPERATORS, Operator, Shape, Sizes
 
 
 def _named(names: Iterable[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {name: t.contiguous() for name, t in zip(names, tensors, strict=False)}
 
 
-def _empty_results(operator: Operator, sizes: Sizes, like: Tensor, save: bool) -> list[Tensor]:
+_remembered_plan = lru_cache(maxsize=256)(
+    Operator.plan
+)  # not for symbolic sizes, which have no hash
+
+
+def _empty_results(
+    op: str, sizes: Sizes, shapes: list[Shape], like: Tensor, save: bool
+) -> list[Tensor]:
     """The results, and last what is saved for the backward pass."""
-    saved = native.saved(operator.name, sizes, like) if save else 0
-    return [like.new_empty(shape) for shape in (*operator.result_shapes(sizes), (saved,))]
+    saved = native.saved(op, sizes, like) if save else 0
+    return [like.new_empty(shape) for shape in (*shapes, (saved,))]
 
 
 def _forward(op: str, inputs: list[Tensor], window: list[int], save: bool) -> list[Tensor]:
     operator = OPERATORS[op]
-    sizes = operator.sizes(inputs, window)
-    results = _empty_results(operator, sizes, inputs[0], save)
+    sizes, shapes = _remembered_plan(operator, tuple(window), *[t.shape for t in inputs])
+    results = _empty_results(op, sizes, shapes, inputs[0], save)
     if results[0].numel():
         values = _named(operator.operands, inputs)
         values.update(zip((*operator.results, "saved"), results, strict=True))
@@ -34,7 +42,8 @@ def _forward(op: str, inputs: list[Tensor], window: list[int], save: bool) -> li
 
 
 def _fake_forward(op: str, inputs: list[Tensor], window: list[int], save: bool) -> list[Tensor]:
-    return _empty_results(OPERATORS[op], OPERATORS[op].sizes(inputs, window), inputs[0], save)
+    sizes, shapes = OPERATORS[op].plan(tuple(window), *[t.shape for t in inputs])
+    return _empty_results(op, sizes, shapes, inputs[0], save)
 
 
 def _zero_gradients(
@@ -59,7 +68,8 @@ def _backward(
     gradients = _zero_gradients(op, inputs, window, saved, upstream, wanted)
     if upstream[0].numel():
         operator = OPERATORS[op]
-        sizes, values = operator.sizes(inputs, window), _named(operator.operands, inputs)
+        sizes, _ = _remembered_plan(operator, tuple(window), *[t.shape for t in inputs])
+        values = _named(operator.operands, inputs)
         if not saved.numel() and native.saved(op, sizes, saved):  # see `_apply`
             saved = _forward(op, inputs, window, True)[-1]
         grads = _named(operator.results, upstream)
@@ -108,6 +118,8 @@ def _refuse(ctx: Any, *_: Any) -> NoReturn:
 
 def _each_sample(function: Any, count: int, dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
     """The rule for vmap: a loop."""
+    if not count:
+        raise ValueError("vmap over a fused operator needs at least one sample; found none")
     columns = [
         argument.unbind(dim) if isinstance(dim, int) else [argument] * count
         for argument, dim in zip(arguments, dims, strict=True)
@@ -191,7 +203,7 @@ def _apply(op: str, inputs: Sequence[Tensor], window: list[int], save: bool) -> 
     and the backward pass runs the forward pass again.
     """
     if not save and torch.is_grad_enabled() and any(t.requires_grad for t in inputs):
-        save = not inputs[0].is_meta and all(type(t.numel()) is int for t in inputs)
+        save = not inputs[0].is_meta and type(sum(map(Tensor.numel, inputs))) is int
     return list(_apply_fused(_Call(op, window, save), *inputs))
 
 

@@ -1,11 +1,9 @@
 """One record for each fused operator. Tensors and sizes are named as in csrc/params.h."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 Axes = tuple[str, ...]
+Shape = tuple[int, ...]
 Sizes = dict[str, int]
 
 WINDOW = ("patch_h", "patch_w", "stride_h", "stride_w")
@@ -26,22 +24,16 @@ class Operator:
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
 
-    def sizes(self, inputs: Sequence[Tensor], window: Sequence[int]) -> Sizes:
+    def plan(self, window: Shape, *shapes: Shape) -> tuple[Sizes, list[Shape]]:
+        """The sizes that C++ takes, and the results' shapes, for operands of these shapes."""
         sizes = dict(zip(WINDOW, window, strict=False))
-        for axes, tensor in zip(self.operands.values(), inputs, strict=False):
-            if axes:
-                sizes.update(zip(axes, tensor.shape, strict=True))
-        for axis in GRID:  # C++ works these out
-            sizes.pop(axis, None)
-        return sizes
-
-    def result_shapes(self, sizes: Sizes) -> list[list[int]]:
-        if "height" in sizes:
-            sizes = sizes | {
-                "out_h": (sizes["height"] - sizes["patch_h"]) // sizes["stride_h"] + 1,
-                "out_w": (sizes["width"] - sizes["patch_w"]) // sizes["stride_w"] + 1,
-            }
-        return [[sizes[axis] for axis in axes] for axes in self.results.values()]
+        for axes, shape in zip(self.operands.values(), shapes, strict=False):
+            sizes.update(zip(axes, shape, strict=True))
+        if window:
+            sizes["out_h"] = (sizes["height"] - sizes["patch_h"]) // sizes["stride_h"] + 1
+            sizes["out_w"] = (sizes["width"] - sizes["patch_w"]) // sizes["stride_w"] + 1
+        results = [tuple(sizes[axis] for axis in axes) for axes in self.results.values()]
+        return {axis: size for axis, size in sizes.items() if axis not in GRID}, results
 
 
 IMAGE, GRID = ("channels", "height", "width"), ("out_h", "out_w")

@@ -140,6 +140,12 @@ def test_torch_func(each_kind, operator):
     assert_gradient(transformed(ops), transformed(reference))
 
 
+def test_vmap_over_nothing_is_refused():
+    z = torch.ones(2, 1, 3, 3)
+    with pytest.raises(ValueError, match="at least one sample"):
+        func.vmap(lambda x: ops.patch_rbf(x, z, 1.0, 1.0))(torch.ones(0, 2, 1, 4, 4))
+
+
 def test_torch_func_through_a_layer_and_its_kl(each_kind):
     layer = LAYERS["output"](torch.randn(5, 2, 3, 3, dtype=torch.float64)).to(each_kind.device)
     layer.raw_q_lower.data.normal_()

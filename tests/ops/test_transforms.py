@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import func
 
+from bench.speed.problems import OPERATORS, Problem
 from dcgp_cuda import HiddenLayer, OutputLayer, ops, reference
-from dcgp_cuda.selfcheck import OPERATORS, Problem, evaluate
-from tests.helpers import assert_gradient
+from tests.helpers import assert_gradient, evaluate
 
 each_operator = pytest.mark.parametrize("operator", OPERATORS)
 

@@ -24,6 +24,9 @@ constexpr std::pair<std::string_view, Index Shape::*> kSizes[] = {
     {"m", &Shape::m},
     {"r", &Shape::r},
     {"lower", &Shape::lower},
+    {"draws", &Shape::draws},
+    {"copies", &Shape::copies},
+    {"noises", &Shape::noises},
 };
 
 template <class T>
@@ -40,6 +43,9 @@ constexpr std::pair<std::string_view, T * Tensors<T>::*> kTensors[] = {
     {"q_mu", &Tensors<T>::q_mu},
     {"q_diag", &Tensors<T>::q_diag},
     {"q_lower", &Tensors<T>::q_lower},
+    {"mean", &Tensors<T>::mean},
+    {"var", &Tensors<T>::var},
+    {"noise", &Tensors<T>::noise},
     {"out", &Tensors<T>::out},
     {"excess", &Tensors<T>::excess},
     {"saved", &Tensors<T>::saved},

@@ -36,6 +36,8 @@ struct Shape {
   Index r;      // outputs
   Index lower;  // values below the diagonal of one S: triangle(m), or zero if S is diagonal
 
+  Index draws, copies, noises;  // copies is draws or 1, and noises is n or 1
+
   DCGP_INLINE Index out_h() const { return (height - patch_h) / stride_h + 1; }
   DCGP_INLINE Index out_w() const { return (width - patch_w) / stride_w + 1; }
   DCGP_INLINE Index positions() const { return out_h() * out_w(); }
@@ -59,6 +61,9 @@ struct Tensors {
   T* q_mu;         // (R, M)
   T* q_diag;       // (R, M): the diagonal of S
   T* q_lower;      // (R, triangle(M)): the rest of S, or null if S is diagonal
+  T* mean;         // (copies, N, R, H, W)
+  T* var;          // (copies, N, R, H, W)
+  T* noise;        // (draws, noises, R, H, W)
   T* out;          // the result; the conditional's mean
   T* excess;       // the conditional's variance, less the prior's
   T* saved;        // as many values as Operator::saved asks for, or null

@@ -5,6 +5,7 @@ Each function has the signature and meaning of its namesake in `dcgp_cuda.ops`.
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .ops import linalg
 from .ops.arguments import (
@@ -13,9 +14,11 @@ from .ops.arguments import (
     Scalar,
     absolute_jitter,
     centre_of,
+    check_draw,
     check_packed,
     check_posterior,
     check_tensor,
+    pair,
     patches_like,
     patches_of,
     scalar,
@@ -163,3 +166,11 @@ def whitened_conditional(
         )
     var = variance - a.square().sum(-1, keepdim=True) + spread
     return (a @ q_mu.T).movedim(-1, 1), var.clamp_min(0).movedim(-1, 1)
+
+
+def pooled_draw(mean: Tensor, var: Tensor, noise: Tensor, max_pool: Pair = 1) -> Tensor:
+    check_draw(mean, var, noise)
+    x = torch.addcmul(mean, (var + 1e-10).sqrt(), noise)
+    if (block := pair("max_pool", max_pool, 1)) == (1, 1):
+        return x
+    return functional.max_pool2d(x.flatten(0, 1), block, ceil_mode=True).unflatten(0, x.shape[:2])

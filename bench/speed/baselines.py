@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dcgp_cuda import DeepConvGP
+from dcgp_cuda import DeepConvGP, reference
 from dcgp_cuda.models import layers
 
 Pair = tuple[int, int]
@@ -170,7 +170,8 @@ class Model(DeepConvGP):
                 noise = torch.randn(samples, *mean.shape[1:], device=x.device)
             else:
                 noise = torch.randn(samples, 1, *mean.shape[2:], generator=generator)
-            x = layer.draw(mean, var, noise.to(mean)).contiguous()
+            x = reference.pooled_draw(mean, var, noise.to(mean), layer.max_pool).flatten(0, 1)
+            x = (layer.normalise(x, by_batch=False) if layer.normalise else x).contiguous()
         layer, (factor, q_sqrt, _) = self.output, whiteners[-1]
         kernel = layer.lengthscale, layer.variance, layer.stride
         k = ops.patch_rbf_sum(x, layer.z, layer.w, *kernel)

@@ -1,6 +1,7 @@
 // The CPU back end. It is compiled once for each instruction set, each time in the namespace that
 // DCGP_ISA names, so that the linker cannot mix their code.
 #include "conditional.h"
+#include "draw.h"
 #include "pairs.h"
 #include "rbf.h"
 #include "spread.h"
@@ -18,6 +19,7 @@ constexpr Operator<T> kOperators[] = {
     {"conditional", conditional_forward<T>, conditional_backward<T>, conditional_saved<T>},
     {"whitener", whitener_forward<T>, whitener_backward<T>, whitener_saved},
     {"spread", spread_forward<T>, spread_backward<T>, nullptr},
+    {"draw", draw_forward<T>, draw_backward<T>, Draw<T>::saved},
     {},
 };
 

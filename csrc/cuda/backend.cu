@@ -1,6 +1,7 @@
 // The CUDA back ends. They run on the caller's stream and device, read scalars from device memory
 // and never synchronise, so a call can be captured in a graph.
 #include "conditional.cuh"
+#include "draw.cuh"
 #include "pairs.cuh"
 #include "rbf.cuh"
 #include "sum.cuh"
@@ -38,6 +39,7 @@ const Operator<T>* operators() {
       {"gram", on_device<T, pairs_forward<T>>, on_device<T, pairs_backward<T>>, nullptr},
       {"conditional", on_device<T, conditional_forward<Policy>>,
        on_device<T, conditional_backward<Policy>>, conditional_saved},
+      {"draw", on_device<T, draw_forward<T>>, on_device<T, draw_backward<T>>, Draw<T>::saved},
       {},
   };
   return list;

@@ -176,12 +176,14 @@ class HiddenLayer(PatchGP):
     def draw(self, mean: Tensor, var: Tensor, noise: Tensor, by_batch: bool = False) -> Tensor:
         """What the next layer takes: mean + √var · noise, pooled and normalised.
 
-        Axes before the last three are flattened into the batch.
+        The shapes are those of `ops.pooled_draw`, or all (N or 1, R, H, W). Axes before the last
+        three are flattened into the batch.
         """
-        x = torch.addcmul(mean, (var + 1e-10).sqrt(), noise).flatten(0, -4)
-        if self.max_pool != (1, 1):  # with the channels last, it is vectorised on a CPU
-            x = x.contiguous(memory_format=torch.channels_last)
-            x = functional.max_pool2d(x, self.max_pool, ceil_mode=True).contiguous()
+        if noise.ndim == 4:  # the noise of one image's draws, or of one draw of the images
+            noise = noise.unsqueeze(1 if mean.shape[0] == 1 else 0)
+        if mean.ndim == 4:
+            mean, var = mean[None], var[None]
+        x = ops.pooled_draw(mean, var, noise.to(mean), self.max_pool).flatten(0, 1)
         return self.normalise(x, by_batch) if self.normalise else x
 
 

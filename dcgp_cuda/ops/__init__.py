@@ -20,9 +20,11 @@ from .arguments import (
     absolute_jitter,
     cast_up,
     centre_of,
+    check_draw,
     check_packed,
     check_posterior,
     check_tensor,
+    pair,
     patches_like,
     patches_of,
     scalar,
@@ -181,3 +183,15 @@ def whitened_conditional(
     operands = *_centred(x, z, patches), lengthscale, variance, *posterior
     mean, excess = fused(operators.CONDITIONAL, *operands, window=patches.window)
     return mean, (variance + excess).relu_()
+
+
+def pooled_draw(mean: Tensor, var: Tensor, noise: Tensor, max_pool: Pair = 1) -> Tensor:
+    """The largest of mean + √(var + 1e-10) · noise in each block, as (draws, N, R, Hp, Wp).
+
+    mean and var are (draws or 1, N, R, H, W). noise is (draws, N or 1, R, H, W), and has no
+    gradient. Blocks are `max_pool` in size, and those at the far edges may be partial.
+    """
+    mean, var, noise = cast_up(mean, var, noise)
+    check_draw(mean, var, noise)
+    block = pair("max_pool", max_pool, 1)
+    return fused(operators.DRAW, mean, var, noise, window=(*block, *block))[0]

@@ -35,16 +35,20 @@ def cast_up(*arguments: Any) -> list[Any]:
     ]
 
 
-def check_tensor(name: str, tensor: Tensor, x: Tensor, shape: tuple[int | str, ...]) -> None:
+def check_tensor(
+    name: str, tensor: Tensor, x: Tensor, shape: tuple[int | str, ...], x_name: str = "x"
+) -> None:
     """The tensor must match x in dtype and device. A string in `shape` stands for any size."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor; found {type(tensor).__name__}")
     if tensor.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"{name} must be float32 or float64; found {tensor.dtype}")
     if tensor.dtype != x.dtype:
-        raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; convert one of them")
+        raise TypeError(f"{name} is {tensor.dtype} but {x_name} is {x.dtype}; convert one of them")
     if tensor.device != x.device:
-        raise ValueError(f"{name} is on {tensor.device} but x is on {x.device}; move one of them")
+        raise ValueError(
+            f"{name} is on {tensor.device} but {x_name} is on {x.device}; move one of them"
+        )
     found = tensor.shape
     if not found and not shape:
         return
@@ -128,6 +132,19 @@ def check_packed(
     check_tensor("q_diag", q_diag, x, tuple(q_mu.shape))
     if q_lower is not None:
         check_tensor("q_lower", q_lower, x, (q_mu.shape[0], m * (m - 1) // 2))
+
+
+def check_draw(mean: Tensor, var: Tensor, noise: Tensor) -> None:
+    check_tensor("mean", mean, mean, ("draws or 1", "N", "R", "H", "W"))
+    check_tensor("var", var, mean, tuple(mean.shape), "mean")
+    check_tensor("noise", noise, mean, ("draws", "N or 1", *mean.shape[2:]), "mean")
+    if mean.shape[0] not in (1, noise.shape[0]) or noise.shape[1] not in (1, mean.shape[1]):
+        raise ValueError(
+            "mean must start with the axes (draws or 1, N), and noise with (draws, N or 1); "
+            f"found {tuple(mean.shape[:2])} and {tuple(noise.shape[:2])}"
+        )
+    if noise.requires_grad:
+        raise ValueError("noise requires a gradient, but a draw has none for it; detach it")
 
 
 def absolute_jitter(jitter: Scalar | None, variance: Tensor) -> Tensor:

@@ -32,11 +32,14 @@ class Operator:
         if window:
             sizes["out_h"] = (sizes["height"] - sizes["patch_h"]) // sizes["stride_h"] + 1
             sizes["out_w"] = (sizes["width"] - sizes["patch_w"]) // sizes["stride_w"] + 1
+            sizes["blocks_h"] = (sizes["height"] + sizes["patch_h"] - 1) // sizes["patch_h"]
+            sizes["blocks_w"] = (sizes["width"] + sizes["patch_w"] - 1) // sizes["patch_w"]
         results = [tuple(sizes[axis] for axis in axes) for axes in self.results.values()]
-        return {axis: size for axis, size in sizes.items() if axis not in GRID}, results
+        return {axis: size for axis, size in sizes.items() if axis not in GRID + BLOCKS}, results
 
 
 IMAGE, GRID = ("channels", "height", "width"), ("out_h", "out_w")
+BLOCKS = "blocks_h", "blocks_w"  # unlike patches, those at the far edges may be partial
 X: dict[str, Axes] = {"x": ("n", *IMAGE)}
 Z: dict[str, Axes] = {"z": ("m", "channels", "patch_h", "patch_w")}
 W: dict[str, Axes] = {"w": GRID}
@@ -54,3 +57,11 @@ CONDITIONAL = Operator(
 )
 WHITENER = Operator("whitener", Z | KERNEL | {"jitter": ()}, {"out": ("m", "m")})
 SPREAD = Operator("spread", {"a": ("n", "m")} | S, {"out": ("n", "r")})
+
+PLANES = "r", "height", "width"
+MOMENTS: dict[str, Axes] = {"mean": ("copies", "n", *PLANES), "var": ("copies", "n", *PLANES)}
+DRAW = Operator(
+    "draw",
+    MOMENTS | {"noise": ("draws", "noises", *PLANES)},
+    {"out": ("draws", "n", "r", *BLOCKS)},
+)

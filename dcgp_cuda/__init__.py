@@ -1,26 +1,11 @@
-"""Deep convolutional Gaussian processes on fused CPU and CUDA kernels."""
+"""Deep convolutional Gaussian processes on fused CPU and CUDA kernels.
 
+Names are imported on first use, so that the command can take charge of Ctrl-C before torch loads.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
-
-from . import backends, data, ops, reference
-from .data import Table
-from .images import initialise
-from .images.architecture import Architecture
-from .images.classifier import Classifier
-from .images.fit import train
-from .images.settings import Settings
-from .loading import load
-from .models import priors
-from .models.categorical import RobustMax, Softmax
-from .models.convolutional import DeepConvGP, Prediction
-from .models.dense import DeepGP
-from .models.dense_layers import DenseLayer
-from .models.exact import ExactGP
-from .models.gplvm import BayesianGPLVM
-from .models.layers import HiddenLayer, OutputLayer
-from .tables.fit import regress
-from .tables.regressor import Regressor
-from .tables.settings import RegressionSettings
 
 __all__ = [
     "Architecture",
@@ -51,14 +36,60 @@ __all__ = [
     "train",
 ]
 
+_HOMES = {
+    "Table": ".data",
+    "initialise": ".images",
+    "Architecture": ".images.architecture",
+    "Classifier": ".images.classifier",
+    "train": ".images.fit",
+    "Settings": ".images.settings",
+    "load": ".loading",
+    "priors": ".models",
+    "RobustMax": ".models.categorical",
+    "Softmax": ".models.categorical",
+    "DeepConvGP": ".models.convolutional",
+    "Prediction": ".models.convolutional",
+    "DeepGP": ".models.dense",
+    "DenseLayer": ".models.dense_layers",
+    "ExactGP": ".models.exact",
+    "BayesianGPLVM": ".models.gplvm",
+    "HiddenLayer": ".models.layers",
+    "OutputLayer": ".models.layers",
+    "DeepGPRegressor": ".tables.estimator",
+    "regress": ".tables.fit",
+    "Regressor": ".tables.regressor",
+    "RegressionSettings": ".tables.settings",
+}
+
 if TYPE_CHECKING:
+    from . import backends, data, ops, reference
+    from .data import Table
+    from .images import initialise
+    from .images.architecture import Architecture
+    from .images.classifier import Classifier
+    from .images.fit import train
+    from .images.settings import Settings
+    from .loading import load
+    from .models import priors
+    from .models.categorical import RobustMax, Softmax
+    from .models.convolutional import DeepConvGP, Prediction
+    from .models.dense import DeepGP
+    from .models.dense_layers import DenseLayer
+    from .models.exact import ExactGP
+    from .models.gplvm import BayesianGPLVM
+    from .models.layers import HiddenLayer, OutputLayer
     from .tables.estimator import DeepGPRegressor
+    from .tables.fit import regress
+    from .tables.regressor import Regressor
+    from .tables.settings import RegressionSettings
 else:
 
     def __getattr__(name: str) -> Any:
-        """scikit-learn is slow to import, so the estimator comes on demand."""
-        if name != "DeepGPRegressor":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from .tables.estimator import DeepGPRegressor
+        if name in _HOMES:
+            return getattr(__import__(__name__ + _HOMES[name], fromlist=[name]), name)
+        if name.isalpha() and find_spec(f".{name}", __name__):
+            return import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-        return DeepGPRegressor
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -2,6 +2,10 @@
 
 import math
 import os
+import re
+import resource
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -16,6 +20,9 @@ MOST_PICTURE_PIXELS = 160_000_000
 MOST_EXACT_ROWS = 10_000
 MOST_JOINT_ROWS = 5_000  # in one joint draw
 
+_PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
 
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
@@ -28,10 +35,32 @@ def require_range(name: str, value: float, least: float, most: float = math.inf)
         raise InputError(f"{name} must be {bounds}; found {value}")
 
 
+def _text(path: Path) -> str:
+    return path.read_text() if os.access(path, os.R_OK) else ""
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Of a container or a scheduler's job: this process's group, and those above it."""
+    for controllers, group in re.findall(r"^\d+:(memory|):(.*)", _text(_PROCESS / "cgroup"), re.M):
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or 2
+        inner = Path(group.lstrip("/"))
+        for folder in inner, *inner.parents:
+            if (limit := _text(_CGROUPS / controllers / folder / name).strip()).isdigit():
+                yield int(limit)
+
+
+def _rlimits() -> Iterator[int]:
+    """These count address space, so what libraries and stacks have mapped is not for data."""
+    size, resident, shared, _, _, data, _ = map(int, _text(_PROCESS / "statm").split() or "0" * 7)
+    for kind, mapped in (resource.RLIMIT_AS, size), (resource.RLIMIT_DATA, data):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield limit - _PAGE * max(0, mapped - (resident - shared))
+
+
 def memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([os.sysconf("SC_PHYS_PAGES") * _PAGE, *_cgroup_limits(), *_rlimits()])
 
 
 def require_memory(needs: dict[str, int], device: torch.device) -> None:

@@ -1,55 +1,20 @@
-"""The `dcgp` command."""
+"""The `dcgp` command. Nothing slow may be imported before `main` has taken charge of Ctrl-C."""
 
+import os
+import signal
 import sys
-import warnings
-from typing import Any
 
-import torch
-import typer
-
-from ..errors import DcgpError, Notice
-from ..training.signals import Interrupted
-from . import doctor, regress, results, train
-
-app = typer.Typer(
-    help="Deep convolutional Gaussian processes on fused CPU and CUDA kernels.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for _command in train.train, regress.regress, results.evaluate, results.predict, results.plot:
-    app.command()(_command)
-
-
-@app.command("doctor")
-def examine() -> None:
-    """Show what was built and what will be used, and check each back end."""
-    raise typer.Exit(0 if doctor.examine(print) else 1)
-
-
-def _fail(message: str, status: int = 1) -> None:
-    print(f"error: {message}", file=sys.stderr)
-    sys.exit(status)
-
-
-def _show_warning(message: Warning | str, category: type[Warning], *_: Any) -> None:
-    print(message if category is Notice else f"warning: {message}", file=sys.stderr)
+_INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:
+    # Raised inside torch's import, KeyboardInterrupt can be swallowed, or abort the process.
+    if (before := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
     try:
-        with warnings.catch_warnings(action="always", category=Notice):
-            warnings.showwarning = _show_warning  # type: ignore[assignment]
-            app(prog_name="dcgp")
-    except Interrupted as error:
-        _fail(str(error), 128 + error.number)
-    except (DcgpError, OSError) as error:
-        _fail(str(error))
-    except (MemoryError, RuntimeError) as error:
-        # On the CPU, torch runs out of memory with a plain RuntimeError.
-        if not isinstance(
-            error, MemoryError | torch.OutOfMemoryError
-        ) and "CPUAllocator" not in str(error):
-            raise
-        _fail(f"out of memory. Lower --batch-size, --samples, --inducing or --image-size. {error}")
+        from .app import run
+
+        signal.signal(signal.SIGINT, before)
+        run()
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)

@@ -1,10 +1,24 @@
 """Predictions as CSV."""
 
 import csv
+import io
+import itertools
+import os
 import re
+from pathlib import Path
 from typing import Any, TextIO
 
-from ..training.trainable import Columns
+from ..errors import InputError
+from ..training import storage
+from ..training.trainable import Columns, Progress
+
+_BLOCK_ROWS = 10_000
+# The header of predictions, this release's or an earlier one's, with a tab after each name.
+_OWN_HEADER = re.compile(
+    r"(index|name)\t(label\t(p_[^\t]*\t)+entropy\t|"
+    r"([^\t]*mean\t[^\t]*sd\t[^\t]*lower_95\t[^\t]*upper_95\t)+)"
+    r"(mutual_information\t)?(novelty\tunfamiliar\t)?"
+)
 
 
 def _cell(value: Any) -> Any:
@@ -14,8 +28,43 @@ def _cell(value: Any) -> Any:
     )
 
 
-def write(file: TextIO, columns: Columns) -> None:
+def write(file: TextIO, columns: Columns, progress: Progress | None = None) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(_cell(name) for name, _ in columns)
-    rows = zip(*(values for _, values in columns), strict=True)
-    writer.writerows(map(_cell, row) for row in rows)
+    rows, count = zip(*(values for _, values in columns), strict=True), len(columns[0][1])
+    for done in range(0, count, _BLOCK_ROWS):
+        if progress:
+            progress(done / count)
+        writer.writerows(map(_cell, row) for row in itertools.islice(rows, _BLOCK_ROWS))
+
+
+def _holds_predictions(path: Path) -> bool:
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        try:
+            header = next(csv.reader(file), [])
+        except csv.Error:
+            return False
+    return bool(_OWN_HEADER.fullmatch("".join(name.replace("\t", " ") + "\t" for name in header)))
+
+
+def check_destination(path: Path) -> None:
+    """Only earlier predictions, or an empty file, may be replaced."""
+    if path.suffix.lower() != ".csv" or not path.resolve().parent.is_dir():
+        raise InputError(f"--out must be a .csv file in a folder that exists; found {path}")
+    if not path.exists():
+        return
+    if not path.is_file() or (path.stat().st_size and not _holds_predictions(path)):
+        raise InputError(
+            f"--out would overwrite {path}, which is not a file of predictions. "
+            "Choose another name, or remove it."
+        )
+    if not os.access(path, os.W_OK):
+        raise InputError(f"{path} is read-only. Choose another name for --out.")
+
+
+def save(path: Path, columns: Columns, progress: Progress | None = None) -> None:
+    check_destination(path)  # predicting may have taken long
+    with storage.replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+        write(text, columns, progress)
+        text.detach()

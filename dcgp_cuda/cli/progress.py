@@ -1,6 +1,8 @@
-"""How training is shown."""
+"""How training, and other long work, is shown."""
 
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -9,6 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from ..training import distributed
 from ..training.reporting import Reporter
 
+_PATIENCE = 3.0  # seconds of silence
 _PLAIN_LINES = 20  # in a run, where there is no terminal
 _STATUS = {
     "step": "step {:,}",
@@ -44,3 +47,26 @@ def training_display(stderr: bool = False) -> Iterator[Reporter]:
 
     with bar:
         yield Reporter(console.print, show)
+
+
+@contextmanager
+def when_slow(doing: str) -> Iterator[Callable[[float], None]]:
+    """Gives a callback for the share that is done, which slow work shows on standard error."""
+    shown, ended = [f"{doing}…"], threading.Event()
+
+    def note(share: float) -> None:
+        shown[0] = f"{doing}: {share:.0%}"
+
+    def tell() -> None:
+        waited = 0.0
+        while not ended.wait(pause := max(_PATIENCE, waited / 10)):  # few lines, however long
+            print(shown[0], file=sys.stderr, flush=True)
+            waited += pause
+
+    teller = threading.Thread(target=tell, daemon=True)
+    teller.start()
+    try:
+        yield note
+    finally:
+        ended.set()
+        teller.join()

@@ -1,6 +1,5 @@
 """The commands that use a trained model, of either kind."""
 
-import io
 import json
 import sys
 from pathlib import Path
@@ -13,11 +12,11 @@ from ..errors import InputError, notify, require_extra
 from ..loading import load
 from ..models.convolutional import PREDICTION_SAMPLES
 from ..tables.regressor import DRAWS
-from ..training import storage
 from ..training.run_folder import RunFolder
 from ..training.trainable import Learner
 from . import csv_output
 from .options import DATA_HELP, Device, Json, Run
+from .progress import when_slow
 
 _HELP = f"{DATA_HELP}. For a regression model, a CSV file"
 _SAMPLES = f"Draws through the hidden layers  [default: {PREDICTION_SAMPLES}; {DRAWS} for a table]"
@@ -59,7 +58,9 @@ def evaluate(
 ) -> None:
     """Score a model on DATA's test part, or on the pictures that training held out."""
     model = load(run, device)
-    show(model.scores(_test_part(model, source), samples, ood=ood), as_json)
+    with when_slow("Scoring") as progress:
+        scores = model.scores(_test_part(model, source), samples, ood=ood, progress=progress)
+    show(scores, as_json)
 
 
 def predict(
@@ -77,14 +78,18 @@ def predict(
     device: Device = None,
 ) -> None:
     """Write CSV: each image's label, probabilities and entropy, or each row's mean and spread."""
-    if out and (out.suffix.lower() != ".csv" or not out.parent.is_dir()):
-        raise InputError(f"--out must be a .csv file in a folder that exists; found {out}")
     if out and out.resolve() in [Path(source).resolve() for source in sources]:
         raise InputError(f"--out would overwrite the input {out}")
-    columns, text = load(run, device).tabulate(sources, samples), io.StringIO()
-    csv_output.write(text if out else sys.stdout, columns)
     if out:
-        storage.write_atomically(out, text.getvalue().encode())
+        csv_output.check_destination(out)
+    model = load(run, device)
+    with when_slow("Predicting") as progress:
+        columns = model.tabulate(sources, samples, progress)
+    if out:
+        with when_slow("Writing") as progress:
+            csv_output.save(out, columns, progress)
+    else:
+        csv_output.write(sys.stdout, columns)
 
 
 def plot(

@@ -8,15 +8,19 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from PIL import Image
 
 from ..data import Split, Streamed, Table
+from ..errors import InputError
 from ..images.classifier import Classifier
 from ..models.dense import DeepGP
 from ..tables.regressor import Regressor
+from ..training import storage
 from ..training.trainable import Learner
 from . import layers, priors, regression, results
 
 Figures = Iterator[tuple[str, Figure]]
+_SOFTWARE, _DPI = "dcgp_cuda", 110
 
 
 @functools.singledispatch
@@ -53,6 +57,26 @@ def _of_regressor(regressor: Regressor, table: Table | None) -> Figures:
         yield "folding", priors.folding(max(4, len(regressor.model.layers)))
 
 
+def _is_own(path: Path) -> bool:
+    """The first release did not sign its pictures, which are known by their unusual resolution."""
+    try:
+        with Image.open(path) as picture:
+            software, dpi = picture.info.get("Software", ""), picture.info.get("dpi", (0, 0))
+    except (OSError, Image.DecompressionBombError):
+        return False
+    return software == _SOFTWARE or (software.startswith("Matplotlib") and round(dpi[0]) == _DPI)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    if path.exists() and not _is_own(path):
+        raise InputError(
+            f"{path} is not a picture that dcgp drew, and would be overwritten. "
+            "Choose another folder for --out, or remove it."
+        )
+    with storage.replacing(path) as file:
+        figure.savefig(file, format="png", dpi=_DPI, metadata={"Software": _SOFTWARE})
+
+
 def write_all(
     model: Learner, records: list[dict[str, float]], data: Any, folder: Path
 ) -> Iterator[Path]:
@@ -61,5 +85,5 @@ def write_all(
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # labels stay text
         curves = [("training", results.training_curves(records))] if records else []
         for name, figure in itertools.chain(curves, figures(model, data)):
-            figure.savefig(path := folder / f"{name}.png", dpi=110)
+            _save(figure, path := folder / f"{name}.png")
             yield path

@@ -2,33 +2,53 @@
 
 import json
 import os
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import InputError
+from . import integrity
 from .trainable import Learner
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
 _KEY, _EXTRA = "dcgp_cuda", "training."
+# What a model's constructors raise on values of the wrong kind.
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whatever happens, the path holds either the old content or the new."""
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Whatever happens, the path holds either the old content or the new.
+
+    A link is followed, and the file keeps its permissions.
+    """
+    path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)  # of a process that was killed
     try:
-        with partial.open("wb") as file:
-            file.write(content)
+        with partial.open("xb") as file:
+            if path.exists():
+                with suppress(PermissionError):  # only a member may give a file to a group
+                    os.chown(partial, -1, path.stat().st_gid)
+                shutil.copymode(path, partial)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
 
 
 def save(
@@ -42,39 +62,63 @@ def save(
     description |= learner.description()
     tensors = learner.state_dict() | {_EXTRA + k: t for k, t in (training_tensors or {}).items()}
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    description["checksum"] = integrity.checksum(description, tensors)
     write_atomically(Path(path), safetensors.torch.save(tensors, {_KEY: json.dumps(description)}))
+
+
+def _contents(path: Path) -> tuple[str, dict[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            if _KEY not in (metadata := file.metadata() or {}):
+                raise InputError(f"{path} is not a dcgp_cuda model: it has no description")
+            names = file.keys()
+            return metadata[_KEY], {name: file.get_tensor(name).clone() for name in names}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot read {path}, which is damaged or no model: {error}") from error
+
+
+@contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _MALFORMED as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(". ")
+        raise InputError(
+            f"cannot read {path}, which is damaged: {cause}. Copy it anew, or train again."
+        ) from error
 
 
 def read(
     path: Path, kinds: Sequence[type[Learner]]
 ) -> tuple[Learner, dict[str, Any] | None, dict[str, Tensor]]:
-    """What `save` was given, on the CPU, if it is of one of these kinds."""
-    try:
-        with safe_open(path, "pt") as file:
-            description = json.loads(file.metadata()[_KEY])
-            if (version := description["format_version"]) != FORMAT_VERSION:
-                raise InputError(
-                    f"it has format version {version}, and this release reads version "
-                    f"{FORMAT_VERSION}; upgrade dcgp_cuda"
-                )
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        extra = {
-            name.removeprefix(_EXTRA): tensors.pop(name)
-            for name in list(tensors)
-            if name.startswith(_EXTRA)
-        }
-        kind = next((each for each in kinds if each.kind == description["kind"]), None)
-        if kind is None:
-            raise InputError(f"it holds the run of a {description['kind']}")
-        learner = kind.described(description, tensors)
-        learner.load_state_dict(tensors)
-        return learner, description["training"], extra
-    except (KeyError, TypeError) as error:
+    """What `save` was given, on the CPU, if it is sound and of one of these kinds."""
+    text, tensors = _contents(path)
+    with _as_damage(path):
+        description = json.loads(text)
+        version, name, training = (description[k] for k in ("format_version", "kind", "training"))
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{path} is not a dcgp_cuda model: its description is incomplete"
-        ) from error
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+            f"{path} has format version {version!r}, and this release reads up to version "
+            f"{FORMAT_VERSION}; upgrade dcgp_cuda"
+        )
+    if not (kind := next((each for each in kinds if each.kind == name), None)):
+        raise InputError(f"cannot read {path}: it holds the run of a {name}")
+    own = {name: t for name, t in tensors.items() if not name.startswith(_EXTRA)}
+    extra = {name.removeprefix(_EXTRA): t for name, t in tensors.items() if name not in own}
+    with _as_damage(path):
+        has_checksum = version > 1 or "checksum" in description
+        if not has_checksum:
+            integrity.check_description(description)
+        elif description.pop("checksum") != integrity.checksum(description, tensors):
+            raise ValueError("its content does not match its checksum")
+        integrity.check_values(tensors)
+        learner = kind.described(description, own)
+        learner.load_state_dict(own)
+        if not has_checksum:
+            integrity.check_tensors(learner, tensors, is_checkpoint=bool(training))
+        if training:
+            learner.settings_from(training["settings"])
+    return learner, training, extra
 
 
 def model_file(path: str | Path) -> Path:

@@ -1,0 +1,55 @@
+"""The commands, and how their failures are shown."""
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+import typer
+
+from ..errors import DcgpError, Notice
+from ..training.signals import Interrupted
+from . import doctor, regress, results, train
+
+app = typer.Typer(
+    help="Deep convolutional Gaussian processes on fused CPU and CUDA kernels.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in train.train, regress.regress, results.evaluate, results.predict, results.plot:
+    app.command()(_command)
+
+
+@app.command("doctor")
+def examine() -> None:
+    """Show what was built and what will be used, and check each back end."""
+    raise typer.Exit(0 if doctor.examine(print) else 1)
+
+
+def _fail(message: str, status: int = 1) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any) -> None:
+    print(message if category is Notice else f"warning: {message}", file=sys.stderr)
+
+
+def run() -> None:
+    try:
+        with warnings.catch_warnings(action="always", category=Notice):
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            app(prog_name="dcgp")
+    except Interrupted as error:
+        _fail(str(error), 128 + error.number)
+    except (DcgpError, OSError) as error:
+        _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        # On the CPU, torch runs out of memory with a plain RuntimeError.
+        if not isinstance(
+            error, MemoryError | torch.OutOfMemoryError
+        ) and "CPUAllocator" not in str(error):
+            raise
+        _fail(f"out of memory. Lower --batch-size, --samples, --inducing or --image-size. {error}")

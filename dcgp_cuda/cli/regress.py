@@ -2,16 +2,19 @@
 
 import functools
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ..data import Table
+from ..errors import Notice
 from ..tables import fit
 from ..tables.regressor import Regressor
 from ..tables.settings import RegressionSettings
-from ..training import distributed
+from ..training import distributed, storage
+from ..training.run_folder import RunFolder
 from . import options, progress, results
 
 _SCORED_ROWS = 10_000  # of the training table, where there is no other
@@ -25,6 +28,12 @@ def _columns(text: str) -> typer.models.OptionInfo:
     return typer.Option(metavar="COLUMN", help=f"{text}; may be repeated", show_default=False)
 
 
+def _resumed_inputs(out: Path | None) -> tuple[str, ...]:
+    if not (out and (checkpoint := RunFolder(out).checkpoint).exists()):
+        return ()
+    return storage.read(checkpoint, [Regressor])[0].inputs  # type: ignore[return-value]
+
+
 def regress(
     context: typer.Context,
     source: Annotated[Path, typer.Argument(metavar="TRAIN.csv", help="Numbers under a header")],
@@ -32,6 +41,7 @@ def regress(
     test: Annotated[Path | None, typer.Option(help="A table to score the model on")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder to write")] = None,
     ignore: Annotated[list[str] | None, _columns("A column that is no input")] = None,
+    keep: Annotated[list[str] | None, _columns("An input, though it counts the rows")] = None,
     side: Annotated[list[str] | None, _columns("An output of a hidden layer's side node")] = None,
     side_layer: Annotated[int | None, _setting("side_layer", "That hidden layer, from 1")] = None,
     layers: Annotated[int | None, _setting("layers", "GP layers; 0 is the exact GP")] = None,
@@ -52,10 +62,12 @@ def regress(
 ) -> None:
     """Fit a deep GP to a table."""
     settings = options.settings_from(context, Regressor, RegressionSettings())
-    table = Table.read(source, target, side=side or (), ignore=ignore or ())
-    scored = (
-        Table.read(test, target, inputs=table.inputs) if test else table.sample(_SCORED_ROWS, 0)
-    )
+    keep = [*(keep or ()), *(_resumed_inputs(out) if resume else ())]
+    with progress.when_slow("Reading"):
+        table = Table.read(source, target, side=side or (), ignore=ignore or (), keep=keep)
+        scored = (
+            Table.read(test, target, inputs=table.inputs) if test else table.sample(_SCORED_ROWS, 0)
+        )
     with progress.training_display(stderr=as_json) as reporter:
         regressor = fit.regress(
             table,
@@ -71,6 +83,9 @@ def regress(
     news = sys.stderr if as_json else sys.stdout
     if out:
         print(f"Saved the model in {out}", file=news)
-    if not test:
-        print(f"Without --test, these scores are of {len(scored):,} training rows", file=news)
-    results.show(regressor.scores(scored), as_json)
+    with warnings.catch_warnings(), progress.when_slow("Scoring") as share_done:
+        if not test:
+            print(f"Without --test, these scores are of {len(scored):,} training rows", file=news)
+            warnings.simplefilter("ignore", Notice)  # which would say the same
+        scores = regressor.scores(scored, progress=share_done)
+    results.show(scores, as_json)

@@ -19,6 +19,11 @@ def _stratified(order: Tensor, offset: Tensor | float) -> Tensor:
     return torch.special.ndtri(((order.argsort(0) + offset) / len(order)).clamp(1e-7, 1 - 1e-7))
 
 
+def _noisy(layer: DenseLayer, h: Tensor, generator: torch.Generator) -> Tensor:
+    f = layer.draw(h, generator)
+    return f + layer.noise.sqrt() * torch.randn(f.shape, generator=generator).to(f)
+
+
 class DeepGP(DeepModel[Gaussian]):
     """On standardised rows. `side` is a second output layer on hidden layer `side_layer`, from 1.
 
@@ -85,17 +90,31 @@ class DeepGP(DeepModel[Gaussian]):
                 values.append(torch.addcmul(mean, (var + layer.noise).sqrt(), noise.to(mean)))
             yield self.likelihood.predictive(*self._outputs(values))
 
+    def _paths(self, x: Tensor, count: int, generator: torch.Generator) -> list[Tensor]:
+        """The input of each layer, (count, N, ·), in joint draws of the hidden ones."""
+        values = [x.expand(count, -1, -1)]
+        for layer in self.layers[:-1]:
+            values.append(_noisy(layer, values[-1], generator))
+        return values
+
     def sample(self, x: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """(count, N, T) joint draws of y."""
-
-        def noisy(layer: DenseLayer, h: Tensor) -> Tensor:
-            f = layer.draw(h, generator)
-            return f + layer.noise.sqrt() * torch.randn(f.shape, generator=generator).to(f)
-
         draws, most = [], max(1, _JOINT_VALUES // (len(x) + len(self.output.z)) ** 2)
         for done in range(0, count, most):
-            values = [x.expand(min(most, count - done), -1, -1)]
-            for layer in self.layers[:-1]:
-                values.append(noisy(layer, values[-1]))
-            draws.append(torch.cat([noisy(layer, values[d]) for layer, d in self.observed], -1))
+            values = self._paths(x, min(most, count - done), generator)
+            parts = [_noisy(layer, values[depth], generator) for layer, depth in self.observed]
+            draws.append(torch.cat(parts, -1))
         return torch.cat(draws)
+
+    def covariance(self, x: Tensor, draws: int) -> Tensor:
+        """(T, N, N): Cov y = E Cov(y | h) + Cov E(y | h), over joint draws of the hidden h."""
+        generator, means, total = torch.Generator().manual_seed(0), [], x.new_zeros(())
+        for _ in range(draws if self.hidden else 1):
+            values = self._paths(x, 1, generator)
+            parts = [layer.joint(values[depth][0]) for layer, depth in self.observed]
+            mean, covariance = (torch.cat(each) for each in zip(*parts, strict=True))
+            means.append(mean)
+            total = total + covariance
+        spread = torch.stack(means, -1)
+        spread = spread - spread.mean(-1, keepdim=True)
+        return (total + spread @ spread.mT) / len(means)

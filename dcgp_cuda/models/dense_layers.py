@@ -73,6 +73,13 @@ class DenseLayer(PatchGP):
         k = ard_rbf(x, self.z.flatten(1), self.lengthscale, self.variance)
         return k @ self.whitener().to(k.dtype).T
 
+    def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (R, N) and the covariance (R, N, N) of an output layer, noise included."""
+        a = self.features(x)
+        spread, noise = a @ self.q_sqrt, self.noise[:, None].expand(-1, len(x)).diag_embed()
+        open_part = ard_rbf(x, x, self.lengthscale, self.variance) - a @ a.T
+        return self.q_mu @ a.T, open_part + spread @ spread.mT + noise
+
     def draw(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """One draw of the functions for each of G groups of rows: (G, P, D) to (G, P, R)."""
 

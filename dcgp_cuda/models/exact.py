@@ -106,6 +106,10 @@ class ExactGP(WithRBF):
             var = (self.variance - a.square().sum(1, keepdim=True)).clamp_min(0)
             yield self.likelihood.predictive(mean[None], var.expand_as(mean)[None])
 
+    def covariance(self, x: Tensor, draws: int) -> Tensor:
+        """(T, N, N): of y."""
+        return self._with_noise(self.predict_f(x)[1]).expand(self.y.shape[1], -1, -1)
+
     def sample(self, x: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """(count, N, T) joint draws of y."""
         mean, covariance = self.predict_f(x)

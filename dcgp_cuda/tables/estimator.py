@@ -1,5 +1,6 @@
 """The deep GP as a scikit-learn estimator."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from ..data import Table
+from ..data.tables import names_of
+from ..errors import InputError
 from .fit import regress
 from .settings import RegressionSettings
 
@@ -47,13 +50,16 @@ class DeepGPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.device, self.random_state = device, random_state
 
     def fit(self, X: Any, y: Any) -> Self:
-        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, dtype=np.float64)
+        rows, seen = validate_data(self, X, y, multi_output=True, y_numeric=True, dtype=np.float64)
+        table = Table.of(rows, seen)  # as arrays, so that every column is an input
+        inputs, targets = names_of(X, "x", len(table.inputs)), names_of(y, "y", len(table.targets))
+        table = replace(table, inputs=inputs, targets=targets)
         options = self.get_params()
         device, seed = options.pop("device"), _seed(options.pop("random_state"))
         plain = {name: np.asarray(value).item() for name, value in options.items()}
         settings = RegressionSettings(seed=seed, **plain)
-        self.regressor_ = regress(Table.of(X, y), settings=settings, device=device)
-        self._flat_target = y.ndim == 1
+        self.regressor_ = regress(table, settings=settings, device=device)
+        self._flat_target = seen.ndim == 1
         return self
 
     def _rows(self, X: Any) -> np.ndarray:
@@ -63,10 +69,15 @@ class DeepGPRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def _like_y(self, values: Tensor) -> np.ndarray:
         return (values[:, 0] if self._flat_target else values).numpy()
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictive mean and, if asked, the standard deviation, noise included."""
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+        """The predictive mean and, if asked, the deviation or the covariance, noise included."""
+        if return_std and return_cov:
+            raise InputError("ask for return_std or for return_cov, not for both")
         rows = self._rows(X)
         mean, variance = map(self._like_y, self.regressor_.predict(rows))
+        if return_cov:  # (N, N), or (N, N, targets)
+            covariance = self.regressor_.covariance(rows)
+            return mean, (covariance[..., 0] if self._flat_target else covariance).numpy()
         return (mean, np.sqrt(variance)) if return_std else mean
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:

@@ -7,7 +7,7 @@ import torch
 
 from .. import limits
 from ..data import Table
-from ..errors import InputError
+from ..errors import InputError, notify
 from ..models.sizes import step_memory
 from ..training import distributed, storage
 from ..training.job import Job, run
@@ -15,6 +15,7 @@ from ..training.reporting import Reporter
 from ..training.run_folder import RunFolder
 from ..training.validation import Verdict
 from .regressor import Regressor
+from .seen import Seen
 from .settings import RegressionSettings
 
 _VALIDATION_DRAWS = 32
@@ -22,8 +23,16 @@ _VALIDATION_DRAWS = 32
 
 def _judge(regressor: Regressor, held_out: Table) -> Verdict:
     y = held_out.y[:, : len(regressor.main_targets)]
-    densities = regressor.log_density(held_out.x, y, _VALIDATION_DRAWS)
+    densities = regressor.outcomes(held_out.x, y, _VALIDATION_DRAWS)[:, 0]
     return Verdict({"log_density": float(densities.mean())}, -densities)
+
+
+def _started(
+    table: Table, settings: RegressionSettings, device: torch.device, seen: Seen
+) -> Regressor:
+    regressor = Regressor.from_data(table, settings, device)
+    regressor.seen = seen
+    return regressor
 
 
 def _fit_exact(
@@ -35,18 +44,21 @@ def _fit_exact(
 ) -> Regressor:
     if settings.validation:
         raise InputError("the exact GP has no steps to validate; score it with --test")
-    for note in table.notes:
+    if folder:
+        folder.check_start(resume=False)
+    for note in *table.summary(), *table.notes:
         (reporter or Reporter()).note(note)
+    regressor = _started(table, settings, device, Seen.of(table.marks()))
     if folder is None:
-        return Regressor.from_data(table, settings, device)
-    folder.check_start(resume=False)
-    regressor = Regressor.from_data(table, settings, device)
+        return regressor
     with folder.claimed(resume=False):
         storage.save(regressor, folder.model)
         folder.write_settings({"layers": 0, "seed": settings.seed})
     return regressor
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def regress(
     table: Table,
     out: str | Path | None = None,
@@ -62,6 +74,8 @@ def regress(
     folder = None if out is None else RunFolder(out, tensorboard)
     if folder is None and (resume or tensorboard):
         raise InputError("resuming and TensorBoard need a run folder: give --out")
+    if reporter is None:
+        notify(*table.notes)
     # Processes share only a run that has a folder, so that an estimator's fit waits for no other.
     with distributed.joined(device, alone=folder is None) as processes:
         device = processes.device
@@ -74,7 +88,14 @@ def regress(
         limits.require_memory(step_memory(sizes, rows, value_bytes=8), device)
         share = settings.validation
         rest, held_out = table.hold_out(share, 0) if share else (table, None)
-        start = functools.partial(Regressor.from_data, rest, settings, device)
+        seen = Seen.of(table.marks())  # those held out too, which choose the model to keep
+        start = functools.partial(_started, rest, settings, device, seen)
+
+        def finish(regressor: Regressor) -> None:
+            regressor.seen = seen  # a checkpoint of format 1 did not have it
+
         notes = [*table.notes]
-        job = Job(Regressor, settings, table.fingerprint(), rest, held_out, notes, start, _judge)
+        job = Job(
+            Regressor, settings, table.fingerprint(), rest, held_out, notes, start, _judge, finish
+        )
         return run(job, processes, folder, resume, reporter)

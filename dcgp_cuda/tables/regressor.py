@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data import csv_file
-from ..data.tables import Table, as_rows
+from ..data.tables import Table, as_rows, row_marks
 from ..errors import InputError
 from ..limits import MOST_JOINT_ROWS, require_range
 from ..models.dense import DeepGP
@@ -19,6 +19,7 @@ from ..models.gaussian import Mixture
 from ..training.optimiser import Pace
 from ..training.trainable import Columns, Learner, Progress
 from . import initialise
+from .seen import Seen
 from .settings import RegressionSettings
 
 DRAWS = 256  # through the hidden layers, for each prediction
@@ -69,6 +70,7 @@ class Regressor(Learner):
         self.inputs, self.targets, self.sides = table.inputs, table.targets, table.sides
         self.shape = settings.suited_to(table).shape
         self.x_units, self.y_units = Units(table.x), Units(table.y)
+        self.seen = Seen.of(table[:0].marks())
 
     @classmethod
     def from_data(cls, table: Table, settings: RegressionSettings, device: torch.device) -> Self:
@@ -109,7 +111,7 @@ class Regressor(Learner):
 
     def description(self) -> dict[str, Any]:
         names = {"inputs": self.inputs, "targets": self.targets, "sides": self.sides}
-        return names | {"shape": asdict(self.shape)}
+        return names | {"shape": asdict(self.shape)} | self.seen.description()
 
     @classmethod
     def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
@@ -117,6 +119,7 @@ class Regressor(Learner):
         x, y = np.zeros((1, len(inputs))), np.zeros((1, len(targets)))
         table = Table(x, y, tuple(inputs), tuple(targets), sides)
         regressor = cls(table, RegressionSettings(**description["shape"]))
+        regressor.seen = Seen.described(description)
         if regressor.shape.layers:
             regressor.model = initialise.build(len(inputs), len(targets), regressor.shape, sides)
         else:
@@ -129,27 +132,34 @@ class Regressor(Learner):
     @torch.no_grad()
     def _summarise(
         self,
-        x: Any,
+        x: np.ndarray,
         draws: int,
         summary: Callable[[Mixture, slice], Tensor],
         progress: Progress | None = None,
     ) -> Tensor:
         """Joins the summaries, (N, …), of each batch's mixture, which is given with its rows."""
         require_range("samples", draws, 1, 100_000)
-        rows = torch.from_numpy(as_rows(x, "x", self.inputs))
+        rows = torch.from_numpy(x)
         each = self.shape.width * draws if self.shape.layers > 1 else 1000
         size = max(1, _BATCH_VALUES // (each * len(self.targets)))
         mixtures = self.model.mixtures(map(self.x_units, rows.split(size)), draws)
-        units, parts = self.y_units, []
+        units, found = self.y_units, torch.empty(0)
         for index, standardised in enumerate(mixtures):
             mixture = standardised.rescaled(units.mean, units.std)
-            parts.append(summary(mixture, slice(index * size, (index + 1) * size)).cpu())
+            part = summary(mixture, batch := slice(index * size, (index + 1) * size)).cpu()
+            if not index:  # small parts, kept between large temporaries, would fragment the heap
+                found = part.new_empty(len(rows), *part.shape[1:])
+            found[batch] = part
             if progress:
                 progress(min(1, (index + 1) * size / max(1, len(rows))))
-        return torch.cat(parts)
+        return found
+
+    def _rows(self, x: Any) -> np.ndarray:
+        return as_rows(x, "x", self.inputs)
 
     def predict(self, x: Any, samples: int = DRAWS) -> Forecast:
-        return Forecast(*self._summarise(x, samples, lambda each, _: each.moments()).unbind(1))
+        moments = self._summarise(self._rows(x), samples, lambda each, _: each.moments())
+        return Forecast(*moments.unbind(1))
 
     def quantiles(self, x: Any, levels: Sequence[float], samples: int = DRAWS) -> Tensor:
         """(levels, N, targets)"""
@@ -167,7 +177,7 @@ class Regressor(Learner):
         def both(mixture: Mixture, _: slice) -> Tensor:
             return torch.cat([mixture.moments(), mixture.quantiles(levels)], 1)
 
-        found = self._summarise(x, samples, both, progress).transpose(0, 1)
+        found = self._summarise(self._rows(x), samples, both, progress).transpose(0, 1)
         return Forecast(*found[:2]), found[2:]
 
     @property
@@ -176,16 +186,40 @@ class Regressor(Learner):
 
     def log_density(self, x: Any, y: Any, samples: int = DRAWS) -> Tensor:
         """(N,): of each row of y, which has the `main_targets`."""
-        seen = torch.from_numpy(as_rows(y, "y", self.main_targets))
-        if len(seen) != len(x):
-            raise InputError(f"x has {len(x)} rows, but y has {len(seen)}")
-        return self._summarise(x, samples, lambda each, rows: each.log_density(seen[rows]))
+        x, y = self._rows(x), as_rows(y, "y", self.main_targets)
+        if len(y) != len(x):
+            raise InputError(f"x has {len(x)} rows, but y has {len(y)}")
+        self.seen.warn_of(row_marks(x, y))
+        return self.outcomes(x, y, samples)[:, 0]
+
+    def outcomes(
+        self, x: np.ndarray, y: np.ndarray, draws: int, progress: Progress | None = None
+    ) -> Tensor:
+        """For each row, seen or not: its log density, then each main target's squared error."""
+        likelihood, targets = self.model.likelihood, torch.from_numpy(y)
+
+        def of_batch(mixture: Mixture, rows: slice) -> Tensor:
+            return likelihood.outcomes(mixture, targets[rows])
+
+        return self._summarise(x, draws, of_batch, progress)
+
+    def _joint_rows(self, x: Any) -> Tensor:
+        rows = self.x_units(torch.from_numpy(self._rows(x)))
+        require_range("the number of rows in a joint draw", len(rows), 1, MOST_JOINT_ROWS)
+        return rows
+
+    @torch.no_grad()
+    def covariance(self, x: Any, samples: int = DRAWS) -> Tensor:
+        """(N, N, targets), noise included. Its diagonal is the variance that `predict` gives."""
+        variance = self.predict(x, samples).variance.T
+        found = self.model.covariance(self._joint_rows(x), samples).cpu()  # from other draws
+        scale = (variance / found.diagonal(dim1=1, dim2=2)).sqrt()
+        return (scale[:, :, None] * scale[:, None] * found).movedim(0, -1)
 
     @torch.no_grad()
     def sample(self, x: Any, count: int = 1, seed: int = 0) -> Tensor:
         """(count, N, targets). Each is one draw of the functions over all rows, with noise."""
-        rows = self.x_units(torch.from_numpy(as_rows(x, "x", self.inputs)))
-        require_range("the number of rows in a joint draw", len(rows), 1, MOST_JOINT_ROWS)
+        rows = self._joint_rows(x)
         require_range("the number of draws", count, 1)
         draws = self.model.sample(rows, count, torch.Generator().manual_seed(seed))
         return (self.y_units.mean + self.y_units.std * draws).cpu()
@@ -204,13 +238,10 @@ class Regressor(Learner):
         """`rmse`, a list if there are several targets, and the mean `log_density` of a row."""
         if ood is not None:
             raise InputError("--ood is for models of images, and this one is of a table")
-        likelihood, names = self.model.likelihood, self.main_targets
-        y = likelihood.targets(as_rows(data.y[:, : len(names)], "y", names))
-
-        def outcomes(mixture: Mixture, rows: slice) -> Tensor:
-            return likelihood.outcomes(mixture, y[rows])
-
-        return likelihood.scores(self._summarise(data.x, samples or DRAWS, outcomes, progress), y)
+        x, y = data.columns("x", self.inputs), data.columns("y", self.main_targets)
+        self.seen.warn_of(row_marks(x, y))
+        outcomes = self.outcomes(x, y, samples or DRAWS, progress)
+        return self.model.likelihood.scores(outcomes, torch.from_numpy(y))
 
     def tabulate(
         self, sources: Sequence[str], samples: int | None = None, progress: Progress | None = None

@@ -74,3 +74,13 @@ def test_mistakes_are_named_and_lose_nothing(dcgp):
     )
     assert "run of a regressor" in dcgp("train", "digits", "--out", "run", "--resume", status=1)
     assert "no classifier" in dcgp("train", "digits", "--out", "b", "--grow-from", "run", status=1)
+
+
+def test_it_says_what_it_understood_and_a_kept_counter_stays_on_resuming(dcgp):
+    np.savetxt("t.csv", np.c_[np.arange(120), X, Y], delimiter=",", header="id,a,b,y")
+    command = "regress", "t.csv", "--target", "y", *QUICK
+    output = dcgp(*command, "--layers", 0)
+    assert "Inputs: a, b\nTargets: y\nRows: 120\nLeft out the column 'id'" in output
+    dcgp(*command, "--keep", "id", "--out", "run")
+    assert "Resuming" in dcgp(*command, "--out", "run", "--resume")
+    assert load("run").inputs == ("id", "a", "b")

@@ -1,6 +1,7 @@
 """From the user's table to predictions in its units."""
 
 import signal
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,8 @@ import torch
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dcgp_cuda import DeepGPRegressor, RegressionSettings, Table, load, regress
-from dcgp_cuda.errors import InputError
+from dcgp_cuda.errors import InputError, Notice
+from dcgp_cuda.tables import seen
 from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
 from dcgp_cuda.training.signals import Interrupted
@@ -105,7 +107,8 @@ def test_a_side_node_shapes_its_hidden_layer():
     regressor = quick(Table.of(x, y, side), layers=3, side_layer=1, steps=60, inducing=20)
     assert (regressor.targets, regressor.main_targets) == (("y", "side"), ("y",))
     assert np.corrcoef(regressor.predict(x).mean[:, 1], side)[0, 1] > 0.95
-    assert regressor.log_density(x, y).shape == (80,)
+    with pytest.warns(Notice, match="80 of these 80"):
+        assert regressor.log_density(x, y).shape == (80,)
 
     def gradients(targets):
         torch.manual_seed(0)
@@ -181,8 +184,8 @@ def test_a_frames_columns_are_matched_by_name_and_bad_values_are_named():
         regressor.predict(frame[["a"]])
     with pytest.raises(InputError, match=r"shape \(rows, 2\)"):
         regressor.predict(x.T)
-    with pytest.raises(InputError, match="column 'c'"):
-        Table.of(frame.assign(c="text"), y)
+    with pytest.raises(InputError, match=r"column 'c'.*column 'd'"):
+        Table.of(frame.assign(c="text", d="more"), y)
     frame.loc[7, "b"] = np.nan
     with pytest.raises(InputError, match="nan in row 7, column 'b'"):
         Table.of(frame, y)
@@ -205,3 +208,70 @@ def test_the_estimator_gives_deviations_and_samples_in_the_shape_of_y(shape):
     assert draws.shape == (4, *shape, 3000)
     np.testing.assert_allclose((draws.mean(-1) - mean) / sd, 0, atol=0.1)
     np.testing.assert_allclose(draws.std(-1), sd, rtol=0.15)
+
+
+@pytest.mark.parametrize("changes", [{"layers": 0}, {"validation": 0.25}])
+def test_scoring_on_training_rows_is_said(tmp_path, changes):
+    (x, y), (new_x, new_y) = fan(), fan(seed=1)
+    with warnings.catch_warnings(action="error", category=Notice):
+        quick(Table.of(x, y), tmp_path, **changes)
+        (regressor := load(tmp_path)).scores(Table.of(new_x, new_y))
+        regressor.scores(Table.of(x, new_y))
+    mixed = Table.of(np.r_[new_x, np.nextafter(x[::-4], 9)], np.r_[new_y, y[::-4]])
+    with pytest.warns(Notice, match="^20 of these 100 rows were in the training table"):
+        regressor.scores(mixed)
+
+
+def test_a_large_table_is_known_by_a_sample(monkeypatch):
+    monkeypatch.setattr(seen, "MOST_MARKS", 1000)
+    marks = Table.of(np.arange(20_000), np.zeros(20_000)).marks()
+    known = seen.Seen.described(seen.Seen.of(marks[:10_000]).description())
+    assert len(known.marks) == 1000
+    with warnings.catch_warnings(action="error", category=Notice):
+        known.warn_of(marks[10_000:])
+    with pytest.warns(Notice, match=r"About (4,[6-9]|5,[0-3])\d\d of these 10,000"):
+        known.warn_of(marks[5000:15_000])
+
+
+def test_columns_are_never_swapped():
+    x, y = fan()
+    frame = pd.DataFrame({"x2": x[:, 0], "x1": x[:, 1], "id": np.arange(80)})
+    estimator = DeepGPRegressor(layers=0).fit(frame, y)
+    regressor, other = estimator.regressor_, frame[["x1", "id", "x2"]]
+    assert regressor.inputs == ("x2", "x1", "id")
+    for each in frame, other:
+        np.testing.assert_allclose(
+            regressor.quantiles(each, [0.5]).flatten(), estimator.predict(frame)
+        )
+    expected = regressor.scores(Table.of(frame.to_numpy(), y + 1))
+    assert regressor.scores(Table.of(other, y + 1, keep="id")) == pytest.approx(expected)
+    with pytest.warns(Notice, match="Left out the column 'id'"):
+        assert quick(Table.of(frame, y), layers=0).inputs == ("x2", "x1")
+
+
+@pytest.mark.parametrize(("layers", "shape"), [(0, ()), (1, (2,)), (2, ())])
+def test_the_estimators_covariance_is_that_of_its_samples(layers, shape):
+    x, y = fan()
+    estimator = DeepGPRegressor(layers, steps=5, inducing=12)
+    estimator.fit(x, np.multiply.outer(30 * y, np.ones(shape)))
+    rows = [[0.5, 0.5], [1.5, 0.5], [1.6, 0.5], [1.6, 0.5]]
+    (mean, sd), (same, covariance) = (
+        estimator.predict(rows, True),
+        estimator.predict(rows, False, True),
+    )
+    assert covariance.shape == (4, 4, *shape)
+    np.testing.assert_array_equal(mean, same)
+    np.testing.assert_allclose(covariance.diagonal().T, sd**2)
+    draws = estimator.sample_y(rows, 4000).reshape(4, -1, 4000)[:, 0]
+    found = covariance.reshape(4, 4, -1)[..., 0]
+    assert found[1, 2] > 0.3 * found[1, 1]
+    np.testing.assert_allclose(found, np.cov(draws), atol=0.1 * found.max())
+
+
+@pytest.mark.parametrize("layers", [0, 2])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fitting_works_where_gradients_are_off(layers, mode):
+    estimator, (x, y) = DeepGPRegressor(layers, steps=3, inducing=5), fan(20)
+    with mode():
+        found = estimator.fit(x, y).predict(x)
+    np.testing.assert_array_equal(found, estimator.fit(x, y).predict(x))

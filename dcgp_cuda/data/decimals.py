@@ -1,0 +1,68 @@
+"""Numbers with a decimal point or comma, from a frame of text that is indexed by line."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+
+_TRUTH = {"true": 1.0, "false": 0.0}
+_ADVICE = "Save numbers with one decimal mark, and without separators of thousands."
+_CLUES = {  # in a column's cells, each between bars
+    ".": r"\.",
+    ",": ",",
+    "whole": r"\|[-+−]?\d+ *\|",
+    "fraction": r"\|(?![-+−]?[1-9]\d{0,2}[.,]\d{3} *\|)[^|]*[.,]",  # cannot be thousands
+}
+
+
+def _number(text: str) -> float:
+    try:
+        return np.nan if "_" in text else float(text.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return _TRUTH.get(text.strip().lower(), np.nan)
+
+
+def _place(cells: Any, row: int, column: int) -> str:
+    found = repr(text) if (text := cells.iat[row, column]).strip() else "no value"
+    return f"line {cells.index[row]} has {found} in the column {cells.columns[column]!r}"
+
+
+def numbers(cells: Any) -> np.ndarray:
+    values = np.vectorize(_number, otypes=[np.float64])(cells.to_numpy())
+    if (bad := ~np.isfinite(values)).any():
+        each = (_place(cells, bad[:, i].argmax(), i) for i in bad.any(0).nonzero()[0].tolist())
+        raise InputError(
+            f"{'; '.join(each)}. Every cell must be a finite number, without a unit or separators "
+            "of thousands. Mend these, or leave their columns out with --ignore."
+        )
+    return values
+
+
+class Marks:
+    """Refuses a file in which 1,250 or 1.250 might be thousands."""
+
+    def __init__(self, separator: str) -> None:
+        self.separator = separator
+        self.seen: dict[str, dict[int, str]] = {clue: {} for clue in _CLUES}  # where, by column
+
+    def observe(self, cells: Any) -> None:
+        for column, texts in enumerate(cells.to_numpy().T):
+            joined = f"|{'|'.join(texts)}|"
+            for clue, places in self.seen.items():
+                if column not in places and (match := re.search(_CLUES[clue], joined)):
+                    row = joined.count("|", 0, match.start() + 1) - 1
+                    places[column] = _place(cells, row, column)
+
+    def check(self) -> None:
+        points, commas = self.seen["."], self.seen[","]
+        if points and commas:
+            raise InputError(f"{min(points.values())}, but {min(commas.values())}. {_ADVICE}")
+        if self.seen["fraction"] or (points and self.separator == ","):
+            return
+        # The mark that usually goes with this separator is doubted only beside whole numbers.
+        usual = commas if self.separator == ";" else points
+        for column, place in (points or commas).items():
+            if not usual or column in self.seen["whole"]:
+                raise InputError(f"{place}: is that a fraction, or thousands? {_ADVICE}")

@@ -1,5 +1,6 @@
 """The commands, and how their failures are shown."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -38,6 +39,8 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any) -> N
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names and labels need not fit the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         with warnings.catch_warnings(action="always", category=Notice):
             warnings.showwarning = _show_warning  # type: ignore[assignment]

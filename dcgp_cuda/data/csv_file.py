@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ _CHUNK_CELLS = 500_000
 
 
 def key(name: str) -> str:
-    return name.strip().removeprefix(_COMMENT).lower()
+    return unicodedata.normalize("NFKC", name).strip().removeprefix(_COMMENT).casefold()
 
 
 def _matches(name: str, columns: Sequence[str]) -> list[int]:

@@ -15,7 +15,7 @@ from . import csv_file
 from .arrays import as_array
 
 _COUNTER = re.compile(
-    r"unnamed: ?\d+|level_0|#|n[°º]|n[or]\.?|id|idx|index|row(names)?|obs|.*[ _.]id|"
+    r"unnamed: ?\d+|level_0|#|n°|n[or]\.?|id|idx|index|row(names)?|obs|.*[ _.]id|"
     r"(row|record|sample|case|serial|s|sl|sr)[ _.]*(id|n[or]\.?|num|number|index)"
 )
 _LISTED = 30  # names in a summary

@@ -102,7 +102,9 @@ def read(
             f"{FORMAT_VERSION}; upgrade dcgp_cuda"
         )
     if not (kind := next((each for each in kinds if each.kind == name), None)):
-        raise InputError(f"cannot read {path}: it holds the run of a {name}")
+        raise InputError(
+            f"cannot read {path}: it holds the run of a {name}, and no {kinds[0].kind}"
+        )
     own = {name: t for name, t in tensors.items() if not name.startswith(_EXTRA)}
     extra = {name.removeprefix(_EXTRA): t for name, t in tensors.items() if name not in own}
     with _as_damage(path):

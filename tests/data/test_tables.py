@@ -60,6 +60,7 @@ def test_every_spelling_gives_one_table(read, text):
 def test_columns_are_matched_by_name(read):
     table = read("id,y,t,T\nann,1,2,3\n", inputs=["T", "t"])
     assert (table.x.tolist(), table.y.tolist()) == ([[3, 2]], [[1]])
+    assert read("GRO\u0308SSE,y\n1,2\n", inputs=["größe"]).x.tolist() == [[1]]
     table = read("id,y,t,T\nann,1,2,3\n", "T", side=["y"], ignore=["id"])
     assert (table.inputs, table.targets, table.sides) == (("t",), ("T", "y"), 1)
 

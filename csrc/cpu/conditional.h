@@ -1,7 +1,7 @@
 // patch_conditional, a tile of patches at a time. With W the whitener and a = W k:
 //   out_r = q_mu_r . a
 //   excess_r = sum_m (s_rm^2 - 1) a_m^2 for a diagonal S, and |S_r^T a|^2 - |a|^2 for a full one.
-// The backward pass computes k again, and a too unless the forward pass saved it.
+// The forward pass saves a or the dot products with Z, and the backward pass computes the other.
 #pragma once
 
 #include "covariance.h"
@@ -9,7 +9,11 @@
 
 namespace dcgp::DCGP_ISA {
 
-// With a full S, computing a again is 2% of the work.
+// For each inducing patch, a dot product takes D multiplications. From it, a takes M / 2 and an
+// exp.
+inline bool dots_cost_more(const Shape& s) { return s.depth() > s.m / 2 + 16; }
+
+// With a full S, what is saved spares little of the work.
 template <class T>
 Index conditional_saved(const Shape& s) {
   return s.lower ? if_modest<T>(saved_values(s)) : saved_values(s);
@@ -44,7 +48,8 @@ template <class T>
 void conditional_forward(const Call<T>& call) {
   const Index m = call.shape.m, outputs = call.shape.r, positions = call.shape.positions();
   const Tiling tiling(call);
-  const Covariance<T> covariance(call, tiling, false);
+  const Covariance<T> covariance(call, tiling, dots_cost_more(call.shape));
+  const bool saves_a = call.value.saved && !dots_cost_more(call.shape);
   const Matrix<T> whitener = pack_transposed(call, call.value.whitener, m, m);
   const Matrix<T> q_mu = pack_transposed(call, call.value.q_mu, outputs, m);
   const Matrix<T> weights = pack_transposed(call, square_weights(call), outputs, m);
@@ -53,7 +58,7 @@ void conditional_forward(const Call<T>& call) {
   const PerWorker<T> results(*call.workspace, tiling.workers, kTile, outputs);
 
   tiling.run([&](const Tile& tile) {
-    const Matrix<T> a = call.value.saved ? saved_rows(call, tile) : unsaved[tile.worker];
+    const Matrix<T> a = saves_a ? saved_rows(call, tile) : unsaved[tile.worker];
     const Matrix<T> scratch = covariance.scratch(tile), result = results[tile.worker];
     product(a, plain(covariance.values(tile)), whitener, tile.count, m, m, kUpperB);
 
@@ -156,14 +161,14 @@ void conditional_backward(const Call<T>& call) {
   const Tensors<T>& grad = call.grad;
   const bool through_k = grad.x || grad.z || grad.lengthscale || grad.variance || grad.whitener;
   const Tiling tiling(call);
-  const Covariance<T> covariance(call, tiling, false);
+  const Covariance<T> covariance(call, tiling, dots_cost_more(call.shape));
+  const bool saves_a = call.value.saved && !dots_cost_more(call.shape);
   const CovarianceGradient<T> kernel(call, tiling, covariance);
   const MomentGradient<T> moments(call, tiling.workers);
   const Matrix<T> whitener = pack(call, call.value.whitener, m, m);
-  const bool saved = call.value.saved;
   const Matrix<T> forward_whitener =
-      saved ? Matrix<T>{} : pack_transposed(call, call.value.whitener, m, m);
-  const PerWorker<T> scratch(*call.workspace, tiling.workers, (saved ? 2 : 3) * kTile, m);
+      saves_a ? Matrix<T>{} : pack_transposed(call, call.value.whitener, m, m);
+  const PerWorker<T> scratch(*call.workspace, tiling.workers, (saves_a ? 2 : 3) * kTile, m);
   PerWorker<T> dwhitener;
   if (grad.whitener) dwhitener = PerWorker<T>(*call.workspace, tiling.workers, m, m);
 
@@ -174,9 +179,9 @@ void conditional_backward(const Call<T>& call) {
   };
   tiling.run(start, [&](const Tile& tile) {
     const Matrix<T> da = scratch[tile.worker], dk = da.from(kTile);
-    const Matrix<T> a = saved ? saved_rows(call, tile) : dk.from(kTile);
+    const Matrix<T> a = saves_a ? saved_rows(call, tile) : dk.from(kTile);
     const Distances<T> distances = covariance.distances(tile);
-    if (!saved)
+    if (!saves_a)
       product(a, plain(covariance.values(distances, tile, dk)), forward_whitener, tile.count, m, m,
               kUpperB);
     moments.add_tile(tile, a, da, dk);

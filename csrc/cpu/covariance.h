@@ -102,7 +102,7 @@ class Covariance {
     found.z_norms = z_norms_;
     found.scale = exponent_scale(*call_.value.lengthscale);
     const Gathered<T> patches{call_.value.x, tile.origins, offsets_};
-    squared_norms(found.x_norms, patches, tile.count, depth_);
+    find_norms(found.x_norms, tile, patches);
     if (z_columns_.data) product(found.dots, patches, z_columns_, tile.count, m_, depth_);
     return found;
   }
@@ -119,6 +119,23 @@ class Covariance {
   }
 
  private:
+  // Patches whose origins lie within one vector's length share a vector.
+  void find_norms(T* norms, const Tile& tile, Gathered<T> patches) const {
+    const Index last_start =
+        call_.shape.n * call_.shape.pixels() - offsets_[depth_ - 1] - kLanes<T>;
+    if (last_start < 0) return squared_norms(norms, patches, tile.count, depth_);
+    Index starts[kTile], places[kTile], count = 0;
+    for (Index p = 0; p < tile.count; ++p) {
+      if (count == 0 || tile.origins[p] >= starts[count - 1] + kLanes<T>)
+        starts[count++] = lesser(tile.origins[p], last_start);
+      places[p] = (count - 1) * kLanes<T> + tile.origins[p] - starts[count - 1];
+    }
+    Vec<T> vectors[kTile];
+    patches.rows = starts;
+    squared_norms(vectors, patches, count, depth_);
+    for (Index p = 0; p < tile.count; ++p) norms[p] = reinterpret_cast<T*>(vectors)[places[p]];
+  }
+
   const Call<T>& call_;
   const Index m_, depth_;
   const bool cached_;

@@ -143,22 +143,26 @@ void product(Matrix<T> c, A a, Matrix<T> b, Rows rows, Index columns, Index dept
 }
 
 // |row i of A|^2, with exactly the roundings that `product` makes in the row's dot product with
-// itself. So the distance between two equal patches is exactly zero.
-template <class T, class A>
-void squared_norms(T* norms, A a, Index rows, Index depth) {
+// itself. So the distance between two equal patches is exactly zero. If V is a vector, lane l
+// has the norm of the row that starts l values after row i.
+template <class V, class A>
+void squared_norms(V* norms, A a, Index rows, Index depth) {
   constexpr int kChains = 8;  // independent sums, to hide the latency of each
   const Index block = depth_block(depth);
   for (Index first = 0; first < rows; first += kChains) {
-    const T* row[kChains];
-    T totals[kChains] = {};
+    decltype(a.data) row[kChains];
+    V totals[kChains] = {};
     for (int i = 0; i < kChains; ++i) row[i] = a.row(lesser(first + i, rows - 1));
     for (Index k0 = 0; k0 < depth; k0 += block) {
-      T sums[kChains] = {};
+      V sums[kChains] = {};
       for (Index k = k0, end = lesser(k0 + block, depth); k < end; ++k) {
         const Index column = a.column(k);
 #pragma GCC unroll 8
-        for (int i = 0; i < kChains; ++i)
-          sums[i] = multiply_add(row[i][column], row[i][column], sums[i]);
+        for (int i = 0; i < kChains; ++i) {
+          V value;
+          __builtin_memcpy(&value, row[i] + column, sizeof value);
+          sums[i] = multiply_add(value, value, sums[i]);
+        }
       }
 #pragma GCC unroll 8
       for (int i = 0; i < kChains; ++i) totals[i] += sums[i];

@@ -160,6 +160,7 @@ class CovarianceGradient {
  public:
   CovarianceGradient(const Call<T>& call, const Tiling& tiling, const Covariance<T>& covariance)
       : call_(call),
+        tiling_(tiling),
         covariance_(covariance),
         m_(call.shape.m),
         depth_(call.shape.depth()),
@@ -167,7 +168,14 @@ class CovarianceGradient {
         scalars_(*call.workspace, tiling.workers, 1, 2) {
     if (call.grad.z) dz_ = PerWorker<T>(*call.workspace, tiling.workers, depth_ + 1, m_);
     if (call.grad.x) {
-      z_rows_ = pack(call, call.value.z, m_, depth_);
+      const Index channels = call.shape.channels, area = depth_ / channels;
+      z_rows_ = take_matrix<T>(*call.workspace, m_, depth_);
+      parallel_bands(call.threads, m_, [&](Index begin, Index end) {
+        for (Index i = begin; i < end; ++i)
+          transpose<T>({z_rows_[i], channels}, {call.value.z + i * depth_, area}, channels, area);
+        clear_padding(z_rows_.from(begin), end - begin, depth_);
+      });
+      images_ = PerWorker<T>(*call.workspace, tiling.workers, 2, call.shape.pixels());
       pulls_ = PerWorker<T>(*call.workspace, tiling.workers, kTile, depth_);
     }
   }
@@ -239,30 +247,45 @@ class CovarianceGradient {
     product(dz.from(depth_), Strided<T>{&one, 0, 0}, g, 1, m_, tile.count, kAdd);
   }
 
+  // With the channels last, each row of a patch is one run of values. So a worker keeps its current
+  // image and that image's gradient in this order, from its first patch there to its last.
   void pull_patches(const Tile& tile, Matrix<T> g, const T* g_sums) const {
+    const Shape& s = call_.shape;
+    const Index channels = s.channels, plane = s.height * s.width, run = s.patch_w * channels;
     const Matrix<T> pulls = pulls_[tile.worker];
+    const Matrix<T> x{images_[tile.worker][0], channels}, dx{images_[tile.worker][1], channels};
     product(pulls, plain(g), z_rows_, tile.count, depth_, m_);
-    const Index* offsets = covariance_.offsets();
     tile.for_each_image([&](Index first, Index length) {
-      const Index image = tile.images[first], start = image * call_.shape.pixels();
-      T* image_dx = dx_.row(tile.worker, image);
-      for (Index p = first; p < first + length; ++p) {
-        T* __restrict dx = image_dx + (tile.origins[p] - start);
-        const T *x = call_.value.x + tile.origins[p], *pull = pulls[p], sum = -g_sums[p];
-        for (Index d = 0, depth = depth_; d < depth; ++d)
-          dx[offsets[d]] += multiply_add(sum, x[offsets[d]], pull[d]);
+      const Index image = tile.images[first], start = image * s.pixels(), end = first + length;
+      if (tile.positions[first] == 0 || tile.first + first == tiling_.first_patch(tile.worker)) {
+        transpose(x, Matrix<T>{call_.value.x + start, plane}, channels, plane);
+        clear(dx.data, s.pixels());
       }
+      for (Index p = first; p < end; ++p) {
+        for (Index i = 0; i < s.patch_h; ++i) {
+          const Index pixel = tile.origins[p] - start + i * s.width;
+          const T *from = x[pixel], *pull = pulls[p] + i * run, sum = -g_sums[p];
+          T* to = dx[pixel];
+#pragma omp simd
+          for (Index d = 0; d < run; ++d) to[d] += multiply_add(sum, from[d], pull[d]);
+        }
+      }
+      if (tile.positions[first] + length == s.positions() ||
+          tile.first + end == tiling_.first_patch(tile.worker + 1))
+        transpose(Matrix<T>{dx_.row(tile.worker, image), plane}, dx, plane, channels);
     });
   }
 
   const Call<T>& call_;
+  const Tiling& tiling_;
   const Covariance<T>& covariance_;
   const Index m_, depth_;
   const ImageSums<T> dx_;
   const PerWorker<double> scalars_;  // for the lengthscale and the variance
   PerWorker<T> dz_;                  // (D + 1, M): X^T G, then the column sums of G
   PerWorker<T> pulls_;               // (kTile, D): G Z
-  Matrix<T> z_rows_;                 // (M, D)
+  Matrix<T> z_rows_;                 // (M, D), with the channels last
+  PerWorker<T> images_;              // an image and its gradient, likewise
 };
 
 }  // namespace dcgp::DCGP_ISA

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
@@ -13,9 +14,13 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..limits import require_memory
+from .holding import held_rows
+from .marks import marks_of
 from .scale import PixelRange
 
 Shape = tuple[int, int, int]  # (C, H, W)
+_LISTED_CLASSES = 12  # in a summary
+_MANY_CLASSES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +31,22 @@ class Images:
     labels: np.ndarray | None
     name: str = "the data"
     names: np.ndarray | None = None  # of picture files
-    marks: np.ndarray | None = None  # by which a model knows those that it was trained on
+    marks: np.ndarray | None = None  # hashes of labelled images' pixels, before any resizing
     notes: tuple[str, ...] = ()  # what the user should hear about the reading
+    class_names: tuple[str, ...] = ()  # of the labels 0, 1, …, where the source has them
+    white: float | None = None  # the value of white, if they are pictures
+    # These three tell of a training part's source. A selection of rows has none of them.
+    validation: Any = None  # its validation part, as images of the same kind
+    whole: Any = None  # all of it, if a test part was held out
+    test_count: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> np.dtype:
+        raise NotImplementedError
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -37,10 +56,11 @@ class Images:
 
     def _facts_about(self, rows: np.ndarray | slice) -> dict[str, Any]:
         facts = {"labels": self.labels, "names": self.names, "marks": self.marks}
-        return {key: None if each is None else each[rows] for key, each in facts.items()}
+        chosen = {key: None if each is None else each[rows] for key, each in facts.items()}
+        return chosen | {"validation": None, "whole": None, "test_count": 0}
 
-    def noting(self, text: str) -> Self:
-        return replace(self, notes=(*self.notes, text))
+    def noting(self, *texts: str) -> Self:
+        return replace(self, notes=(*self.notes, *texts))
 
     def require_labels(self) -> np.ndarray:
         if self.labels is None:
@@ -48,25 +68,53 @@ class Images:
             raise InputError(f"{self.name} has no labels{hint}")
         return self.labels
 
-    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
-        """The rest, and a seeded share of each class."""
-        from sklearn.model_selection import train_test_split  # slow to import
+    def named(self, classes: Sequence[Any] | None = None) -> Self:
+        """With its classes' names as the labels, unless a model's `classes` are not those."""
+        if not self.class_names or (classes and not set(classes) & set(self.class_names)):
+            return self
+        labels = np.array(self.class_names)[self.require_labels()]
+        return replace(self, labels=labels, class_names=())
 
-        labels = self.require_labels()
-        classes, counts = np.unique(labels, return_counts=True)
-        if counts.min() < 2:
-            raise InputError(
-                f"cannot hold out a part of {self.name}: it has only one image of class "
-                f"{classes.tolist()[counts.argmin()]!r}"
+    def among(self, marks: np.ndarray | None) -> np.ndarray:
+        """(N,) bool: which of these images have one of the marks."""
+        if self.marks is None or marks is None:
+            return np.zeros(len(self), bool)
+        return np.isin(self.marks, marks)
+
+    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
+        """The rest, and a seeded share of each class, which is empty if none can spare an image.
+
+        Copies of an image stay on one side, and every class stays among the rest.
+        """
+        marks = np.arange(len(self)) if self.marks is None else self.marks
+        held = held_rows(self.require_labels(), marks, fraction, seed)
+        return self[np.flatnonzero(~held)], self[np.flatnonzero(held)]
+
+    def summary(self) -> list[str]:
+        """What was understood of the data, in a few lines."""
+        sizes = {
+            "train": len(self),
+            "validate": len(self.validation or ()),
+            "test": self.test_count,
+        }
+        channels, height, width = self.shape
+        classes, counts = np.unique(self.named().require_labels(), return_counts=True)
+        listed = [f"{label} ({count:,})" for label, count in zip(classes, counts, strict=True)]
+        if len(listed) > _LISTED_CLASSES:
+            listed[_LISTED_CLASSES - 2 : -1] = ["…"]
+        lines = [
+            "Images: " + ", ".join(f"{count:,} to {use}" for use, count in sizes.items() if count),
+            f"Each is {height}×{width}, with {channels} channel{'s' * (channels > 1)} of "
+            f"{'bytes' if self.dtype == np.uint8 else 'floats'}",
+            f"{len(classes):,} classes: {', '.join(listed)}",
+        ]
+        numbers = all(str(label).removeprefix("-").isdigit() for label in classes)
+        if numbers and len(classes) > _MANY_CLASSES:
+            lines.append(
+                f"Each of these {len(classes):,} numbers is a class of its own, in no order. "
+                "A continuous target needs `dcgp regress` on a table."
             )
-        count = max(math.ceil(fraction * len(self)), len(classes))
-        try:
-            rest, held = train_test_split(
-                np.arange(len(self)), test_size=count, random_state=seed, stratify=labels
-            )
-        except ValueError as error:
-            raise InputError(f"cannot hold out {fraction} of {self.name}: {error}") from error
-        return self[np.sort(rest)], self[np.sort(held)]
+        return lines
 
 
 @dataclass(frozen=True)
@@ -87,8 +135,9 @@ class Split(Images):
         images = as_images(images, shape, layout)
         if not len(images):
             raise InputError("there are no images")
-        labels = None if labels is None else as_labels(labels, len(images))
-        return cls(images, labels=labels, name=name)
+        if labels is None:
+            return cls(images, labels=None, name=name)
+        return cls(images, labels=as_labels(labels, len(images)), name=name, marks=marks_of(images))
 
     def __len__(self) -> int:
         return len(self.images)
@@ -100,6 +149,10 @@ class Split(Images):
     @property
     def shape(self) -> Shape:
         return self.images.shape[1], self.images.shape[2], self.images.shape[3]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.images.dtype
 
     @property
     def pixel_range(self) -> PixelRange:
@@ -132,18 +185,14 @@ def resized(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
 
 def _channels_last(found: tuple[int, ...], shape: Shape | None) -> bool:
     """Whether images of this shape are (H, W, C), going by the expected shape or by looks."""
-    if shape is not None:
-        clues = [(found == shape, found == (*shape[1:], shape[0]))]
-        if not any(clues[0]):
-            return False  # the caller says what does not fit
-    else:
-        clues = [(found[0] in (1, 3), found[2] in (1, 3)), (found[0] <= 4, found[2] <= 4)]
-        clues.append((found[1] == found[2], found[0] == found[1]))
-    for first, last in clues:
-        if first != last:
-            return last
-    if found == (1, 1, 1):
-        return False
+    if shape is not None and len({*found, *shape}) > 1:
+        return found == (*shape[1:], shape[0])  # if neither fits, the caller says so
+    if found[1] == 1 and found[2] not in (2, 3, 4):
+        return False  # features, (C, 1, 1), or signals, (C, 1, L)
+    # Channels are most likely 1 or 3, or else few, or else beside a square.
+    first, last = ((c in (1, 3), c <= 4, h == w) for c, h, w in (found, found[::-1]))
+    if first != last:
+        return last > first
     raise InputError(
         f"are images of shape {found} (C, H, W) or (H, W, C)? Give a layout of 'NCHW' or 'NHWC', "
         "as an entry named `layout` in an .npz or as that argument in Python."

@@ -1,18 +1,25 @@
 """Folders of CIFAR-10 binary batches: each record is a label byte, then three 32×32 planes."""
 
+import functools
 import re
 import tarfile
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, cast
 
 import numpy as np
 
 from ..errors import InputError
-from .arrays import Shape, Split
+from .arrays import Split
 from .files import check_size, find, open_bytes, reading
+from .parts import Part, Parts
+from .streams import Form, split_in
 
 _RECORD, _MOST_RECORDS = 1 + 3 * 32 * 32, 100_000
-_PARTS = {"train": r"data_batch_\d+", "test": "test_batch"}
+_PARTS = {"train": r"data_batch_\d+\.bin", "test": r"test_batch\.bin"}
+_NAMES, _ARCHIVE = r"batches\.meta\.txt", r"cifar-10-binary\.tar"
+_PICKLES = r"data_batch_\d+|test_batch|cifar-10-python\.tar"
 
 
 def _records(file: IO[bytes]) -> np.ndarray:
@@ -29,31 +36,58 @@ def _records(file: IO[bytes]) -> np.ndarray:
     return records
 
 
-def _batches(folder: Path, pattern: str) -> dict[str, np.ndarray]:
-    """From the folder's own files or else from the published archive, which is not unpacked."""
-    batches = {}
+def _names(file: IO[bytes]) -> tuple[str, ...]:
+    return tuple(line.strip() for line in file.read(1 << 16).decode().strip().splitlines())
+
+
+def _unpacked(folder: Path, pattern: str) -> Iterator[tuple[Path, str, IO[bytes]]]:
     for path in find(folder, pattern):
         with reading(path), open_bytes(path) as file:
-            batches[path.name] = _records(file)
-    for path in [] if batches else find(folder, r"cifar-10-binary\.tar"):
+            yield path, path.name.lower(), file
+
+
+def _archived(folder: Path, pattern: str) -> Iterator[tuple[Path, str, IO[bytes]]]:
+    """From the published archive, which is not unpacked."""
+    for path in find(folder, _ARCHIVE):
         with reading(path), tarfile.open(path, "r|*") as archive:
             for member in archive:
-                if member.isfile() and re.fullmatch(pattern, Path(member.name).name):
-                    check_size(member.size + sum(batch.nbytes for batch in batches.values()))
-                    batches[member.name] = _records(cast(IO[bytes], archive.extractfile(member)))
-    return batches
+                if member.isfile() and re.fullmatch(pattern, name := Path(member.name).name):
+                    yield path, name, cast(IO[bytes], archive.extractfile(member))
 
 
-def read(folder: Path, part: str, shape: Shape | None) -> Split | None:
-    if batches := _batches(folder, rf"{_PARTS[part]}\.bin"):
-        records = np.concatenate([batches[name] for name in sorted(batches)])
+def _part(folder: Path, pattern: str) -> Part:
+    @functools.cache
+    def contents() -> tuple[np.ndarray, tuple[str, ...]]:
+        files = _unpacked if find(folder, pattern) else _archived
+        batches, names = dict[str, np.ndarray](), tuple[str, ...]()
+        for path, name, file in files(folder, f"{pattern}|{_NAMES}"):
+            with reading(path):
+                if re.match(_NAMES, name):
+                    names = _names(file)
+                else:
+                    batches[name] = _records(file)
+                    check_size(sum(batch.nbytes for batch in batches.values()))
+        ordered = [batches[name] for name in sorted(batches)]
+        return np.concatenate([np.empty((0, _RECORD), np.uint8), *ordered]), names
+
+    def read(form: Form | None) -> Split:
+        records, names = contents()
         with reading(folder):
             images = records[:, 1:].reshape(-1, 3, 32, 32)
-            return Split.of(images, records[:, 0], str(folder), shape, "NCHW")
-    if find(folder, rf"{_PARTS[part]}|cifar-10-python\.tar"):
+            found = split_in(form, images, records[:, 0], str(folder), "NCHW")
+            if names and len(names) <= (last := records[:, 0].max()):
+                raise InputError(f"batches.meta.txt has {len(names)} names, and a label is {last}")
+        return replace(found, class_names=names)
+
+    return Part(read, lambda: len(contents()[0]))
+
+
+def parts(folder: Path) -> Parts:
+    found = {k: _part(folder, v) for k, v in _PARTS.items() if find(folder, f"{v}|{_ARCHIVE}")}
+    if not found and find(folder, _PICKLES):
         raise InputError(
             f"{folder} holds CIFAR-10's Python version, whose pickles can run code and are not "
             "opened. Use the binary version: give the name cifar-10 as DATA to download it, or "
             "get cifar-10-binary.tar.gz from the same page."
         )
-    return None
+    return found

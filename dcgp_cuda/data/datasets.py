@@ -14,9 +14,10 @@ from PIL import Image
 from torch.utils import data
 
 from ..errors import InputError
-from . import pictures
-from .arrays import Shape, as_array, as_images, as_labels
-from .scale import PixelRange
+from . import depth, pictures
+from .arrays import as_array, as_images, as_labels
+from .marks import marks_of
+from .scale import BYTE, PixelRange
 from .streams import CHUNK, Form, Streamed
 
 
@@ -59,10 +60,11 @@ def chunks(source: Any, form: Form) -> Iterator[np.ndarray]:
         yield np.stack([form.pixels(item) for item in group])
 
 
-def _shape_of(image: Any, layout: str | None) -> Shape:
+def _as_stored(image: Any, layout: str | None) -> np.ndarray:
+    """(C, H, W), before any resizing."""
     if isinstance(image, Image.Image):
-        return pictures.shape_of(image)
-    return as_images(as_array(image)[None], None, layout).shape[1:]
+        return pictures.as_stored(image)
+    return as_images(as_array(image)[None], None, layout)[0]
 
 
 def _label(item: Any) -> np.ndarray:
@@ -94,10 +96,18 @@ class _Survey:
     form: Form
     labels: list[np.ndarray] = field(default_factory=list)
     ranges: list[PixelRange] = field(default_factory=list)
+    marks: list[np.ndarray] = field(default_factory=list)
+    whites: set[float] = field(default_factory=set)
     checksum: int = 0
 
     def see(self, group: list[Any]) -> np.ndarray:
+        whites = {depth.white_of(item[0]) for item in group if isinstance(item[0], Image.Image)}
         images = np.stack([self.form.pixels(item) for item in group])
+        if whites or self.form.resizes:
+            self.marks += [marks_of(_as_stored(item[0], self.form.layout)[None]) for item in group]
+        else:
+            self.marks.append(marks_of(images))
+        self.whites |= whites
         self.labels.append(np.array([_label(item) for item in group]))
         self.ranges.append(PixelRange.of(images))
         self.checksum = zlib.crc32(images.data, self.checksum)
@@ -117,28 +127,42 @@ class _Survey:
             self.checksum,
             labels=as_labels(labels, len(labels)),
             name="the dataset",
+            marks=np.concatenate(self.marks) if self.marks else None,
+            white=self.form.white if self.whites else None,
         )
 
 
 @torch.random.fork_rng([])
-def from_dataset(source: Any, image_size: int | None = None, layout: str | None = None) -> Streamed:
+def from_dataset(
+    source: Any,
+    image_size: int | None = None,
+    layout: str | None = None,
+    white: float | None = None,
+) -> Streamed:
     """Reads it through once, for its labels and its range, and keeps no image in memory.
 
     An IterableDataset cannot be shuffled or resumed, so its images go into a temporary file.
+    `white` is the scale for Pillow images, by default their own.
     """
     dataset, workers = _unwrapped(source)
     groups = iter(_groups(dataset, workers))
     if not (first := next(groups, None)):
         raise InputError("the dataset is empty")
     _label(first[0])
-    shape = _shape_of(first[0][0], layout)
+    image = first[0][0]
+    scale = white or (depth.white_of(image) if isinstance(image, Image.Image) else BYTE)
+    shape = _as_stored(image, layout).shape
     shape = (shape[0], image_size, image_size) if image_size else shape
-    survey = _Survey(form := Form(shape, bool(image_size), layout))
+    survey = _Survey(form := Form(shape, bool(image_size), layout, scale))
     seen = map(survey.see, itertools.chain([first], groups))
-    if isinstance(dataset, data.IterableDataset):
-        return survey.streamed(_spooled(seen), Form(shape, layout="NCHW"), workers=0)
+    spooled = _spooled(seen) if isinstance(dataset, data.IterableDataset) else None
     for _ in seen:
         pass
+    if not white and len(survey.whites) > 1:
+        return from_dataset(source, image_size, layout, pictures.common_white(survey.whites))
+    if spooled is not None:
+        return survey.streamed(spooled, Form(shape, layout="NCHW"), workers=0)
     if any((form.pixels(item) != form.pixels(dataset[i])).any() for i, item in enumerate(first)):
-        survey.checksum = 0  # it augments at random, so a resumed run knows it by its labels alone
+        # It augments at random, so a resumed run knows it by its labels alone.
+        survey.checksum, survey.marks = 0, []
     return survey.streamed(dataset, form, workers)

@@ -1,7 +1,11 @@
 """Public data sets by name. Each is downloaded once, and checked against its published MD5."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
 
 from ..errors import InputError
 
@@ -37,6 +41,40 @@ SOURCES = {
 }
 
 
+@dataclass
+class _Meter:
+    """What pooch asks of a progress bar. Without a terminal, it prints a line for each tenth."""
+
+    file: str
+    bar: Progress
+    total: int = 0  # pooch sets it; 0 if the server does not say
+    done: int = 0
+
+    def update(self, count: int) -> None:
+        if not self.bar.tasks:
+            self.bar.console.print(f"Downloading {self.file}")
+            self.bar.add_task(self.file, total=self.total or None)
+        before, self.done = self.done, self.done + count
+        self.bar.update(self.bar.task_ids[0], completed=self.done)
+        tenth = self.total / 10 or 10e6
+        if self.bar.disable and before // tenth < self.done // tenth and self.total != before:
+            size = f" of {self.total / 1e6:.1f}" if self.total else ""
+            self.bar.console.print(f"{self.done / 1e6:.1f}{size} MB")
+
+    def reset(self) -> None:
+        """pooch calls this at the end, and then reports the whole length once more."""
+        self.done = self.total
+
+    def close(self) -> None:
+        pass
+
+
+def _bar() -> Progress:
+    console = Console(stderr=True, markup=False, highlight=False)
+    columns = *Progress.get_default_columns(), DownloadColumn()
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
 def fetch(name: str) -> Path:
     """The folder that holds the set, under $DCGP_DATA or else in the user's cache."""
     import pooch  # slow to import
@@ -47,7 +85,8 @@ def fetch(name: str) -> Path:
     files = pooch.create(cache, url, registry=registry)
     try:
         for file in checksums:
-            files.fetch(file)
+            with _bar() as bar:
+                files.fetch(file, progressbar=_Meter(file, bar))
     except (OSError, ValueError) as error:
         raise InputError(
             f"cannot download {url}{file}: {error} Without a network, put that file in {cache}."

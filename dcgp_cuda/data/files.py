@@ -2,8 +2,10 @@
 
 import gzip
 import lzma
+import os
 import re
 import tarfile
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -26,6 +28,11 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except _FAULTS as error:
         raise InputError(f"cannot read {path}: {error}") from error
+
+
+def text_of(path: str | Path) -> str:
+    """One spelling of a name, whichever system wrote it."""
+    return unicodedata.normalize("NFC", os.fsencode(path).decode(errors="backslashreplace"))
 
 
 def open_bytes(path: Path) -> IO[bytes]:

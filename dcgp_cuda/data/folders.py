@@ -1,26 +1,18 @@
-"""Folders of pictures: class folders, with or without train/ and test/ above them."""
+"""Folders of pictures: class folders, with or without the parts' folders above them."""
 
-import hashlib
-import os
-import unicodedata
+import functools
+import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
-import torch
 
 from ..errors import InputError
 from . import pictures
-from .arrays import Shape
-from .scale import ALL_BYTES
+from .files import text_of
+from .listed import of_files
+from .parts import WORDS, Part, Parts
 from .streams import Form, Streamed
 
-HELD_OUT = 0.2
-LONGEST_DEFAULT_SIDE = 128
-_PARTS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 _CLUTTER = "thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"
-_PICTURES_PER_WORKER = 500
 
 
 def is_picture(path: Path) -> bool:
@@ -42,129 +34,101 @@ def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield from _files(path, (*above, here)) if path.is_dir() else [path]
 
 
-def _text(path: str | Path) -> str:
-    """One spelling of a name, whichever system wrote it."""
-    return unicodedata.normalize("NFC", os.fsencode(path).decode(errors="backslashreplace"))
+def _subfolders(folder: Path) -> list[Path]:
+    """Those that hold pictures."""
+    inside = (path for path in _entries(folder) if path.is_dir())
+    return [path for path in inside if any(map(is_picture, _files(path, (folder.resolve(),))))]
 
 
-def _has_classes(folder: Path) -> bool:
-    """Whether most of its pictures lie in folders of their own."""
-    inside = [path.parent != folder for path in _files(folder) if is_picture(path)]
-    return 2 * sum(inside) > len(inside)
+def _classes(folder: Path) -> set[str]:
+    """The names of its subfolders, if most of its pictures lie in them."""
+    found = [path for path in _files(folder) if is_picture(path)]
+    inside = [text_of(path.parts[len(folder.parts)]) for path in found if path.parent != folder]
+    return set(inside) if 2 * len(inside) > len(found) else set()
 
 
-def _parts(folder: Path) -> dict[str, Path]:
-    """Where no part has class folders, train/ is one class among others, as of vehicles."""
-    named = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
-    parts = {
-        part: named[name] for part, names in _PARTS.items() for name in names[::-1] if name in named
-    }
-    only_parts = named.keys() <= {*_PARTS["train"], *_PARTS["test"]}
-    return parts if only_parts or any(map(_has_classes, parts.values())) else {}
+def _part_folders(folder: Path) -> dict[str, Path]:
+    """train/ and test/, or names that differ by those words alone, as training_set/, test_set/.
+
+    Beside other folders and without class folders, train/ is one class among them, as of vehicles.
+    """
+    folders = [path for path in _entries(folder) if path.is_dir()]
+    by_rest: dict[str, dict[str, Path]] = {"": {}}
+    for path in folders:
+        for part, words in WORDS.items():
+            rest, found = re.subn("|".join(words[::-1]), "", path.name.lower(), count=1)
+            if found:
+                by_rest.setdefault(rest, {}).setdefault(part, path)
+    pairs = (named for named in by_rest.values() if "train" in named and len(named) > 1)
+    named = by_rest[""] or next(pairs, {})
+    if len(named) < len(folders) and not any(map(_classes, named.values())):
+        return {}
+    # An archive may have been unpacked into a folder of its own name.
+    return {k: p / p.name if _entries(p) == [p / p.name] else p for k, p in named.items()}
 
 
-def _mark(path: Path) -> int:
-    """Knows a picture again by its name, length and first bytes, wherever it is moved."""
-    with path.open("rb") as file:
-        content = f"{_text(path.name)}/{path.stat().st_size}/".encode() + file.read(1 << 16)
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)
+def require_plain_classes(folder: Path) -> None:
+    """Folders that all hold the same subfolders may be parts under names that we do not know."""
+    if _part_folders(folder) or len(tops := _subfolders(folder)) < 2:
+        return
+    shared = sorted(set.intersection(*({path.name for path in _subfolders(top)} for top in tops)))
+    if len(shared) > 1:
+        raise InputError(
+            f"which are the classes in {folder}: {tops[0].name} and {tops[1].name}, or the "
+            f"{shared[0]} and {shared[1]} inside each? Lay them out as train/CLASS and, if there "
+            "is a test part, test/CLASS."
+        )
 
 
-def _usual_shape(shapes: np.ndarray) -> Shape:
-    """Colour if any is, and the median size, shrunk if that is large."""
-    size = np.median(shapes[:, 1:], 0)
-    height, width = (size * min(1, LONGEST_DEFAULT_SIDE / size.max())).round().clip(1)
-    return int(shapes[:, 0].max()), int(height), int(width)
-
-
-def of_files(paths: list[Path], name: str, shape: Shape | None) -> Streamed:
-    shapes, marks = [], []
-    for path in paths:
-        with pictures.opened(path) as picture:
-            shapes.append(pictures.shape_of(picture))
-            marks.append(_mark(path))
-    return Streamed(
-        paths,
-        np.arange(len(paths)),
-        Form(shape or _usual_shape(np.array(shapes))),
-        ALL_BYTES,
-        labels=None,
-        name=name,
-        names=np.array([_text(path) for path in paths]),
-        marks=np.array(marks),
-        workers=min(len(paths) // _PICTURES_PER_WORKER, torch.get_num_threads(), 8),
-    )
-
-
-def _contents(folder: Path, shape: Shape | None, labelled: bool) -> Streamed | None:
+def contents(folder: Path, labelled: bool, form: Form | None) -> Streamed:
     """With `labelled`, a picture's label is the folder under `folder` that it lies in."""
     files = list(_files(folder))
-    paths = [path for path in files if is_picture(path)]
-    if labelled := labelled and any(path.parent != folder for path in paths):
-        paths = [path for path in paths if path.parent != folder]
-    if not paths:
-        return None
-    found = of_files(paths, str(folder), shape)
-    if labelled:
-        found = replace(found, labels=np.array([_text(p.parts[len(folder.parts)]) for p in paths]))
+    paths, labels = [path for path in files if is_picture(path)], None
+    if labelled and (inside := [path for path in paths if path.parent != folder]):
+        paths, labels = inside, [text_of(path.parts[len(folder.parts)]) for path in inside]
+    found = of_files(paths, form, labels, str(folder))
     if skipped := sorted(set(files) - set(paths)):
         found = found.noting(
-            f"Skipped {len(skipped):,} of the files in {_text(folder)}, such as "
-            f"{_text(skipped[0].name)}: they are no pictures, or lie outside the class folders"
+            f"Skipped {len(skipped):,} of the files in {text_of(folder)}, such as "
+            f"{text_of(skipped[0].name)}: they are no pictures, or lie outside the class folders"
         )
     return found
 
 
-def everything(folder: Path, shape: Shape | None) -> Streamed | None:
-    """The pictures of the test part or else all of them, without labels."""
-    part = _parts(folder).get("test", folder)
-    found = _contents(part, shape, labelled=False)
-    return found.noting(f"Using only {_text(part)}") if found and part != folder else found
+def _part(folder: Path, labelled: bool, notes: list[str]) -> Part:
+    def read(form: Form | None) -> Streamed:
+        return contents(folder, labelled, form).noting(*notes)
+
+    def count() -> int:
+        return sum(is_picture(path) and path.parent != folder for path in _files(folder))
+
+    return Part(read, functools.cache(count) if labelled else lambda: 0)
 
 
-def training_part(folder: Path) -> Streamed | None:
-    parts = _parts(folder)
-    if parts.keys() == {"test"}:
-        raise InputError(f"{folder} has {parts['test'].name}/, but no train/ beside it")
-    found = _contents(parts.get("train", folder), None, labelled=True)
-    if found is None or found.labels is None:
-        return found
-    others = [
-        path.name for path in _entries(folder) if path.is_dir() and path not in parts.values()
-    ]
-    if parts and others:
-        found = found.noting(
-            f"Training on {_text(parts['train'])}, not on {_text(', '.join(others))}"
-        )
-    if _labelled_test(parts):
-        return found
-    rest, held = found.hold_out(HELD_OUT, seed=0)
-    return rest.noting(
-        f"{_text(folder)} has no test part, so {len(held):,} of its {len(found):,} pictures "
-        "are held out for evaluating"
-    )
+def _has_pictures(folder: Path) -> bool:
+    return any(map(is_picture, _files(folder)))
 
 
-def _labelled_test(parts: dict[str, Path]) -> Path | None:
-    return parts["test"] if "test" in parts and _has_classes(parts["test"]) else None
+def parts(folder: Path) -> Parts:
+    named = _part_folders(folder) or {"train": folder}
+    found, known = {}, None
+    if (train := named.get("train")) and _has_pictures(train):
+        used = [*named.values(), *(path.parent for path in named.values())]
+        others = [] if train == folder else [p.name for p in _subfolders(folder) if p not in used]
+        notes = [f"Using {text_of(train)}, and not {text_of(', '.join(others))}"] if others else []
+        found["train"] = _part(train, True, notes)
+        known = {text_of(path.name) for path in _subfolders(train)}
+    for part in "validation", "test":
+        if part in named and _has_pictures(named[part]):
+            classes = _classes(named[part])
+            wrapped = len(classes) == 1 and known and not classes & known  # as in test/images/
+            found[part] = _part(named[part], bool(classes) and not wrapped, [])
+    return found
 
 
-def test_part(folder: Path, shape: Shape | None, trained_on: np.ndarray | None) -> Streamed | None:
-    """Without a test part: what is not in `trained_on`, or else what `training_part` holds out."""
-    parts = _parts(folder)
-    if test := _labelled_test(parts):
-        return _contents(test, shape, labelled=True)
-    found = _contents(parts.get("train", folder), shape, labelled=True)
-    if found is None or found.labels is None:
-        return found
-    if trained_on is None:
-        return found.hold_out(HELD_OUT, seed=0)[1]
-    assert found.marks is not None
-    unseen = found[np.flatnonzero(~np.isin(found.marks, trained_on))]
-    if not len(unseen):
-        raise InputError(f"the model was trained on every picture in {folder}")
-    if len(unseen) == len(found):
-        return found
-    return unseen.noting(
-        f"Using the {len(unseen):,} of {len(found):,} pictures that were held out from training"
-    )
+def everything(folder: Path, form: Form) -> Streamed | None:
+    """The pictures of the test or validation part or else all of them, without labels."""
+    named = _part_folders(folder)
+    part = named.get("test") or named.get("validation") or folder
+    found = contents(part, False, form) if _has_pictures(part) else None
+    return found.noting(f"Using only {text_of(part)}") if found and part != folder else found

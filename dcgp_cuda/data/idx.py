@@ -1,13 +1,16 @@
 """Folders of idx files, as MNIST comes."""
 
+import functools
 import math
 from pathlib import Path
 
 import numpy as np
 
 from ..errors import InputError
-from .arrays import Shape, Split
+from .arrays import Split
 from .files import check_size, find, open_bytes, reading
+from .parts import Part, Parts
+from .streams import Form, split_in
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PARTS = {"train": "train", "test": "(?:t10k|test)"}
@@ -38,10 +41,17 @@ def _file(folder: Path, part: str, kind: str) -> Path | None:
     return paths[0] if paths else None
 
 
-def read(folder: Path, part: str, shape: Shape | None) -> Split | None:
-    if not (path := _file(folder, part, "images")):
-        return None
-    labels_path = _file(folder, part, "labels")
+def _read(path: Path, labels_path: Path | None, form: Form | None) -> Split:
     images, labels = read_array(path), read_array(labels_path) if labels_path else None
     with reading(path):
-        return Split.of(images, labels, str(path), shape)
+        return split_in(form, images, labels, str(path))
+
+
+def _part(path: Path, labels: Path | None) -> Part:
+    read = functools.partial(_read, path, labels)
+    return Part(read, lambda: len(np.atleast_1d(read_array(labels))) if labels else 0)
+
+
+def parts(folder: Path) -> Parts:
+    files = {part: _file(folder, part, "images") for part in _PARTS}
+    return {k: _part(path, _file(folder, k, "labels")) for k, path in files.items() if path}

@@ -6,18 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 
 from ..errors import InputError
 from ..limits import MOST_PICTURE_BYTES, MOST_PICTURE_PIXELS
+from . import depth
 from .arrays import Shape, resized
 from .files import reading
+from .scale import BYTE, WORD
 
 # Not every format that Pillow knows: some of those run other programs.
 _FORMATS = "PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
-_DEEP = "I", "I;16", "I;16L", "I;16B", "I;16N"
-_GREY = "1", "L", "LA", "F", *_DEEP
+_GREY = "1", "L", "LA", *depth.GREY
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow turns colour to grey
 
 
 @contextmanager
@@ -38,37 +40,74 @@ def opened(path: Path) -> Iterator[Image.Image]:
             raise InputError(error.msg) from error
 
 
-def shape_of(picture: Image.Image) -> Shape:
-    # The base class's method reads the header alone; a PNG's own would decode the picture.
-    on_its_side = Image.Image.getexif(picture).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-    on_its_side &= picture.format != "TIFF"  # whose size is upright already
-    height, width = picture.size if on_its_side else picture.size[::-1]
-    return 1 if picture.mode in _GREY else 3, height, width
+def common_white(whites: set[float]) -> float:
+    """The scale on which pictures of these depths all keep their levels."""
+    return next(iter(whites)) if len(whites) == 1 else WORD
 
 
-def _in_bytes(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip at 255."""
-    if picture.mode not in (*_DEEP, "F"):
-        return picture
-    values, white = np.asarray(picture, np.float32), 1 if picture.mode == "F" else 65535
+def _require_one_frame(picture: Image.Image) -> None:
+    """A camera's JPEG may carry a preview, and a TIFF smaller copies. Those are one picture."""
+    if picture.format == "MPO" or not getattr(picture, "is_animated", False):
+        return
+    here, sizes = picture.tell(), []
+    for frame in range(picture.n_frames if picture.format == "TIFF" else 0):  # type: ignore[attr-defined]
+        picture.seek(frame)
+        sizes.append(picture.width * picture.height)
+    picture.seek(here)
+    if not sizes or max(sizes[1:]) >= sizes[0]:
+        raise InputError(
+            f"it has {picture.n_frames} pages or frames, and a picture must have one. Save the "  # type: ignore[attr-defined]
+            "one that you mean, or give them as the channels of an (N, C, H, W) array."
+        )
+
+
+def _shown(picture: Image.Image, channels: int) -> np.ndarray:
+    """(C, H, W) bytes, of a picture that Pillow holds in 8 bits."""
+    picture = ImageOps.exif_transpose(picture)
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    planes = np.atleast_3d(np.asarray(picture.convert("L" if channels == 1 else "RGB")))
+    return np.ascontiguousarray(planes.transpose(2, 0, 1))
+
+
+def as_stored(picture: Image.Image) -> np.ndarray:
+    """(C, H, W) at its own size and on its own scale: upright, and on white where transparent."""
+    _require_one_frame(picture)
+    if depth.white_of(picture) == BYTE:
+        return _shown(picture, 1 if picture.mode in _GREY else 3)
+    if not np.isfinite(values := depth.levels(picture)).all():
+        raise InputError("it has a NaN or infinite pixel")
+    return values
+
+
+def _in_bytes(picture: Image.Image, channels: int) -> np.ndarray:
+    if picture.mode not in depth.GREY:
+        _require_one_frame(picture)
+        return _shown(picture, channels)
+    values, white = as_stored(picture), depth.white_of(picture)
     if not 0 <= values.min() <= values.max() <= white:
         raise InputError(
-            f"its values run from {values.min():g} to {values.max():g}, not from 0 to {white}. "
-            "Give such images as an array."
+            f"its values run from {values.min():g} to {values.max():g}, not from 0 to {white}, "
+            "and the model was trained on bytes. Give such images as an array, on that scale."
         )
-    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    return (values * (BYTE / white)).round().astype(np.uint8)
 
 
-def pixels(picture: Image.Image | Path, shape: Shape) -> np.ndarray:
-    """(C, H, W) bytes: upright, on white where it is transparent, and stretched to the shape."""
+def pixels(picture: Image.Image | Path, shape: Shape, white: float | None = BYTE) -> np.ndarray:
+    """(C, H, W), stretched to the shape, and scaled so that white has this value.
+
+    At 255 they are bytes, and otherwise floats. None leaves the values as they are stored.
+    """
     if shape[0] not in (1, 3):
         raise InputError(f"pictures have 1 or 3 channels, but the model takes {shape[0]}")
     if isinstance(picture, Path):
         with opened(picture) as content:
-            return pixels(content, shape)
-    picture = _in_bytes(ImageOps.exif_transpose(picture))
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    planes = np.atleast_3d(np.asarray(picture.convert("L" if shape[0] == 1 else "RGB")))
-    return resized(np.ascontiguousarray(planes.transpose(2, 0, 1))[None], shape[1:])[0]
+            return pixels(content, shape, white)
+    if white == BYTE:
+        planes = _in_bytes(picture, shape[0])
+    else:
+        factor = np.float32(white / depth.white_of(picture) if white else 1)
+        planes = as_stored(picture) * factor
+        planes = np.tensordot(_LUMA, planes, 1)[None] if len(planes) > shape[0] else planes
+    return resized(planes[None], shape[1:])[0].repeat(shape[0] // len(planes), 0)

@@ -6,6 +6,8 @@ import numpy as np
 
 from ..errors import InputError
 
+BYTE, WORD = 255, 65535  # white, in 8 bits and in 16
+
 
 @dataclass(frozen=True)
 class PixelRange:
@@ -28,20 +30,22 @@ class PixelRange:
         return max(-self.low, self.high)
 
     def factor_for(self, images: np.ndarray) -> float:
-        """What puts the images on this scale: 1, or 1/255 for bytes. Else it refuses."""
+        """What puts the images on this scale: 1, or 1/255 for bytes. Else it refuses.
+
+        They may reach twice as far from zero. They may be any amount darker, unless their type
+        or their lying within 0–1 hints at another scale.
+        """
         if not images.size or not (found := PixelRange.of(images)).peak:
             return 1.0
-        factor = 1 / 255 if found.are_bytes and self.is_unit and not self.are_bytes else 1.0
-        span = self.high - self.low
-        outside = found.low * factor < self.low - span / 2 or found.high * factor > self.high + span
-        outside |= self.low >= 0 and found.low < -0.2 * found.peak  # they have been centred
-        if (
-            found.are_bytes and self.high <= 255
-        ):  # however dark they are, but 0s and 1s may be a mask
-            faint = found.is_unit and factor != 1
+        factor = 1 / BYTE if found.are_bytes and self.is_unit and not self.are_bytes else 1.0
+        far = found.peak * factor > 2 * self.peak
+        far |= found.low < 2 * min(self.low, 0) - found.peak / 5
+        if found.is_unit:
+            dark = not (self.are_bytes if found.are_bytes else self.is_unit)
         else:
-            faint = (found.is_unit and not self.is_unit) or found.peak < self.peak / 100
-        if outside or faint:
+            reach = BYTE if found.are_bytes else found.peak
+            dark = found.are_bytes != self.are_bytes and reach < self.peak / 10
+        if far or dark:
             raise InputError(
                 f"these {images.dtype} pixels run from {found.low:g} to {found.high:g}, but the "
                 f"model was trained on {'bytes' if self.are_bytes else 'floats'} from "

@@ -1,6 +1,10 @@
-"""Chooses the reader for what the user names as DATA."""
+"""Chooses the reader for what the user names as DATA, and the part for each use."""
 
+import functools
 import math
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,113 +12,181 @@ import numpy as np
 
 from ..errors import InputError
 from ..limits import MOST_SIDE
-from . import cifar, datasets, downloads, folders, idx, npz
-from .arrays import Shape, Split
-from .files import reading
-from .streams import Form, Streamed
+from . import cifar, datasets, downloads, folders, idx, listed, npz, released
+from .arrays import Split
+from .files import reading, text_of
+from .parts import Part, Parts
+from .scale import BYTE
+from .streams import Form, Streamed, split_in
 
+HELD_OUT = 0.2
 MOST_LOADED_BYTES = 4 << 30  # more pictures than this are streamed
 
 
-def _digits(part: str, shape: Shape | None) -> Split:
+def _digits(part: int, form: Form | None) -> Split:
     """scikit-learn's copy of Alpaydin and Kaynak's 1,797 digits; a fifth are the test part."""
     from sklearn.datasets import load_digits  # slow to import
 
     digits = load_digits()
-    train, test = Split.of(digits.images, digits.target, "digits", shape).hold_out(0.2, seed=0)
-    return train if part == "train" else test
+    return split_in(form, digits.images, digits.target, "digits").hold_out(0.2, seed=0)[part]
 
 
-def _arrays(source: str | Path, part: str, shape: Shape | None) -> Split | None:
+def _array_parts(source: str | Path) -> Parts:
     if source == "digits":
-        return _digits(part, shape)
+        train, test = functools.partial(_digits, 0), functools.partial(_digits, 1)
+        return {"train": Part(train, lambda: 1437), "test": Part(test, lambda: 360)}
     path = Path(source)
     if source in downloads.SOURCES and not path.exists():
         path = downloads.fetch(str(source))
     if path.is_dir():
         with reading(path):
             next(path.iterdir(), None)
-        return idx.read(path, part, shape) or cifar.read(path, part, shape)
+        return idx.parts(path) or cifar.parts(path)
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    return npz.read(path, part, shape) if path.suffix.lower() in (".npz", ".npy") else None
+    return npz.parts(path) if path.suffix.lower() in (".npz", ".npy") else {}
 
 
-def _test_arrays(source: str | Path, shape: Shape | None, resizes: bool) -> Split | None:
-    if shape and resizes and Path(source).suffix.lower() == ".npy":
-        with reading(Path(source)):  # it may be one image, which only the shape can tell
-            images = Form(shape, resizes).images(np.lib.format.open_memmap(source, "c"))
-            return Split.of(images, None, str(source), shape, "NCHW")
-    expected = None if resizes else shape
-    found = _arrays(source, "test", expected) or _arrays(source, "train", expected)
-    return found.resized(shape[1:]) if found and shape else found
+def _nothing_in(source: str | Path, what: str = "images") -> InputError:
+    return InputError(
+        f"found no {what} in {source}. Expected a folder of class folders of pictures, of idx "
+        "files or of CIFAR-10 batches, an .npz (x_train, y_train, x_test, y_test), or one of "
+        f"the names digits, {', '.join(downloads.SOURCES)}."
+    )
 
 
-def _required(found: Split | Streamed | None, source: str | Path, what: str) -> Split | Streamed:
-    if found is None:
-        raise InputError(
-            f"found no {what} in {source}. Expected a folder of class folders of pictures, of idx "
-            "files or of CIFAR-10 batches, an .npz (x_train, y_train, x_test, y_test), or one of "
-            f"the names digits, {', '.join(downloads.SOURCES)}."
+def _parts(source: str | Path, what: str = "images") -> Parts:
+    parts = _array_parts(source) or (folders.parts(Path(source)) if Path(source).is_dir() else {})
+    if not parts:
+        raise _nothing_in(source, what)
+    return parts
+
+
+def _labelled(parts: Parts, name: str) -> int:
+    return parts[name].labelled() if name in parts else 0
+
+
+def _with_validation(data: Split | Streamed, part: Part) -> Split | Streamed:
+    found = part.read(Form(data.shape, white=data.white or BYTE))
+    if isinstance(found, Split) and (factor := data.pixel_range.factor_for(found.images)) != 1:
+        found = replace(found, images=found.images * np.float32(factor))
+    known = np.isin(found.require_labels().astype(str), data.require_labels().astype(str))
+    usable = found[np.flatnonzero(known & ~found.among(data.marks))]
+    if left := len(found) - len(usable):
+        data = data.noting(
+            f"Left out {left:,} of the {len(found):,} validation images: they are training images "
+            "too, or of a class that training lacks"
         )
-    return found
+    return replace(data.noting(*found.notes), validation=usable or None)
+
+
+def _training_part(source: str | Path) -> Split | Streamed:
+    if "train" not in (parts := _parts(source, "training images")):
+        raise InputError(f"{source} has a {next(iter(parts))} part, but no training part beside it")
+    found = parts["train"].read(None)
+    if found.labels is None:
+        return found
+    found = replace(found, test_count=_labelled(parts, "test"))
+    if _labelled(parts, "validation"):
+        return _with_validation(found, parts["validation"])
+    if found.test_count:
+        return found
+    rest, held = found.hold_out(HELD_OUT, seed=0)
+    return replace(rest, whole=found, test_count=len(held)).noting(
+        f"{text_of(source)} has no test part, so {len(held):,} of its {len(found):,} "
+        f"{'images' if found.names is None else 'pictures'} are held out for evaluating"
+    )
 
 
 def training_part(source: str | Path) -> Split | Streamed:
-    found: Split | Streamed | None = _arrays(source, "train", None)
-    if found is None and Path(source).is_dir():
-        found = folders.training_part(Path(source))
-    return _required(found, source, "training images")
+    """With its validation part, if any. Of a source with no other part, four fifths."""
+    if isinstance(found := _training_part(source), Streamed):
+        folders.require_plain_classes(Path(source))
+    return found
 
 
 def test_part(
     source: str | Path,
-    shape: Shape | None = None,
-    resizes: bool = False,
-    trained_on: np.ndarray | None = None,
+    form: Form | None = None,
+    unseen: Callable[[Split | Streamed], Split | Streamed] | None = None,
 ) -> Split | Streamed:
-    """The test part. Where there is none: all of an array, or a folder's held-out pictures.
+    """The test part, or else the validation part, or else what `training_part` holds out.
 
-    The other arguments are a classifier's; `Classifier.test_part` fills them in.
+    The other arguments are a model's, which knows best what was held out from it.
     """
-    found: Split | Streamed | None = _test_arrays(source, shape, resizes)
-    if found is None and Path(source).is_dir():
-        found = folders.test_part(Path(source), shape, trained_on)
-    return _required(found, source, "images")
-
-
-def unlabelled(source: str | Path, shape: Shape, resizes: bool) -> Split | Streamed:
-    """Images to predict: a picture, or DATA's test part, or all of it where it has no parts."""
-    path, found = Path(source), _test_arrays(source, shape, resizes)
-    if found is None and path.is_dir():
-        return _required(folders.everything(path, shape), source, "images")
-    return found or folders.of_files([path], str(path), shape)
-
-
-def for_training(data: Any, image_size: int | None) -> Split | Streamed:
-    """At the size that the model will take, and known to be readable from first to last."""
-    if datasets.is_dataset(data):
-        data = datasets.from_dataset(data, image_size)
-    elif isinstance(data, str | Path):
-        data = training_part(data)
-    elif isinstance(data, tuple | list) and len(data) == 2:
-        data = Split.of(*data)
-    elif not isinstance(data, Split | Streamed):
-        raise InputError(
-            f"expected DATA, (images, labels), a Dataset or a DataLoader; found {type(data)}"
+    parts = _parts(source)
+    if _labelled(parts, "test"):
+        return parts["test"].read(form)
+    if _labelled(parts, "validation"):
+        note = (
+            f"{text_of(source)} has no labelled test part, so this is its validation part. "
+            "Training on it chooses the model by that part, which flatters the scores."
         )
-    data.require_labels()
-    if image_size:
-        data = data.resized((image_size, image_size))
+        return parts["validation"].read(form).noting(note)
+    if not _labelled(parts, "train"):
+        return parts[max(parts, key=("train", "validation", "test").index)].read(form)
+    found = parts["train"].read(form)
+    return unseen(found) if unseen else found.hold_out(HELD_OUT, seed=0)[1]
+
+
+def unlabelled(source: str | Path, form: Form) -> Split | Streamed:
+    """Images to predict: a picture, or DATA's test or validation part, or else all of it."""
+    if parts := _array_parts(source):
+        return (parts.get("test") or parts.get("validation") or parts["train"]).read(form)
+    if not Path(source).is_dir():
+        return listed.of_files([source], form, name=str(source))
+    if (found := folders.everything(Path(source), form)) is None:
+        raise _nothing_in(source)
+    return found
+
+
+def _given(data: Any, image_size: int | None, of_format_1: bool) -> Split | Streamed:
+    if isinstance(data, Split | Streamed):
+        return data
+    if datasets.is_dataset(data):
+        return datasets.from_dataset(data, image_size, white=BYTE if of_format_1 else None)
+    if isinstance(data, str | Path):
+        return _training_part(data) if of_format_1 else training_part(data)
+    if listed.are_paths(data):
+        return listed.of_files(data, None, [text_of(Path(p).absolute().parent.name) for p in data])
+    if isinstance(data, tuple | list) and len(data) == 2:
+        return (
+            listed.of_files(data[0], None, data[1])
+            if listed.are_paths(data[0])
+            else Split.of(*data)
+        )
+    raise InputError(
+        "expected DATA, (images, labels), a list of pictures' paths, a Dataset or a DataLoader; "
+        f"found {type(data)}"
+    )
+
+
+def _ready(data: Split | Streamed, image_size: int | None) -> Split | Streamed:
+    data = data.named().resized((image_size, image_size)) if image_size else data.named()
     if max(data.shape[1:]) > MOST_SIDE:
         raise InputError(
             f"the images are {data.shape[1]}×{data.shape[2]}, and the limit is {MOST_SIDE:,} a "
             "side. Give an image size to resize them to."
         )
-    if isinstance(data, Split) or data.marks is None:
+    if isinstance(data, Split) or data.names is None:
         return data
-    if len(data) * math.prod(data.shape) <= MOST_LOADED_BYTES:
+    if len(data) * math.prod(data.shape) * data.dtype.itemsize <= MOST_LOADED_BYTES:
         return data.load()
-    for _ in data.chunks():  # a corrupt picture must stop the run now, not hours into it
-        pass
+    if data.marks is not None:
+        data = replace(data, checksum=zlib.crc32(data.marks.tobytes()))
     return data.noting("The pictures are too many to hold, so they are read as training goes")
+
+
+def for_training(
+    data: Any, image_size: int | None, format_1_run: str | None = None
+) -> Split | Streamed:
+    """At the size that the model will take, and known to be readable from first to last.
+
+    `format_1_run` is the fingerprint of a run that began in that format, and is to be resumed.
+    """
+    data = _given(data, image_size, bool(format_1_run))
+    data.require_labels()
+    if format_1_run:
+        data = released.training_images(data, format_1_run)
+    validation = _ready(data.validation, image_size) if data.validation else None
+    return replace(_ready(data, image_size), validation=validation, whole=None)

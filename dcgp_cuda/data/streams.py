@@ -1,12 +1,13 @@
 """Images that are read as they are needed, through a DataLoader."""
 
 import functools
+import math
 import os
 import signal
 import threading
 import zlib
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,24 +20,25 @@ from torch.utils.data import DataLoader, Dataset
 from ..errors import InputError
 from . import pictures
 from .arrays import Images, Shape, Split, as_array, as_images, resized
-from .scale import PixelRange
+from .scale import BYTE, PixelRange
 
 CHUNK = 64  # images that are read at a time
 
 
 @dataclass(frozen=True)
 class Form:
-    """What each item of a dataset is turned into."""
+    """What images are turned into."""
 
     shape: Shape
     resizes: bool = False  # arrays; pictures are always resized
     layout: str | None = None
+    white: float | None = BYTE  # for pictures; see `pictures.pixels`
 
     def pixels(self, item: Any) -> np.ndarray:
         """(C, H, W), from an image or from a pair of an image and its label."""
         image = item[0] if isinstance(item, tuple | list) else item
         if isinstance(image, Image.Image | Path):
-            return pictures.pixels(image, self.shape)
+            return pictures.pixels(image, self.shape, self.white)
         return self.images(as_array(image)[None])[0]
 
     def images(self, images: Any) -> np.ndarray:
@@ -45,9 +47,29 @@ class Form:
         if self.resizes:
             has_channels = array.ndim == 3 and (self.shape[0] > 1 or array.shape[2] <= 4)
             alone = array.ndim == 2 or has_channels
+            if alone and array.size == math.prod(array.shape[:2]):
+                self._require_unflattened(*array.shape[:2])
             array = as_images(array[None] if alone else array, None, self.layout)
             return as_images(resized(array, self.shape[1:]), self.shape, "NCHW")
         return as_images(array, self.shape, self.layout)
+
+    def _require_unflattened(self, rows: int, columns: int) -> None:
+        """Any matrix could be resized as one image, even if each of its rows is an image."""
+        a_square = columns >= 64 and columns != rows and math.isqrt(columns) ** 2 == columns
+        if (rows, columns) != self.shape[1:] and (a_square or columns == math.prod(self.shape)):
+            raise InputError(
+                f"is this array one image of {rows}×{columns}, or {rows} flattened ones? Give it "
+                f"the shape (1, {rows}, {columns}) or ({rows}, H, W)."
+            )
+
+
+def split_in(
+    form: Form | None, images: Any, labels: Any, name: str, layout: str | None = None
+) -> Split:
+    """A file's arrays in a model's form, or else as they are."""
+    if form is None or not form.resizes:
+        return Split.of(images, labels, name, form.shape if form else None, layout)
+    return Split.of(images, labels, name, None, layout).resized(form.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -87,7 +109,7 @@ class Streamed(Images):
     form: Form
     pixel_range: PixelRange
     workers: int = 0
-    checksum: int = 0  # of the pixels, where there are no marks
+    checksum: int = 0  # of the pixels
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -98,6 +120,10 @@ class Streamed(Images):
     @property
     def shape(self) -> Shape:
         return self.form.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.uint8 if self.pixel_range.are_bytes else np.float32)
 
     def read(self, keys: Iterable[tuple[np.ndarray, int]]) -> Generator[Tensor, None, None]:
         """A batch for each key: its rows, and a seed for a dataset that augments at random."""
@@ -122,20 +148,19 @@ class Streamed(Images):
     @functools.cached_property
     def images(self) -> np.ndarray:
         """All of them, in memory."""
-        dtype = np.uint8 if self.pixel_range.are_bytes else np.float32
-        images = np.empty((len(self), *self.shape), dtype)
+        images = np.empty((len(self), *self.shape), self.dtype)
         for index, chunk in enumerate(self.chunks()):
             images[index * CHUNK :][:CHUNK] = chunk
         return images
 
     def load(self) -> Split:
-        facts = self._facts_about(slice(None))
-        return Split(self.images, name=self.name, notes=self.notes, **facts)
+        return Split(
+            self.images, **{each.name: getattr(self, each.name) for each in fields(Images)}
+        )
 
     def resized(self, size: tuple[int, int]) -> Self:
-        return replace(self, form=Form((self.shape[0], *size), True, self.form.layout))
+        return replace(self, form=replace(self.form, shape=(self.shape[0], *size), resizes=True))
 
     def fingerprint(self) -> str:
-        content = self.checksum if self.marks is None else zlib.crc32(self.marks.tobytes())
-        checksum = zlib.crc32(self.require_labels().tobytes(), content)
+        checksum = zlib.crc32(self.require_labels().tobytes(), self.checksum)
         return f"{(len(self), *self.shape)} {checksum:08x}"

@@ -117,7 +117,7 @@ class Classifier(Learner):
         return Pace(scale, warm_up=0.05, muon=hidden_mean or name.endswith(".z"), beta2=0.99)
 
     def encode(self, data: Split | Streamed) -> Tensor:
-        return self.model.likelihood.targets(data.require_labels())
+        return self.model.likelihood.targets(data.named(self.classes).require_labels())
 
     def description(self) -> dict[str, Any]:
         return self.intake.description() | {
@@ -145,7 +145,7 @@ class Classifier(Learner):
         return Settings().updated(**stored).filled_from(asdict(self.architecture) | of_format_1)
 
     def test_part(self, source: str | Path) -> Split | Streamed:
-        return self.intake.test_part(source)
+        return self.intake.test_part(source).named(self.classes)
 
     def inputs(self, images: Any, batch_size: int, layout: str | None = None) -> Iterator[Tensor]:
         """Raw images as batches for the model, on its device."""
@@ -155,7 +155,7 @@ class Classifier(Learner):
     def predict(
         self, images: Any, samples: int = PREDICTION_SAMPLES, layout: str | None = None
     ) -> Prediction:
-        """From raw pixels of one image or many, a Pillow image, a path or a Dataset.
+        """From raw pixels of one image or many, a Pillow image, one path or many, or a Dataset.
 
         Results are on the CPU. Give `layout`, "NCHW" or "NHWC", if the shape does not tell.
         """
@@ -174,6 +174,11 @@ class Classifier(Learner):
     ) -> dict[str, Any]:
         """What `dcgp evaluate` reports."""
         likelihood, samples = self.model.likelihood, samples or PREDICTION_SAMPLES
+        if seen := self.intake.seen(data):
+            notify(
+                f"The model was trained or validated on {seen:,} of these {len(data):,} images, "
+                "so its scores on those are no test"
+            )
         y, prediction = self.encode(data), self.predict(data, samples)
         found = likelihood.scores(likelihood.outcomes(prediction, y), y)
         if ood is not None:

@@ -79,6 +79,14 @@ def _opened(model: Classifier | str | Path | None) -> Classifier | None:
     return model
 
 
+def _format_1_run(folder: RunFolder) -> str | None:
+    """The fingerprint of its data, if the run began in format 1."""
+    if not folder.checkpoint.exists():
+        return None
+    classifier, training, _ = storage.read(folder.checkpoint, [Classifier])
+    return training["data"] if training and classifier.intake.marks is None else None  # type: ignore[union-attr]
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
 def train(
@@ -105,7 +113,8 @@ def train(
             settings = settings.filled_from(stored.flat())
         elif shallower:
             settings = settings.filled_from({"normalise": bool(shallower.architecture.normalise)})
-        images = for_training(data, settings.image_size)
+        format_1_run = processes.from_leader(lambda: _format_1_run(folder))
+        images = for_training(data, settings.image_size, format_1_run)
         suited, classes = settings.suited_to(images), len(set(images.require_labels().tolist()))
         _require_room(images, suited, classes, processes.device)
         training, held_out = _parts(images, suited.validation)

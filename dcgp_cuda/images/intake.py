@@ -11,11 +11,23 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from ..data import Split, Streamed, datasets, sources
+from ..data import Split, Streamed, datasets, listed, released, sources
 from ..data.arrays import Shape
-from ..data.scale import ALL_BYTES, PixelRange
+from ..data.scale import BYTE, PixelRange
 from ..data.streams import Form
 from ..errors import InputError
+
+
+def _no_marks() -> np.ndarray:
+    return np.empty(0, "<i8")
+
+
+def _text(marks: np.ndarray) -> str:
+    return base64.b64encode(marks.astype("<i8").tobytes()).decode()
+
+
+def _marks(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), "<i8")
 
 
 @dataclass
@@ -23,22 +35,28 @@ class Intake:
     shape: Shape
     pixel_range: PixelRange
     resizes: bool = False  # whether arrays of another size are resized, or refused
-    trained_on: np.ndarray = field(default_factory=lambda: np.empty(0, "<i8"))  # marks
+    white: float | None = BYTE  # the scale that pictures are put on; None leaves them as stored
+    marks: np.ndarray | None = field(default_factory=_no_marks)  # None if it began in format 1
+    trained_on: np.ndarray = field(default_factory=_no_marks)  # format 1's marks of files
 
     @classmethod
     def of(cls, data: Split | Streamed, resizes: bool) -> Self:
-        if (pixel_range := data.pixel_range).low == pixel_range.high:
-            raise InputError(f"every pixel in {data.name} is {pixel_range.low:g}")
-        if data.marks is not None:  # picture files have one scale, however dark these were
-            return cls(data.shape, ALL_BYTES, resizes=True)
-        return cls(data.shape, pixel_range, resizes)
+        if (found := data.pixel_range).low == found.high:
+            raise InputError(f"every pixel in {data.name} is {found.low:g}")
+        if data.white:  # pictures have one scale, however dark these were
+            whole = replace(found, low=min(found.low, 0.0), high=max(found.high, data.white))
+            return cls(data.shape, whole, resizes or data.names is not None, data.white)
+        white = BYTE if found.are_bytes else 1 if found.is_unit else None
+        return cls(data.shape, found, resizes, white)
 
     def description(self) -> dict[str, Any]:
         return {
             "image_shape": self.shape,
             "pixel_range": astuple(self.pixel_range),
             "resizes": self.resizes,
-            "trained_on": base64.b64encode(self.trained_on.tobytes()).decode(),
+            "white": self.white,
+            "marks": None if self.marks is None else _text(self.marks),
+            "trained_on": _text(self.trained_on),
         }
 
     @classmethod
@@ -47,30 +65,63 @@ class Intake:
             tuple(description["image_shape"]),
             PixelRange(*description["pixel_range"]),
             description.get("resizes", False),
-            np.frombuffer(base64.b64decode(description.get("trained_on", "")), "<i8"),
+            description.get("white", BYTE),
+            None if (marks := description.get("marks")) is None else _marks(marks),
+            _marks(description.get("trained_on", "")),
         )
+
+    @property
+    def form(self) -> Form:
+        return Form(self.shape, self.resizes, white=self.white)
 
     def inherit(self, other: Self, data: Split | Streamed) -> None:
         """Go on from a trained model, with this data."""
         if other.pixel_range.factor_for(data[:500].images) != 1:
             raise InputError("the model to grow from was trained on 0–1 floats, not on bytes")
+        self.marks = _no_marks() if other.marks is None else other.marks
         self.trained_on = other.trained_on
 
     def remember(self, data: Split | Streamed) -> None:
-        """Keep these pictures out of `test_part`."""
-        if data.marks is not None:
-            self.trained_on = np.union1d(self.trained_on, data.marks)
+        """The model is trained or validated on these images."""
+        if data.marks is not None and self.marks is not None:
+            self.marks = np.union1d(self.marks, data.marks)
+
+    def _known(self, data: Split | Streamed) -> np.ndarray:
+        known = data.among(self.marks)
+        if self.trained_on.size and (files := released.file_marks(data)) is not None:
+            known |= np.isin(files, self.trained_on)
+        return known
+
+    def seen(self, data: Split | Streamed) -> int:
+        """How many of these images the model was trained or validated on."""
+        return int(self._known(data).sum())
+
+    def _unseen(self, data: Split | Streamed) -> Split | Streamed:
+        if self.marks is None and data.names is None:
+            return data.noting(
+                f"{data.name} has no test part, and a model of format 1 does not know which "
+                "arrays it was trained on. If it was trained on these, the scores are no test."
+            )
+        if not (known := self._known(data)).any():
+            return data
+        if known.all():
+            raise InputError(
+                f"the model was trained on every image in {data.name}. Evaluate it on others."
+            )
+        return data[np.flatnonzero(~known)].noting(
+            f"Using the {(~known).sum():,} of {len(data):,} images that were held out from training"
+        )
 
     def test_part(self, source: str | Path) -> Split | Streamed:
-        """What to evaluate on. Of class folders without a test part, the pictures held out."""
-        return sources.test_part(source, self.shape, self.resizes, self.trained_on)
+        """What to evaluate on. Of a source without parts, the images that the model never saw."""
+        return sources.test_part(source, self.form, self._unseen)
 
     def unlabelled(self, source: str | Path) -> Split | Streamed:
         """What to predict: a picture, a folder of them, or DATA's test part."""
-        return sources.unlabelled(source, self.shape, self.resizes)
+        return sources.unlabelled(source, self.form)
 
     def _arrays(self, images: Any, layout: str | None) -> Iterable[np.ndarray]:
-        form = Form(self.shape, self.resizes, layout)
+        form = replace(self.form, layout=layout)
         if isinstance(images, str | Path):
             images = self.unlabelled(images)
         if isinstance(images, Split):
@@ -79,6 +130,8 @@ class Intake:
             return replace(images, form=replace(form, layout=images.form.layout)).chunks()
         if datasets.is_dataset(images):
             return datasets.chunks(images, form)
+        if listed.are_paths(images):
+            return listed.of_files(images, form).chunks()
         return [form.pixels(images)[None] if isinstance(images, Image) else form.images(images)]
 
     def batches(self, images: Any, size: int, layout: str | None = None) -> Iterator[Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from dcgp_cuda import data
+from dcgp_cuda.data.streams import Form
 from dcgp_cuda.errors import InputError
 from tests.helpers import stripes
 
@@ -42,7 +43,7 @@ def assert_holds(split, images, labels):
 def test_idx_files_compressed_or_not(tmp_path, suffix):
     images, labels = stripes(9, shape=(1, 5, 7))
     write_idx(tmp_path, "train", images[:6], labels[:6], suffix)
-    assert_holds(data.test_part(tmp_path), images[:6], labels[:6])  # all of it, as it has no parts
+    assert [len(data.training_part(tmp_path)), len(data.test_part(tmp_path))] == [3, 3]
     write_idx(tmp_path, "t10k", images[6:], labels[6:], suffix)
     (tmp_path / "._train-images-idx3-ubyte").write_bytes(b"clutter")
     assert_holds(data.training_part(tmp_path), images[:6], labels[:6])
@@ -54,7 +55,7 @@ def test_an_archive_beside_its_unpacked_file_counts_once(tmp_path):
     for suffix in "", ".gz":
         content = COMPRESSIONS[suffix](cifar_bytes(images, labels))
         (tmp_path / f"data_batch_1.bin{suffix}").write_bytes(content)
-    assert_holds(data.training_part(tmp_path), images, labels)
+    assert_holds(data.training_part(tmp_path).whole, images, labels)
 
 
 @pytest.mark.parametrize("suffix", COMPRESSIONS)
@@ -108,7 +109,7 @@ def test_any_layout_of_an_npz(tmp_path, channels, axes, form):
     x, y = images.transpose(axes), form(labels)
     np.savez(tmp_path / "d.npz", X_train=x[:6], y_train=y[:6], x_test=x[6:], Y_test=y[6:])
     assert_holds(data.training_part(tmp_path / "d.npz"), images[:6], labels[:6])
-    assert_holds(data.test_part(tmp_path / "d.npz", (channels, 6, 7)), images[6:], labels[6:])
+    assert_holds(data.test_part(tmp_path / "d.npz", Form((channels, 6, 7))), images[6:], labels[6:])
 
 
 def test_an_ambiguous_layout_is_a_question(tmp_path):
@@ -117,7 +118,7 @@ def test_an_ambiguous_layout_is_a_question(tmp_path):
     with pytest.raises(InputError, match=r"\(C, H, W\) or \(H, W, C\)\?"):
         data.training_part(tmp_path / "d.npz")
     np.savez(tmp_path / "d.npz", x=images, y=labels, layout="NHWC")
-    assert_holds(data.training_part(tmp_path / "d.npz"), images.transpose(0, 3, 1, 2), labels)
+    assert_holds(data.training_part(tmp_path / "d.npz").whole, images.transpose(0, 3, 1, 2), labels)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,9 @@ CLEAR = np.dstack([COLOUR, np.where(GREY > 99, 255, 0).astype("u1")])
 def test_a_picture_is_what_a_viewer_shows(tmp_path, name, picture, options, shown):
     picture.save(tmp_path / name, **options)
     expected = np.atleast_3d(shown).transpose(2, 0, 1)
-    np.testing.assert_array_equal(data.test_part(tmp_path).images[0], expected)
+    found = data.test_part(tmp_path)
+    np.testing.assert_allclose(found.images[0] * (255 / found.white), expected, atol=1e-4)
+    np.testing.assert_array_equal(pictures.pixels(tmp_path / name, expected.shape), expected)
 
 
 def test_a_turned_cmyk_jpeg_is_upright_and_in_its_colours(tmp_path):

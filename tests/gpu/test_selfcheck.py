@@ -1,16 +1,17 @@
 """Wrong kernels are found before they are used, and the emulated CUDA kernels take a whole step."""
 
 import copy
+import itertools
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from dcgp_cuda import Classifier, Settings, backends, load, selfcheck
+from dcgp_cuda import Classifier, Settings, backends, load, ops, selfcheck
 from dcgp_cuda.cli import doctor
 from dcgp_cuda.errors import BackendError
-from dcgp_cuda.ops import native
+from dcgp_cuda.ops import native, operators
 from dcgp_cuda.training import cuda_graph
 from dcgp_cuda.training.step import Step
 from tests import emulator, standin
@@ -32,7 +33,8 @@ def spoil(machine, monkeypatch):
             run(op, sizes, values, grads)
             device = next(iter(values.values())).device
             if backends.current(device) in names and when(sizes, bool(grads)):
-                (grads["lengthscale"] if grads else values["out"]).mul_(1.02)
+                inputs = (name for name in grads if name not in operators.OPERATORS[op].results)
+                (grads[next(inputs)] if grads else values["out"]).mul_(1.02)
 
         monkeypatch.setattr(native, "run", wrong)
 
@@ -87,6 +89,25 @@ def test_a_fault_that_needs_several_chunks_is_found(spoil):
     with pytest.raises(BackendError, match="self-check failed"):
         selfcheck.check(CARD, "cuda-fma")
     assert native.CHUNK_BYTES > 10_000
+
+
+def test_the_self_check_runs_every_operator_that_a_gpu_has(machine):
+    with mock.patch.object(native, "run", wraps=native.run) as run:
+        selfcheck.check(CARD, "cuda-fma")
+    on_the_cpu_alone = {"whitener", "spread"}
+    assert {call.args[0] for call in run.call_args_list} == {
+        *operators.OPERATORS
+    } - on_the_cpu_alone
+
+
+def test_a_difference_that_other_inputs_do_not_show_is_no_fault(machine, spoil):
+    selfcheck.guard(CARD)
+    calls = itertools.count()
+    spoil("cuda-tf32x3", when=lambda _, is_backward: is_backward and next(calls) == 0)
+    moments = torch.ones(3, 1, 2, 2, 4, 4, device=CARD)
+    selfcheck.guard(CARD, lambda: ops.pooled_draw(*moments, 2))
+    assert next(calls) > 1
+    assert backends.current(CARD) == "cuda-tf32x3"
 
 
 def test_the_emulated_kernels_take_a_whole_step():

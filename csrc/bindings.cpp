@@ -47,7 +47,6 @@ constexpr std::pair<std::string_view, T * Tensors<T>::*> kTensors[] = {
     {"var", &Tensors<T>::var},
     {"noise", &Tensors<T>::noise},
     {"out", &Tensors<T>::out},
-    {"excess", &Tensors<T>::excess},
     {"saved", &Tensors<T>::saved},
 };
 

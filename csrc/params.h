@@ -24,6 +24,16 @@ DCGP_INLINE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) *
 // Where row i starts in a strictly lower triangle that is packed row by row.
 DCGP_INLINE constexpr Index triangle(Index i) { return i * (i - 1) / 2; }
 
+// The conditional's variance is kept from going below zero. A NaN passes, both ways.
+template <class T>
+DCGP_INLINE T clipped(T var) {
+  return var < 0 ? T{} : var;
+}
+template <class T>
+DCGP_INLINE T through_clip(T gradient, T var) {
+  return var == 0 ? 0 : gradient;
+}
+
 // Rows of `saved` start at multiples of this.
 constexpr Index kSavedAlign = 16;
 
@@ -62,10 +72,9 @@ struct Tensors {
   T* q_diag;       // (R, M): the diagonal of S
   T* q_lower;      // (R, triangle(M)): the rest of S, or null if S is diagonal
   T* mean;         // (copies, N, R, H, W)
-  T* var;          // (copies, N, R, H, W)
+  T* var;          // the same; or the conditional's second result, which its backward pass reads
   T* noise;        // (draws, noises, R, H, W)
   T* out;          // the result; the conditional's mean
-  T* excess;       // the conditional's variance, less the prior's
   T* saved;        // as many values as Operator::saved asks for, or null
 };
 
@@ -102,7 +111,7 @@ struct Call {
   bool backward;
   Shape shape;  // no result is empty
   Tensors<T> value;
-  Tensors<T> grad;  // `out` and `excess` come in; the others start at zero and go out
+  Tensors<T> grad;  // those of the results come in; the others start at zero and go out
   Workspace* workspace;
   int threads;        // CPU
   int device;         // CUDA

@@ -1,6 +1,7 @@
 // patch_conditional, a tile of patches at a time. With W the whitener and a = W k:
 //   out_r = q_mu_r . a
-//   excess_r = sum_m (s_rm^2 - 1) a_m^2 for a diagonal S, and |S_r^T a|^2 - |a|^2 for a full one.
+//   excess_r = sum_m (s_rm^2 - 1) a_m^2 for a diagonal S, and |S_r^T a|^2 - |a|^2 for a full one
+//   var_r = max(variance + excess_r, 0)
 // The forward pass saves a or the dot products with Z, and the backward pass computes the other.
 #pragma once
 
@@ -69,11 +70,15 @@ void conditional_forward(const Call<T>& call) {
     product(result, plain(scratch), weights, tile.count, outputs, m);
     for (Index r = 0; call.value.q_lower && r < outputs; ++r)
       factors[r].forward(result, r, a, tile.count, scratch);
-    write_planes(call.value.excess, result, tile, outputs, positions);
+    const T variance = *call.value.variance;
+    for (Index p = 0; p < tile.count; ++p)
+      for (Index r = 0; r < outputs; r += kLanes<T>)
+        store(result[p] + r, clipped(variance + load(result[p] + r)));
+    write_planes(call.value.var, result, tile, outputs, positions);
   });
 }
 
-// The backward pass from the two outputs to a, q_mu and S.
+// The backward pass from the two outputs to a, q_mu, S and the prior's variance.
 template <class T>
 class MomentGradient {
  public:
@@ -84,7 +89,9 @@ class MomentGradient {
         q_mu_(pack(call, call.value.q_mu, outputs_, m_)),
         weights_(pack(call, square_weights(call), outputs_, m_)),
         factors_(unpack_factors(call)),
-        upstream_(*call.workspace, workers, 2 * kTile, outputs_) {
+        upstream_(*call.workspace, workers, 2 * kTile, outputs_),
+        unclipped_(*call.workspace, workers, outputs_, kTile),
+        dvariance_(*call.workspace, workers, 1, 1) {
     Workspace& workspace = *call.workspace;
     if (call.grad.q_mu) dq_mu_ = PerWorker<T>(workspace, workers, outputs_, m_);
     if (wants_weights()) dweights_ = PerWorker<T>(workspace, workers, outputs_, m_);
@@ -93,6 +100,7 @@ class MomentGradient {
   }
 
   void reset(Index worker) const {
+    dvariance_.reset(worker);
     dq_mu_.reset(worker);
     dweights_.reset(worker);
     dfactors_.reset(worker);
@@ -103,7 +111,7 @@ class MomentGradient {
     const Index rows = tile.count, worker = tile.worker, m = m_;
     const Matrix<T> dmean = upstream_[worker], dexcess = dmean.from(kTile);
     read_planes(dmean, call_.grad.out, tile, outputs_, call_.shape.positions());
-    read_planes(dexcess, call_.grad.excess, tile, outputs_, call_.shape.positions());
+    read_dexcess(dexcess, tile);
 
     product(scratch, plain(dexcess), weights_, rows, m, outputs_);
     for (Index p = 0; p < rows; ++p) {
@@ -128,7 +136,9 @@ class MomentGradient {
     for (Index p = 0; p < rows; ++p) add(da[p], scratch[p], m);
   }
 
+  // It adds to the variance's gradient, so it comes after the kernel's.
   void finish() const {
+    if (call_.grad.variance) *call_.grad.variance += *dvariance_.total(0);
     parallel_for(call_.threads, outputs_, [&](Index r) {
       if (call_.grad.q_mu) copy(call_.grad.q_mu + r * m_, dq_mu_.total(r), m_);
       if (wants_weights()) {
@@ -142,6 +152,25 @@ class MomentGradient {
   }
 
  private:
+  // The gradient of `var` where that was not clipped. All of it also goes to the prior's variance.
+  void read_dexcess(Matrix<T> dexcess, const Tile& tile) const {
+    const Matrix<T> planes = unclipped_[tile.worker];
+    tile.for_each_image([&](Index first, Index length) {
+      for (Index r = 0, step = call_.shape.positions(); r < outputs_; ++r) {
+        const Index start = (tile.images[first] * outputs_ + r) * step + tile.positions[first];
+        const T *dvar = call_.grad.var + start, *var = call_.value.var + start;
+        T* to = planes[r] + first;
+#pragma omp simd
+        for (Index p = 0; p < length; ++p) to[p] = through_clip(dvar[p], var[p]);
+      }
+    });
+    for (Index r = 0; r < outputs_; ++r)
+      *dvariance_[tile.worker].data +=
+          total_of(tile.count, [row = planes[r]](Index p) { return double(row[p]); });
+    transpose(dexcess, planes, outputs_, tile.count);
+    clear_padding(dexcess, tile.count, outputs_);
+  }
+
   bool wants_weights() const { return !call_.value.q_lower && call_.grad.q_diag; }
   bool wants_factors() const {
     return call_.value.q_lower && (call_.grad.q_diag || call_.grad.q_lower);
@@ -151,7 +180,8 @@ class MomentGradient {
   const Index m_, outputs_;
   const Matrix<T> q_mu_, weights_;
   const Factors<T> factors_;
-  const PerWorker<T> upstream_;
+  const PerWorker<T> upstream_, unclipped_;
+  const PerWorker<double> dvariance_;
   PerWorker<T> dq_mu_, dweights_, dfactors_, transposes_;
 };
 

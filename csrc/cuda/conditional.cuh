@@ -1,6 +1,7 @@
 // patch_conditional, a chunk of patches at a time. With W the whitener and a = W k:
 //   out_r = q_mu_r . a
-//   excess_r = sum_m (s_rm^2 - 1) a_m^2 for a diagonal S, and |S_r^T a|^2 - |a|^2 for a full one.
+//   excess_r = sum_m (s_rm^2 - 1) a_m^2 for a diagonal S, and |S_r^T a|^2 - |a|^2 for a full one
+//   var_r = max(variance + excess_r, 0)
 // The forward pass saves a. The backward pass computes k again. Products with W and S stop at the
 // tile that holds the diagonal.
 #pragma once
@@ -109,7 +110,8 @@ void conditional_forward(const Call<T>& call) {
     }
 
     const Planes<T> mean{call.value.out, outputs, call.shape.positions(), chunk.first};
-    const Planes<T> excess{call.value.excess, outputs, mean.step, chunk.first};
+    const Planes<T> var{call.value.var, outputs, mean.step, chunk.first};
+    const T* variance = call.value.variance;
     for_each(call.stream, outputs * chunk.count, [=] __device__(Index at) {
       const Index r = at / chunk.count, p = at % chunk.count;
       T mean_sum = 0, excess_sum = 0;
@@ -118,7 +120,7 @@ void conditional_forward(const Call<T>& call) {
         excess_sum += excesses.at(row, p);
       }
       mean(p)[r * mean.step] = mean_sum;
-      excess(p)[r * mean.step] = excess_sum;
+      var(p)[r * mean.step] = clipped(*variance + excess_sum);
     });
   }
 }
@@ -203,6 +205,8 @@ void conditional_backward(const Call<T>& call) {
   const SpreadGradient<Policy> spread(call, capacity);
   const CovarianceGradient<Policy> kernel(call, capacity);
   const Columns<T> dk = kernel.g;
+  double* dvariances = workspace.take<double>(outputs);  // what each output adds directly
+  if (grad.variance) for_each(call.stream, outputs, [=] __device__(Index r) { dvariances[r] = 0; });
 
   Covariance<Policy> covariance(call, capacity);
   while (covariance.advance(call)) {
@@ -210,12 +214,17 @@ void conditional_backward(const Call<T>& call) {
     const Index count = chunk.count;
     const Columns<T> a = saved_columns(call, chunk);
     const Planes<T> mean{grad.out, outputs, call.shape.positions(), chunk.first};
-    const Planes<T> excess{grad.excess, outputs, mean.step, chunk.first};
+    const Planes<T> dvar{grad.var, outputs, mean.step, chunk.first};
+    const Planes<T> var{call.value.var, outputs, mean.step, chunk.first};
     for_each(call.stream, outputs * count, [=] __device__(Index at) {
       const Index r = at / count, p = at % count;
       dmean.at(r, p) = mean(p)[r * mean.step];
-      dexcess.at(r, p) = excess(p)[r * mean.step];
+      dexcess.at(r, p) = through_clip(dvar(p)[r * mean.step], var(p)[r * mean.step]);
     });
+    if (grad.variance) {
+      add_sums(call.stream, dvariances, outputs, count,
+               [=] __device__(Index r, Index p) { return dexcess.at(r, p); });
+    }
 
     for_each_tile<Policy>(call.stream, covariance.grid(), [=] __device__(Block block) {
       const Index p = block.column0 + block.column();
@@ -250,6 +259,8 @@ void conditional_backward(const Call<T>& call) {
                        scratch.summed_over_patches(m), count);
   }
 
+  add_sums(call.stream, grad.variance, 1, outputs,
+           [=] __device__(Index, Index r) { return dvariances[r]; });
   if (!wants_weights) return;
   T* d_diag = grad.q_diag;  // so far the gradient of s^2 - 1
   const T* s = call.value.q_diag;

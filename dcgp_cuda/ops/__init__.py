@@ -181,8 +181,8 @@ def whitened_conditional(
     posterior = [factor, q_mu, q_diag] + ([] if q_lower is None else [q_lower])
     lengthscale, variance = _kernel(lengthscale, variance, x)
     operands = *_centred(x, z, patches), lengthscale, variance, *posterior
-    mean, excess = fused(operators.CONDITIONAL, *operands, window=patches.window)
-    return mean, (variance + excess).relu_()
+    mean, var = fused(operators.CONDITIONAL, *operands, window=patches.window)
+    return mean, var
 
 
 def pooled_draw(mean: Tensor, var: Tensor, noise: Tensor, max_pool: Pair = 1) -> Tensor:

@@ -65,6 +65,7 @@ def _backward(
     upstream: list[Tensor],
     wanted: list[bool],
 ) -> list[Tensor]:
+    """`upstream` has the gradient of each result, and then the results that were kept."""
     gradients = _zero_gradients(op, inputs, window, saved, upstream, wanted)
     if upstream[0].numel():
         operator = OPERATORS[op]
@@ -74,7 +75,8 @@ def _backward(
             saved = _forward(op, inputs, window, True)[-1]
         grads = _named(operator.results, upstream)
         grads.update(zip(compress(values, wanted), gradients, strict=True))
-        native.run(op, sizes, values | {"saved": saved}, grads)
+        kept = _named(operator.kept, upstream[len(operator.results) :])
+        native.run(op, sizes, values | kept | {"saved": saved}, grads)
     return gradients
 
 
@@ -141,21 +143,24 @@ class Fused(Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.call, *tensors = inputs
         ctx.shapes = [result.shape for result in output[:-1]]
-        ctx.save_for_backward(output[-1], *tensors)
+        operator = OPERATORS[ctx.call.op]
+        results = dict(zip(operator.results, output, strict=False))
+        ctx.save_for_backward(output[-1], *tensors, *[results[name] for name in operator.kept])
         ctx.mark_non_differentiable(output[-1])
         ctx.set_materialize_grads(False)  # it would fill a gradient as large as what is saved
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
-        saved, *inputs = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[1:]
+        saved, *tensors = ctx.saved_tensors
+        inputs, kept = tensors[: len(wanted)], tensors[len(wanted) :]
         upstream = [
             inputs[0].new_zeros(shape) if gradient is None else gradient
             for shape, gradient in zip(ctx.shapes, given, strict=False)
         ]
-        wanted = ctx.needs_input_grad[1:]
         watched = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
         backward = _Gradients.apply if watched else _Gradients.forward
-        found = iter(backward(ctx.call, wanted, saved, *inputs, *upstream))
+        found = iter(backward(ctx.call, wanted, saved, *inputs, *upstream, *kept))
         return None, *[next(found) if want else None for want in wanted]
 
     @staticmethod

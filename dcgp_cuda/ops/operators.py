@@ -20,6 +20,7 @@ class Operator:
     name: str
     operands: dict[str, Axes]
     results: dict[str, Axes]
+    kept: tuple[str, ...] = ()  # the results that the backward pass reads
 
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
@@ -53,7 +54,8 @@ GRAM = Operator("gram", X | {"x2": ("m", *IMAGE)} | W | KERNEL, {"out": ("n", "m
 CONDITIONAL = Operator(
     "conditional",
     X | Z | KERNEL | {"whitener": ("m", "m"), "q_mu": ("r", "m")} | S,
-    {"out": ("n", "r", *GRID), "excess": ("n", "r", *GRID)},
+    {"out": ("n", "r", *GRID), "var": ("n", "r", *GRID)},
+    kept=("var",),
 )
 WHITENER = Operator("whitener", Z | KERNEL | {"jitter": ()}, {"out": ("m", "m")})
 SPREAD = Operator("spread", {"a": ("n", "m")} | S, {"out": ("n", "r")})

@@ -203,6 +203,20 @@ def test_the_whitened_conditional_matches_its_twin(each_kind, full):
     assert_gradient(*found)
 
 
+def test_a_variance_below_zero_is_clipped_and_has_no_gradient(backend):
+    x, z, q_mu, _, *kernel = Problem("conditional").inputs(torch.float64, backend.device).values()
+    factor = ops.whitener(z, *kernel).detach()
+    squares = (ops.patch_rbf(x, z, *kernel).movedim(1, -1) @ factor.T).square().sum(-1)
+    factor *= (kernel[1] / squares.quantile(0.501)).sqrt().detach()  # half of |a|² are too large
+    given = x, z, factor.requires_grad_(), q_mu, torch.full_like(q_mu, 0.01), None, *kernel
+    found = []
+    for module in ops, reference:
+        var = module.whitened_conditional(*given)[1]
+        found.append((var, torch.autograd.grad(var.sum(), (x, z, factor, *kernel))))
+    assert 0.4 < (found[0][0] == 0).double().mean() < 0.6
+    assert_gradient(*found)
+
+
 def test_a_matrix_that_is_not_positive_definite_gives_nan(each_kind):
     z = torch.ones(2, 1, 3, 3, device=each_kind.device)
     assert ops.whitener(z, 1.0, 1.0, jitter=0.0).isnan().any()

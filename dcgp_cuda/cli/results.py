@@ -25,7 +25,10 @@ _LINES = {
     "accuracy": "Test accuracy: {accuracy:.2%} of {count:,} images",
     "nll": "Negative log likelihood: {nll:.4f}",
     "ece": "Calibration error: {ece:.4f}",
-    "auroc": "AUROC against the unfamiliar images: {auroc:.4f}",
+    "auc": "AUC: {auc:.4f}",
+    "unfamiliar": "Flagged as unfamiliar: {unfamiliar:,} of {count:,} images",
+    "auroc": "AUROC against the --ood images: {auroc:.4f}",
+    "ood_unfamiliar": "Flagged among those: {ood_unfamiliar:,} of {ood_count:,}",
     "rmse": "RMSE: {rmse}",
     "log_density": "Mean log density: {log_density:.4f}",
 }
@@ -37,7 +40,15 @@ def show(scores: dict[str, Any], as_json: bool) -> None:
         return
     if "rmse" in scores:
         scores = scores | {"rmse": ", ".join(f"{n:.5g}" for n in np.atleast_1d(scores["rmse"]))}
-    print("\n".join(line.format(**scores) for key, line in _LINES.items() if key in scores))
+    for key, line in _LINES.items():
+        if scores.get(key) is not None:
+            print(line.format(**scores))
+    if "per_class" in scores:
+        print("Precision  Recall  Images  Class")
+        for label, each in scores["per_class"].items():
+            shares = (each[key] for key in ("precision", "recall"))
+            precision, recall = ("-" if share is None else f"{share:.1%}" for share in shares)
+            print(f"{precision:>9}  {recall:>6}  {each['count']:6,}  {label}")
 
 
 def _test_part(model: Learner, source: str) -> Any:
@@ -77,7 +88,7 @@ def predict(
     samples: Samples = None,
     device: Device = None,
 ) -> None:
-    """Write CSV: each image's label, probabilities and entropy, or each row's mean and spread."""
+    """Write CSV: each image's label, probabilities and novelty, or each row's mean and spread."""
     if out and out.resolve() in [Path(source).resolve() for source in sources]:
         raise InputError(f"--out would overwrite the input {out}")
     if out:

@@ -16,6 +16,7 @@ from ..limits import require_range
 from ..models import metrics
 from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP, Prediction
 from ..models.layers import OUTPUT_VARIANCE
+from ..models.novelty import Novelty
 from ..training.optimiser import Pace
 from ..training.settings import DEFAULT_STEPS
 from ..training.trainable import Columns, Learner, Progress
@@ -25,9 +26,10 @@ from .intake import Intake
 from .preprocessing import Standardise, augment
 from .settings import Settings
 
-_BATCH_PIXELS = 1 << 21  # in one prediction batch, over all its draws
-_MOST_ROWS = 2048  # and images times draws
+_BATCH_VALUES = 1 << 23  # in the largest layer of a prediction
+_HEAD_COPIES = 16  # float32 values that the last layer holds for each inducing patch or class
 _START_PIXELS = 1 << 25  # in the images that a model starts from
+_NOVELTY = "model.novelty."
 
 
 class Classifier(Learner):
@@ -137,6 +139,8 @@ class Classifier(Learner):
         model = initialise.build(architecture, intake.shape, len(classes))
         model.mirror = bool(description.get("mirror"))
         model.temperature = float(description.get("temperature", 1))
+        if stored := {k.removeprefix(_NOVELTY): t for k, t in tensors.items() if _NOVELTY in k}:
+            model.novelty = Novelty.shaped_like(stored)
         standardise = Standardise(intake.shape[0], whiten="standardise.zca" in tensors)
         return cls(model, standardise, architecture, intake, classes)
 
@@ -147,10 +151,46 @@ class Classifier(Learner):
     def test_part(self, source: str | Path) -> Split | Streamed:
         return self.intake.test_part(source).named(self.classes)
 
+    def batch_size(self, samples: int) -> int:
+        """Of a prediction: small enough for a CPU's cache, or large enough to fill a GPU."""
+        plans = self.architecture.plan(self.image_shape, len(self.classes))
+        each = max(size.values for size in self.architecture.sizes(plans, samples))
+        each = max(each, samples * (plans[-1].inducing + len(self.classes)) * _HEAD_COPIES)
+        return max(1, _BATCH_VALUES * (16 if self.standardise.mean.is_cuda else 1) // each)
+
     def inputs(self, images: Any, batch_size: int, layout: str | None = None) -> Iterator[Tensor]:
         """Raw images as batches for the model, on its device."""
         for batch in self.intake.batches(images, batch_size, layout):
             yield self.standardise(batch.to(self.standardise.mean.device))
+
+    @torch.no_grad()
+    def predict_quietly(
+        self,
+        parts: Sequence[Any],
+        samples: int = PREDICTION_SAMPLES,
+        layout: str | None = None,
+        progress: Progress | None = None,
+    ) -> Prediction:
+        """For the images of all parts in turn, with no word about the model."""
+        require_range("samples", samples, 1)
+        size, whiteners = self.batch_size(samples), self.model.whiteners()
+        # Small tensors that outlive their batch would pin the heap, and make it grow.
+        results, done = bytearray(), 0
+        for x in (x for part in parts for x in self.inputs(part, size, layout)):
+            results += self.model.predicted_rows(x, samples, whiteners).cpu().numpy().tobytes()
+            if progress:
+                progress((done := done + len(x)) / sum(map(len, parts)))
+        rows = torch.from_numpy(np.frombuffer(results).reshape(-1, len(self.classes) + 3))
+        return Prediction.of(rows, self.model.novelty)
+
+    def _predict(self, parts: Sequence[Any], *options: Any) -> Prediction:
+        if self.model.novelty is None:
+            notify(
+                "This model has no novelty score, so it may be sure of images that are unlike its "
+                "own. It is of format 1, a checkpoint, or from a run that was killed: train it "
+                "again, or --resume its run."
+            )
+        return self.predict_quietly(parts, *options)
 
     def predict(
         self, images: Any, samples: int = PREDICTION_SAMPLES, layout: str | None = None
@@ -159,10 +199,12 @@ class Classifier(Learner):
 
         Results are on the CPU. Give `layout`, "NCHW" or "NHWC", if the shape does not tell.
         """
-        require_range("samples", samples, 1)
-        rows = min(_MOST_ROWS, _BATCH_PIXELS // math.prod(self.image_shape))
-        batches = self.inputs(images, max(1, rows // samples), layout)
-        return Prediction(*(part.cpu() for part in self.model.predict(batches, samples)))
+        return self._predict([images], samples, layout)
+
+    def novelty_map(self, images: Any, layout: str | None = None) -> Tensor:
+        """(N, H, W) at the model's image size: from 0 to 1, where it finds something new."""
+        batches = self.inputs(images, self.batch_size(1), layout)
+        return torch.cat([self.model.novelty_map(x).cpu() for x in batches])
 
     def scores(
         self,
@@ -179,11 +221,21 @@ class Classifier(Learner):
                 f"The model was trained or validated on {seen:,} of these {len(data):,} images, "
                 "so its scores on those are no test"
             )
-        y, prediction = self.encode(data), self.predict(data, samples)
+        y, prediction = self.encode(data), self._predict([data], samples, None, progress)
         found = likelihood.scores(likelihood.outcomes(prediction, y), y)
-        if ood is not None:
-            found["auroc"] = metrics.auroc(prediction.entropy, self.predict(ood, samples).entropy)
-        return found
+        if prediction.unfamiliar is not None:
+            found["unfamiliar"] = int(prediction.unfamiliar.sum())
+        if ood is None:
+            return found
+        other = self.predict_quietly([ood], samples)
+        if prediction.novelty is None or other.novelty is None or other.unfamiliar is None:
+            notify("For want of a novelty score, the AUROC is by predictive entropy")
+            return found | {"auroc": metrics.auroc(prediction.entropy, other.entropy)}
+        return found | {
+            "auroc": metrics.auroc(prediction.novelty, other.novelty),
+            "ood_count": len(other.novelty),
+            "ood_unfamiliar": int(other.unfamiliar.sum()),
+        }
 
     def tabulate(
         self, sources: Sequence[str], samples: int | None = None, progress: Progress | None = None
@@ -196,11 +248,17 @@ class Classifier(Learner):
             for index in range(len(part))
         ]
         indexed = len(parts) == 1 and parts[0].names is None
-        each = (self.predict(part, samples or PREDICTION_SAMPLES) for part in parts)
-        probs, entropy, _ = map(torch.cat, zip(*each, strict=True))
+        found = self._predict(parts, samples or PREDICTION_SAMPLES, None, progress)
+        novelty = unfamiliar = np.full(len(names), "")
+        if found.novelty is not None and found.unfamiliar is not None:
+            novelty, unfamiliar = found.novelty.float().numpy(), found.unfamiliar.int().numpy()
+            notify(f"Flagged {unfamiliar.sum():,} of {len(names):,} images as unfamiliar")
         return [
             ("index", range(len(names))) if indexed else ("name", names),
-            ("label", [self.classes[index] for index in probs.argmax(1).tolist()]),
-            *zip((f"p_{label}" for label in self.classes), probs.T.float().numpy(), strict=True),
-            ("entropy", entropy.float().numpy()),
+            ("label", [self.classes[index] for index in found.probs.argmax(1).tolist()]),
+            *zip((f"p_{c}" for c in self.classes), found.probs.T.float().numpy(), strict=True),
+            ("entropy", found.entropy.float().numpy()),
+            ("mutual_information", found.mutual_information.float().numpy()),
+            ("novelty", novelty),
+            ("unfamiliar", unfamiliar),
         ]

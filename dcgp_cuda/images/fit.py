@@ -1,5 +1,6 @@
 """Trains a classifier of images."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ Images = Split | Streamed
 
 _VALIDATION_DRAWS = 2
 _MOST_VALIDATED = 2000  # images; more would tell little more, and take longer
+_LEAST_FAMILIAR, _MOST_FAMILIAR, _FAMILIAR_PIXELS = 500, 3000, 1 << 25  # to fit the novelty to
 
 
 def _some(images: Images, most: int) -> Images:
@@ -32,7 +34,8 @@ def _some(images: Images, most: int) -> Images:
 
 def _judge(classifier: Classifier, held_out: Images) -> Verdict:
     """As the model would be scored if it were calibrated now."""
-    y, probs = classifier.encode(held_out), classifier.predict(held_out, _VALIDATION_DRAWS).probs
+    y = classifier.encode(held_out)
+    probs = classifier.predict_quietly([held_out], _VALIDATION_DRAWS).probs
     probs = calibration.cooled(probs, calibration.best_temperature(probs, y))
     scores = metrics.scores(probs, y)
     return Verdict({name: scores[name] for name in ("accuracy", "nll")}, metrics.losses(probs, y))
@@ -40,8 +43,12 @@ def _judge(classifier: Classifier, held_out: Images) -> Verdict:
 
 def _finish(classifier: Classifier, training: Images, held_out: Images | None) -> None:
     if held_out:
-        y, probs = classifier.encode(held_out), classifier.predict(held_out).probs
+        y, probs = classifier.encode(held_out), classifier.predict_quietly([held_out]).probs
         classifier.model.temperature = calibration.best_temperature(probs, y)
+    count = min(max(_FAMILIAR_PIXELS // math.prod(training.shape), _LEAST_FAMILIAR), _MOST_FAMILIAR)
+    size = classifier.batch_size(1)
+    unseen = classifier.inputs(held_out, size) if held_out else None
+    classifier.model.fit_novelty(classifier.inputs(_some(training, count), size), unseen)
 
 
 def _parts(images: Images, share: float) -> tuple[Images, Images | None]:

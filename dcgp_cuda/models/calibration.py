@@ -9,7 +9,9 @@ from torch import Tensor
 from .categorical import Probabilities, entropy
 from .metrics import losses
 
-_PRIOR_SD = 0.4  # of log T; without it, a few images that are all right would drive T to zero
+# The prior's deviations of log T, below and above zero. Without the first, a few images that are
+# all right would drive T to zero.
+_SHARPER_SD, _SOFTER_SD = 0.4, 2.0
 
 
 def cooled(probs: Tensor, temperature: float) -> Tensor:
@@ -21,9 +23,10 @@ def best_temperature(probs: Tensor, y: Tensor) -> float:
     """The most probable T, given held-out predictions and their true classes."""
 
     def cost(log: Tensor) -> float:
-        return float(losses(cooled(probs, float(log.exp())), y).sum() + (log / _PRIOR_SD) ** 2 / 2)
+        prior = (log / (_SOFTER_SD if log > 0 else _SHARPER_SD)) ** 2 / 2
+        return float(losses(cooled(probs, float(log.exp())), y).sum() + prior)
 
-    return float(min(torch.linspace(-1, 3, 81, dtype=torch.float64), key=cost).exp())
+    return float(min(torch.linspace(-1, 4, 101, dtype=torch.float64), key=cost).exp())
 
 
 def adjusted(found: Probabilities, temperature: float, trust: Tensor) -> Probabilities:

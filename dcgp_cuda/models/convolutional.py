@@ -1,16 +1,41 @@
 """The deep convolutional GP of Blomqvist, Kaski and Heinonen."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from . import calibration
 from .categorical import Categorical, Probabilities
 from .deep import DeepModel
 from .layers import HiddenLayer, OutputLayer
+from .novelty import Features, Novelty, features_of, texture
 
 PREDICTION_SAMPLES = 8
-Prediction = Probabilities
+
+Batches = Tensor | Iterable[Tensor]
+
+
+class Prediction(Probabilities):
+    """It unpacks into the three that every model has. The others need a novelty score."""
+
+    novelty: Tensor | None = None  # (N,): larger is less familiar
+    unfamiliar: Tensor | None = None  # (N,) bool: whether that is past the model's limit
+
+    @classmethod
+    def of(cls, rows: Tensor, novelty: Novelty | None) -> Self:
+        """From what `DeepConvGP.predicted_rows` gives."""
+        prediction = cls(rows[:, :-3].contiguous(), rows[:, -3].clone(), rows[:, -2].clone())
+        if novelty is not None:
+            prediction.novelty = rows[:, -1].clone()
+            prediction.unfamiliar = prediction.novelty > novelty.limit.to(rows)
+        return prediction
+
+
+def _each(batches: Batches) -> Iterable[Tensor]:
+    return [batches] if isinstance(batches, Tensor) else batches
 
 
 class DeepConvGP(DeepModel[Categorical]):
@@ -22,22 +47,23 @@ class DeepConvGP(DeepModel[Categorical]):
         self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Categorical
     ) -> None:
         super().__init__(hidden, output, likelihood)
-        self.mirror, self.temperature = False, 1.0
+        # These three shape `predict` alone.
+        self.mirror = False  # whether half of the draws are for the mirror image
+        self.temperature = 1.0
+        self.novelty: Novelty | None = None
 
     def whiteners(self) -> list[Tensor]:
         return [layer.whitener() for layer in self.layers]
 
-    def representations(
+    def _draws(
         self,
         x: Tensor,
         samples: int,
-        whiteners: Sequence[Tensor] | None = None,
-        seed: int | None = None,
-    ) -> Iterator[Tensor]:
-        """Draws from each hidden layer in turn, as (samples · N, R, Ho, Wo).
-
-        With a seed, all images share the same noise, so that none depends on its batch.
-        """
+        whiteners: Sequence[Tensor] | None,
+        seed: int | None,
+        made: int = 0,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each hidden layer's draws and variances. Seeded draws may be the first of `made`."""
         n = len(x)
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         for depth, layer in enumerate(self.layers[:-1]):
@@ -48,9 +74,24 @@ class DeepConvGP(DeepModel[Categorical]):
             if generator is None:
                 noise = torch.randn(samples, *mean.shape[1:], device=x.device)
             else:
-                noise = torch.randn(samples, 1, *mean.shape[2:], generator=generator)
+                shape = made or samples, 1, *mean.shape[2:]
+                noise = torch.randn(shape, generator=generator)[:samples]
             x = layer.draw(mean, var, noise.to(mean), by_batch=self.training and seed is None)
-            yield x
+            yield x, var
+
+    def representations(
+        self,
+        x: Tensor,
+        samples: int,
+        whiteners: Sequence[Tensor] | None = None,
+        seed: int | None = None,
+    ) -> Iterator[Tensor]:
+        """Draws from each hidden layer in turn, as (samples · N, R, Ho, Wo).
+
+        With a seed, all images share the same noise and the stored normalisation, so that none
+        depends on its batch.
+        """
+        return (draws for draws, _ in self._draws(x, samples, whiteners, seed))
 
     def forward(
         self,
@@ -78,12 +119,64 @@ class DeepConvGP(DeepModel[Categorical]):
         mean, var = self(x, samples, seed=0)
         return mean.mean(0), var.mean(0) + mean.var(0, correction=0)
 
+    def _observed(
+        self, x: Tensor, count: int, samples: int, whiteners: Sequence[Tensor], made: int = 0
+    ) -> tuple[Tensor, Tensor, Features]:
+        """What `forward` gives, and the features of the first draw of the first `count` images."""
+        shape, textures = (samples if self.hidden else 1, len(x)), [texture(x[:count], None, True)]
+        top = x
+        for top, var in self._draws(x, samples, whiteners, 0, made):
+            textures.append(texture(top[:count], var[0, :count], jointly=len(textures) == 1))
+        mean, var = self.output(top, whiteners[-1])
+        features = features_of(textures, mean[:count], var[:count])
+        return mean.unflatten(0, shape), var.unflatten(0, shape), features
+
+    def _each_way(self, samples: int) -> int:
+        return math.ceil(samples / 2) if self.mirror else samples
+
+    def _features(self, x: Tensor, whiteners: Sequence[Tensor]) -> Features:
+        """Those of a default prediction, at the cost of one draw."""
+        return self._observed(x, len(x), 1, whiteners, self._each_way(PREDICTION_SAMPLES))[2]
+
     @torch.no_grad()
-    def predict(
-        self, batches: Tensor | Iterable[Tensor], samples: int = PREDICTION_SAMPLES
-    ) -> Prediction:
+    def fit_novelty(self, trained: Batches, held_out: Batches | None = None) -> None:
+        """Learn what is familiar from some training images, and where it ends from unseen ones."""
+        whiteners = self.whiteners()
+
+        def features(batches: Batches) -> Features:
+            parts = zip(*(self._features(x, whiteners) for x in _each(batches)), strict=True)
+            return Features(*(torch.cat(part).cpu() for part in parts))
+
+        novelty = Novelty.fit(features(trained), None if held_out is None else features(held_out))
+        self.novelty = novelty.to(self.output.z.device)
+
+    @torch.no_grad()
+    def predicted_rows(self, x: Tensor, samples: int, whiteners: Sequence[Tensor]) -> Tensor:
+        """(N, classes + 3): the probabilities, the entropy, the mutual information, the novelty."""
+        n, both = len(x), torch.cat([x, x.flip(3)]) if self.mirror else x
+        if self.novelty is not None and samples == PREDICTION_SAMPLES:
+            mean, var, features = self._observed(both, n, self._each_way(samples), whiteners)
+        else:
+            mean, var = self(both, self._each_way(samples), whiteners, seed=0)
+            if self.novelty is not None:
+                features = self._features(x, whiteners)
+        shape = len(mean) * (1 + self.mirror), n, mean.shape[-1]
+        found = self.likelihood.predictive(mean.reshape(shape), var.reshape(shape))
+        scores = mean.new_zeros(n) if self.novelty is None else self.novelty(features)
+        trust = mean.new_ones(n) if self.novelty is None else self.novelty.trust(scores)
+        return torch.column_stack([*calibration.adjusted(found, self.temperature, trust), scores])
+
+    @torch.no_grad()
+    def predict(self, batches: Batches, samples: int = PREDICTION_SAMPLES) -> Prediction:
         """Class probabilities, averaged over draws, for one batch of images or for several."""
-        whiteners, parts = self.whiteners(), []
-        for x in [batches] if isinstance(batches, Tensor) else batches:
-            parts.append(self.likelihood.predictive(*self(x, samples, whiteners, seed=0)))
-        return Prediction(*map(torch.cat, zip(*parts, strict=True)))
+        whiteners = self.whiteners()
+        rows = torch.cat([self.predicted_rows(x, samples, whiteners) for x in _each(batches)])
+        return Prediction.of(rows, self.novelty)
+
+    @torch.no_grad()
+    def novelty_map(self, x: Tensor) -> Tensor:
+        """(N, H, W): the share of the first layer's prior variance that Z leaves unexplained.
+
+        Later layers see too much of the image to tell where.
+        """
+        return self.layers[0].unexplained(x)

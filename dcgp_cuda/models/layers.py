@@ -105,6 +105,22 @@ class PatchGP(WithRBF):
         """L⁻¹. Nothing is cached; pass it to `forward` to use it for several batches."""
         return ops.whitener(self.inducing_patches(), self.lengthscale, self.variance, self.jitter)
 
+    def _patch_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The padded images and the inducing patches, as the kernel compares them."""
+        if any(self.padding):
+            x = functional.pad(x, (self.padding[1],) * 2 + (self.padding[0],) * 2)
+        return x, self.z
+
+    def unexplained(self, x: Tensor) -> Tensor:
+        """(N, H, W): 1 − |a|²/σ², averaged over the patches that cover each pixel."""
+        (padded, z), zeros = self._patch_input(self._input(x)), torch.zeros_like(self.q_mu[:1])
+        operands = self.whitener().to(z.dtype), zeros, zeros, None, self.lengthscale, self.variance
+        shares = ops.whitened_conditional(padded, z, *operands, stride=self.stride)[1].flatten(2)
+        both = torch.cat([shares.new_ones(1, 1, shares.shape[2]), shares / self.variance])
+        spread = both.expand(-1, math.prod(z.shape[2:]), -1)
+        sums = functional.fold(spread, x.shape[2:], z.shape[2:], 1, self.padding, self.stride)[:, 0]
+        return sums[1:] / sums[0].clamp_min(1)
+
     def kl(self) -> Tensor:
         """Σ_r KL[q(v_r) ‖ N(0, I)] = ½ Σ_r (|q_mu_r|² + |S_r|² − M − 2 log det S_r)"""
         log_variances = 2 * self.log_q_diag
@@ -253,16 +269,17 @@ class OutputLayer(PatchGP):
     def inducing_patches(self) -> Tensor:
         return self._with_positions()[0]
 
+    def _patch_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x, (z, planes) = super()._patch_input(x)[0], self._with_positions()
+        if planes is not None:
+            planes = planes[:, : x.shape[2], : x.shape[3]]
+            x = torch.cat([x, planes.expand(x.shape[0], -1, -1, -1)], 1)
+        return x, z
+
     def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The marginal mean and variance of each output, both (N, R) in float64."""
-        x = self._input(x)
-        if any(self.padding):
-            x = functional.pad(x, (self.padding[1],) * 2 + (self.padding[0],) * 2)
-        (z, planes), w, kernel = self._with_positions(), self.w, (self.lengthscale, self.variance)
-        if planes is not None:
-            x = torch.cat(
-                [x, planes[:, : x.shape[2], : x.shape[3]].expand(x.shape[0], -1, -1, -1)], 1
-            )
+        (x, z), w = self._patch_input(self._input(x)), self.w
+        kernel = self.lengthscale, self.variance
         k = ops.patch_rbf_sum(x, z, w, *kernel, stride=self.stride)
         prior = ops.patch_rbf_diag(x, w, (z.shape[2], z.shape[3]), *kernel, stride=self.stride)
 

@@ -37,6 +37,9 @@ def _of_classifier(classifier: Classifier, data: Split | Streamed | None) -> Fig
         return
     y, prediction = classifier.encode(data), classifier.predict(data)
     yield "reliability", results.reliability_diagram(prediction.probs, y)
+    yield "confusion", results.confusion_matrix(prediction.probs, y, classifier.classes)
+    if prediction.novelty is not None:
+        yield "novelty", results.most_novel(data, prediction, classifier)
     yield "unsure", results.least_sure(data, prediction, classifier.classes)
     trace = layers.Trace.of(classifier, data)
     for depth in range(1, len(trace.inputs)):

@@ -1,8 +1,11 @@
 """What the pictures share."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from numpy.typing import ArrayLike
 
 
@@ -19,6 +22,8 @@ def stretched(image: ArrayLike) -> np.ndarray:
     return ((planes - planes.min()) / (np.ptp(planes) or 1)).transpose(1, 2, 0)
 
 
-def show(axes: Axes, picture: np.ndarray) -> None:
-    axes.imshow(picture, interpolation="nearest")
+def show(axes: Axes, picture: np.ndarray, **colours: Any) -> AxesImage:
+    """A signal's one row is drawn tall enough to be seen."""
     axes.set(xticks=[], yticks=[], frame_on=False)
+    aspect = max(1, picture.shape[1] / picture.shape[0] / 4)
+    return axes.imshow(picture, interpolation="nearest", aspect=aspect, **colours)

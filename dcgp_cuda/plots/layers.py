@@ -38,9 +38,7 @@ class Trace:
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]
         classifier = copy.deepcopy(classifier).cpu()
         x = next(classifier.inputs(data.images, len(data), "NCHW"))
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            inputs = [x, *classifier.model.representations(x, 1)]
+        inputs = [x, *classifier.model.representations(x, 1, seed=0)]
         return cls(data, inputs, classifier.model.output(inputs[-1])[0])
 
     def rows_by_class(self) -> dict[Any, np.ndarray]:

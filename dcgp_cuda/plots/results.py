@@ -8,10 +8,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..data import Split, Streamed
+from ..images.classifier import Classifier
 from ..models import metrics
 from ..models.convolutional import Prediction
 from .canvas import panels, show, stretched
 
+_MOST_NAMED = 20  # classes, in a confusion matrix
 _CURVES = {
     "elbo": "ELBO for each datum, at the run's KL weight",
     "rows_per_second": "Rows a second",
@@ -65,4 +67,41 @@ def least_sure(data: Split | Streamed, prediction: Prediction, classes: Sequence
             color="k" if str(guess) == str(truth) else "C3",
         )
     figure.suptitle("The images with the highest predictive entropy")
+    return figure
+
+
+def confusion_matrix(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> Figure:
+    counts = metrics.confusion(probs, y).numpy()
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    side = 2.6 + 0.25 * min(len(classes), _MOST_NAMED)
+    figure, ((axes,),) = panels(1, 1, side + 0.4, side)
+    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the row")
+    axes.set(title="Confusion matrix", xlabel="predicted", ylabel="true")
+    if len(classes) <= _MOST_NAMED:
+        names = [str(label)[:20] for label in classes]
+        axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 3))
+        axes.set_yticks(range(len(names)), names)
+        for row, column in np.argwhere(counts):
+            colour = "w" if shares[row, column] > 0.5 else "k"
+            axes.text(column, row, counts[row, column], ha="center", va="center", c=colour, size=7)
+    return figure
+
+
+def most_novel(data: Split | Streamed, prediction: Prediction, classifier: Classifier) -> Figure:
+    """The least familiar images and the most familiar, over maps of what is new in them."""
+    assert prediction.novelty is not None and prediction.unfamiliar is not None
+    order = prediction.novelty.argsort(descending=True).tolist()
+    chosen = list(dict.fromkeys(order[:7] + order[-2:]))
+    images = data[np.array(chosen)]
+    maps = classifier.novelty_map(images).numpy()
+    figure, (above, below) = panels(2, len(chosen), 1.1, 1.25)
+    for top, bottom, index, image, found in zip(
+        above, below, chosen, images.images, maps, strict=True
+    ):
+        show(top, stretched(image))
+        colour = "C3" if prediction.unfamiliar[index] else "k"
+        top.set_title(f"novelty {prediction.novelty[index]:.1f}", size=8, color=colour)
+        shown = show(bottom, found, cmap="magma", vmin=0, vmax=maps.max())
+    figure.colorbar(shown, ax=below, label="unexplained")
+    figure.suptitle("The least and most familiar images (red if flagged), and what is new in them")
     return figure

@@ -31,7 +31,7 @@ def test_the_defaults_learn_the_digits(dcgp, tmp_path):
     assert all(word in output for word in ("Back end: ", "ELBO", "images/s", "100%"))
     assert "\x1b" not in output  # plain lines, as this is no terminal
     scores = json.loads(dcgp("evaluate", tmp_path, "digits", "--json"))
-    assert scores.keys() == {"accuracy", "nll", "ece", "count", "auc", "per_class"}
+    assert scores.keys() == {"accuracy", "nll", "ece", "count", "auc", "per_class", "unfamiliar"}
     assert scores["count"] == 360
     assert scores["accuracy"] > 0.94
 
@@ -42,11 +42,23 @@ def test_predictions_are_the_models_and_stay_text(dcgp, tmp_path, npz):
     text = (tmp_path / "p.csv").read_text()
     assert dcgp("predict", tmp_path / "run", npz) == text
     header, *rows = csv.reader(text.splitlines())
-    assert header == ["index", "label", "p_=1+1", "p_b, c", "p_d", "entropy"]
+    assert header == [
+        "index",
+        "label",
+        "p_=1+1",
+        "p_b, c",
+        "p_d",
+        "entropy",
+        "mutual_information",
+        "novelty",
+        "unfamiliar",
+    ]
     assert [row[1] for row in rows] == ["'=1+1", "b, c", "d"] * 10
     expected = load(tmp_path / "run").predict(np.load(npz)["x_test"])
     numbers = np.array([row[2:] for row in rows], float)
-    np.testing.assert_allclose(numbers, np.column_stack([expected.probs, expected.entropy]), 1e-6)
+    np.testing.assert_allclose(
+        numbers, np.column_stack([*expected, expected.novelty, expected.unfamiliar]), 1e-6
+    )
 
     np.save(tmp_path / "noise.npy", np.random.default_rng(0).integers(0, 255, (30, 8, 8), "u1"))
     scores = dcgp("evaluate", tmp_path / "run", npz, "--ood", tmp_path / "noise.npy", "--json")

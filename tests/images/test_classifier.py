@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from dcgp_cuda import Classifier, train
+from dcgp_cuda import Classifier, load, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.images.preprocessing import Standardise, augment
@@ -73,13 +73,13 @@ def test_one_image_or_none_in_any_form(channels):
 
 
 def test_more_images_are_predicted_in_more_batches_of_the_same_size():
-    images, labels = stripes(300)
+    images, labels = stripes(1000)
     classifier = Classifier.from_data(Split.of(images, labels), small())
     sizes = []
     classifier.model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
     classifier.predict(images)
     largest = max(sizes)
-    assert len(classifier.predict(images.repeat(10, 0)).probs) == 3000
+    assert len(classifier.predict(images.repeat(3, 0)).probs) == 3000
     assert max(sizes) == largest
 
 
@@ -163,3 +163,15 @@ def test_augmentation_only_flips_and_shifts(device):
         str(each[:, i : i + 5, j : j + 6]) for each in padded for i in range(3) for j in range(3)
     }
     assert set(map(str, augment(image.expand(300, -1, -1, -1), flip=True, shift=1))) == allowed
+
+
+def test_training_with_flips_predicts_an_image_and_its_mirror_alike(tmp_path):
+    images, labels = stripes()
+    for flip in False, True:
+        trained(tmp_path / str(flip), images, labels, flip=flip)
+        model = load(tmp_path / str(flip), "cpu").model
+        model.novelty, x = None, torch.randn(5, 1, 8, 8)
+        assert (
+            torch.allclose(model.predict(x).probs, model.predict(x.flip(3)).probs, atol=1e-3)
+            == flip
+        )

@@ -123,6 +123,10 @@ def plain_elbo(model, x, y, num_data, samples):
             )
             mean, var = (functional.avg_pool2d(t, layer.pool, ceil_mode=True) for t in (mean, var))
             x = mean + (var / counts).sqrt() * torch.randn(mean.shape, device=x.device)
+            x = functional.max_pool2d(x, layer.max_pool, ceil_mode=True)
+            if layer.normalise:
+                var, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+                x = (x - mean) / (var + 1e-8).sqrt()
     k = reference.patch_rbf_sum(x, layer.z, layer.w, *kernel, **window)
     a = k @ reference.whitener(layer.z, *kernel).T
     prior = reference.patch_rbf_diag(x, layer.w, layer.z.shape[2:], *kernel, **window)
@@ -138,6 +142,7 @@ def plain_elbo(model, x, y, num_data, samples):
         {"covariance": "full", "likelihood": "robust-max"},
         {"layers": "3:1:same:pool2,3:2:same:m5", "mean": "linear"},
         {"mean": "identity"},
+        {"layers": "3x2:1:same:max2:c4,2:1x2:max2x1,1:1", "normalise": True},
     ],
     ids=str,
 )
@@ -207,7 +212,7 @@ def test_softmax_expectations_match_quadrature():
 
 @pytest.mark.parametrize("likelihood", ["softmax", "robust-max"])
 def test_a_prediction_does_not_depend_on_its_batch(device, likelihood):
-    model, x, _ = model_and_data(device, torch.float32, likelihood=likelihood)
+    model, x, _ = model_and_data(device, torch.float32, likelihood=likelihood, normalise=True)
     together = model.predict(x)
     torch.testing.assert_close(model.predict(x.split(1)), together, rtol=1e-4, atol=1e-5)
     backwards = [part.flip(0) for part in model.predict(x.flip(0))]
@@ -262,3 +267,12 @@ def test_layers_that_shrink_the_image_to_nothing_are_refused_with_their_sizes():
 def test_the_default_layers_suit_any_image(side):
     rows, _ = Architecture().plan((3, side, side + 3), 10)[-1].grid
     assert 1 <= rows <= 15
+
+
+def test_a_cnns_features_under_autocast_are_cast_up():
+    cnn, x, y = torch.nn.Conv2d(1, 2, 3), torch.randn(8, 1, 8, 8), torch.arange(8) % 2
+    with torch.autocast("cpu", torch.bfloat16):
+        model = initialise.from_data(cnn(x), 2, Architecture("3:1,3:1", inducing=4))
+        model.elbo(cnn(x), y, 8).backward()
+    assert model.output.z.dtype == torch.float32
+    assert cnn.weight.grad.abs().max() > 0

@@ -9,7 +9,7 @@ import signal
 import pytest
 import torch
 
-from dcgp_cuda import Classifier, load, train
+from dcgp_cuda import Classifier, Settings, load, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError, TrainingError
 from dcgp_cuda.images import classifier
@@ -232,3 +232,43 @@ def test_tensorboard_gets_the_log(tmp_path, single_steps):
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("elbo")
     expected = {record["step"]: record["elbo"] for record in RunFolder(tmp_path).records()}
     assert {event.step: event.value for event in events} == pytest.approx(expected)
+
+
+def test_minutes_count_training_alone(tmp_path, rates, monkeypatch):
+    set_up, start = [], Classifier.from_data
+    monkeypatch.setattr(loop.time, "monotonic", lambda: 1000.0 * len(set_up) + len(rates))
+    monkeypatch.setattr(Classifier, "from_data", lambda *a: (set_up.append(1), start(*a))[1])
+    train(DATA, tmp_path, small(kl_weight=1, **ADAM).updated(minutes=0.25), device="cpu")
+    assert len(rates) == 15
+
+
+def test_ctrl_c_during_the_set_up_is_not_put_off(tmp_path, monkeypatch):
+    monkeypatch.setattr(Classifier, "from_data", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(DATA, tmp_path, small())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_run_grows_from_a_path_even_without_gradients(tmp_path, mode):
+    train(DATA, tmp_path / "a", small(layers="3:1,3:1"))
+    with mode():
+        grown = train(DATA, tmp_path / "b", small(layers="3:1,3:1,3:1"), grow_from=tmp_path / "a")
+    assert grown.model.output.q_mu.abs().min() > 0
+
+
+def test_a_step_restores_its_buffers():
+    eager = new_step("cpu")
+    before = {name: tensor.clone() for name, tensor in eager.state().items()}
+    eager.prepare(0)
+    eager()
+    name = "model.hidden.0.normalise.mean"
+    assert not torch.equal(eager.learner.state_dict()[name], before[name])
+    eager.state()[name].copy_(before[name])
+    assert torch.equal(eager.learner.state_dict()[name], before[name])
+
+
+def test_open_settings_are_those_of_the_run_that_is_resumed(tmp_path):
+    train(DATA, tmp_path, small(**ADAM))
+    train(DATA, tmp_path, Settings(steps=8), resume=True)
+    stored = json.loads((tmp_path / "settings.json").read_text())
+    assert (stored["optimiser"], stored["inducing"], stored["steps"]) == ("adam", 12, 8)

@@ -1,28 +1,30 @@
 """Reruns the training experiments: python -m bench.accuracy DATA [GROUP ...]
 
-DATA holds the folders mnist, notmnist, fashion-mnist and cifar-10. Runs are kept under --runs, and
-one that was interrupted goes on from its checkpoint.
+DATA holds the folders mnist, notmnist, fashion-mnist and cifar-10, and the files breastmnist.npz
+and retinamnist.npz. Runs are kept under --runs, and one that was interrupted goes on from its
+checkpoint.
 """
 
 import argparse
-import functools
 import json
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dcgp_cuda import Settings, backends, data, load, train
+from dcgp_cuda import Classifier, Settings, backends, data, train
 from dcgp_cuda.images import presets
 from dcgp_cuda.models import metrics
+from dcgp_cuda.training.reporting import Reporter
 from dcgp_cuda.training.run_folder import RunFolder
 
 from ..speed.measure import Record, machine
+from . import unfamiliar
 
 RESULTS = Path(__file__).parents[1] / "results"
-UNFAMILIAR = "notmnist", "fashion-mnist"
-VALIDATION = 0.1
+SCORED = 0.1  # of the training images, for an experiment that serves to choose settings
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,23 @@ class Experiment:
     data: str
     changes: dict[str, Any] = field(default_factory=dict)
     preset: str | None = None
-    on_test: bool = (
-        False  # whatever serves to choose settings is scored on held-out training images
-    )
-    grown_from: str | None = None
+    on_test: bool = False  # or else on held-out training images
+    images: int | None = None  # to train on, if not all
+    classes: int | None = None  # the first so many, if not all
+    novelty: bool = False  # whether it also meets unfamiliar images
+    rivals: tuple[str, ...] = ()
+
+    def parts(self, root: Path) -> tuple[data.Split, data.Split]:
+        """To train on, and to score."""
+        training = data.training_part(root / self.data)
+        if not self.on_test:
+            return training.hold_out(SCORED, 0)
+        test = data.test_part(root / self.data)
+        if self.classes:
+            return training[training.labels < self.classes], test[test.labels < self.classes]
+        if self.images:
+            return training.hold_out(self.images / len(training), 0)[1], test
+        return training, test
 
     @property
     def command(self) -> str:
@@ -46,110 +61,143 @@ class Experiment:
                     str(value), f"--{option} {value}"
                 )
             )
-        return " ".join(words + (["--grow-from RUN"] if self.grown_from else []))
+        return " ".join(words)
 
 
-_SHALLOW = "3:1:pool2:m32,4:3"
+def _tested(name: str, source: str, preset: str | None = None, **options: Any) -> Experiment:
+    own = {
+        key: options.pop(key)
+        for key in ("images", "classes", "novelty", "rivals")
+        if key in options
+    }
+    return Experiment(name, source, options, preset, on_test=True, **own)
 
 
-def _feature(name: str, grown_from: str | None = None, **changes: Any) -> Experiment:
-    return Experiment(name, "cifar-10", {"minutes": 0.75} | changes, "cifar", grown_from=grown_from)
+def _feature(name: str, **changes: Any) -> Experiment:
+    return Experiment(name, "cifar-10", {"steps": 300} | changes, "cifar")
 
 
-def _equal_steps(name: str, **changes: Any) -> Experiment:
-    return Experiment(
-        name,
-        "cifar-10",
-        {"steps": 1500, "batch_size": 32, "kl_weight": 1, "positions": False} | changes,
-    )
+def _finding(name: str, **changes: Any) -> Experiment:
+    """In the paper's kind of model."""
+    plain = {"optimiser": "adam", "learning_rate": 0.04, "normalise": False, "positions": False}
+    run = {"steps": 1500, "batch_size": 32, "kl_weight": 1, "shift": 0, "validation": 0}
+    return Experiment(name, "cifar-10", plain | run | changes)
 
 
+_CNN = ("CNN",)
+_ALL = "CNN", "shallow CNN", "deep kernel learning"
 PAPER = [name for name in presets.PRESETS if name.startswith("paper")]
 DATA_OF = {name: "cifar-10" if "cifar" in name else "mnist" for name in PAPER}
 GROUPS = {
     "headline": [
-        Experiment("mnist-5", "mnist", {"minutes": 5}, on_test=True),
-        Experiment("cifar-10", "cifar-10", {"minutes": 10}, "cifar", on_test=True),
-        Experiment("fashion-10", "fashion-mnist", {"minutes": 10}, on_test=True),
-        Experiment("mnist-long", "mnist", {"minutes": 30}, "mnist", on_test=True),
+        _tested("cifar-short", "cifar-10", "cifar", steps=800, rivals=_CNN),
+        _tested("cifar-long", "cifar-10", "cifar", steps=11_500, rivals=_CNN),  # 30 epochs
+        _tested("cifar-default", "cifar-10", novelty=True),
+        _tested("fashion-long", "fashion-mnist", steps=13_800),  # 30 epochs
+        _tested("mnist-5", "mnist", minutes=5, novelty=True, rivals=_CNN),
+    ],
+    "small": [
+        *(
+            _tested(f"{name}-{seed}", f"{name}mnist.npz", seed=seed, novelty=not seed, rivals=_CNN)
+            for name in ("breast", "retina")
+            for seed in range(3)
+        ),
+        _tested("mnist-1000", "mnist", minutes=0.5, images=1000, rivals=_ALL),
+    ],
+    "unseen": [
+        _tested(f"{name}-six", name, steps=800, classes=6, novelty=True, rivals=_CNN)
+        for name in ("mnist", "cifar-10")
     ],
     "features": [
         _feature("the preset"),
+        _feature("Adam for Muon", optimiser="adam"),
+        _feature("no normalisation", normalise=False),
         _feature("no whitening", whiten=False),
-        _feature("no flips or shifts", flip=False, shift=0),
-        _feature("strides for pooling", layers="3:2:m32,3:2:m128,4:1"),
-        _feature("same-size padding", layers="3:1:same:pool2:m32,3:1:same:pool2:m128,4:1"),
-        _feature("a linear mean", mean="linear"),
-        _feature("an identity mean", mean="identity"),
-        _feature("no positions", positions=False),
-        _feature("a KL weight of 1", kl_weight=1),
-        _feature("its first layer alone, for a third of the time", layers=_SHALLOW, minutes=0.25),
-        _feature(
-            "grown from that, for the rest",
-            "its first layer alone, for a third of the time",
-            minutes=0.5,
-        ),
+        _feature("a KL weight of 0.03", kl_weight=0.03),
+        _feature("the plain ELBO", kl_weight=1),
     ],
     "depth": [
-        _equal_steps(f"{depth}", layers=layers)
+        _finding(f"{depth}", layers=layers)
         for depth, layers in enumerate(("5:1", "5:3,5:1", "4:2,5:1,5:1"), 1)
     ],
-    "channels": [_equal_steps(f"{n}", layers="5:3,5:1", channels=n) for n in (1, 2, 5, 10, 16, 32)],
+    "channels": [_finding(f"{n}", layers="5:3,5:1", channels=n) for n in (1, 2, 5, 10, 16, 32)],
     "paper": [
         Experiment(name, DATA_OF[name], {"steps": 400 if name.endswith("1") else 20}, name)
         for name in PAPER
     ],
     "gpu": [
-        Experiment("cifar-10", "cifar-10", {"minutes": 10}, "cifar", on_test=True),
-        *(Experiment(name, DATA_OF[name], {}, name, on_test=True) for name in PAPER),
+        _tested("cifar-10", "cifar-10", "cifar", minutes=10),
+        *(_tested(name, DATA_OF[name], name) for name in PAPER),
     ],
 }
 
 
-@functools.cache
-def _parts(source: Path, on_test: bool) -> tuple[data.Split, data.Split]:
-    everything = data.training_part(source)
-    return (everything, data.test_part(source)) if on_test else everything.hold_out(VALIDATION, 0)
+def _timed_training(
+    images: data.Split, folder: Path, settings: Settings, device: torch.device
+) -> tuple[Classifier, float]:
+    """The model, and the processor seconds of its steps and validations, over all resumptions."""
+    tally = folder / "cpu_seconds.txt"
+    seconds, last = float(tally.read_text()) if tally.exists() else 0.0, None
+
+    def count(*_: object) -> None:
+        nonlocal seconds, last
+        seconds, last = (
+            seconds + time.process_time() - (last or time.process_time()),
+            time.process_time(),
+        )
+        tally.write_text(str(seconds))
+
+    reporter = Reporter(progress=count)
+    return train(images, folder, settings, device=device, resume=True, reporter=reporter), seconds
 
 
-def run(experiment: Experiment, root: Path, runs: Path, device: torch.device) -> Record:
+def run(experiment: Experiment, root: Path, runs: Path, name_of_device: str | None) -> Record:
     settings = presets.preset(experiment.preset) if experiment.preset else Settings()
-    settings, folder = settings.updated(**experiment.changes), runs / experiment.name
-    training, scored = _parts(root / experiment.data, experiment.on_test)
-    shallower = load(runs / experiment.grown_from, "cpu") if experiment.grown_from else None
-    classifier = train(training, folder, settings, device=device, resume=True, grow_from=shallower)
+    settings, folder = settings.updated(**experiment.changes), RunFolder(runs / experiment.name)
+    (training, scored), device = experiment.parts(root), backends.choose_device(name_of_device)
+    classifier, seconds = _timed_training(training, folder.path, settings, device)
 
-    log = RunFolder(folder).records()
-    samples = 8 if experiment.on_test else 2
+    log = folder.records()
     scored = scored if log[-1]["step"] > 100 else scored[:200]  # such a run is for its timing
-    prediction = classifier.predict(scored.images, samples)
-    scores = metrics.scores(prediction.probs, classifier.encode(scored))
-    for name in UNFAMILIAR if experiment.on_test and experiment.data == "mnist" else ():
-        unfamiliar = classifier.predict(data.test_part(root / name).images)
-        scores[f"auroc {name}"] = metrics.auroc(prediction.entropy, unfamiliar.entropy)
-    return {
+    prediction, y = (
+        classifier.predict(scored, 8 if experiment.on_test else 2),
+        classifier.encode(scored),
+    )
+    auc = metrics.by_class(prediction.probs, y, classifier.classes)["auc"]
+    result = {
         "command": experiment.command,
-        "settings": settings.flat(),
+        "settings": json.loads(folder.settings.read_text()),
         "machine": machine(device),
+        "threads": torch.get_num_threads(),
+        "cpu_seconds": seconds,
         "parameters": sum(parameter.numel() for parameter in classifier.parameters()),
-        "scores": {name: round(value, 5) for name, value in scores.items()},
-        "log": {
-            key: [round(record[key], 4) for record in log] for key in ("step", "seconds", "elbo")
-        },
+        "scores": metrics.scores(prediction.probs, y) | {"auc": auc},
+        "log": {key: [record[key] for record in log] for key in ("step", "seconds", "elbo")},
     }
+    if experiment.novelty:
+        others = unfamiliar.sets(experiment, root)
+        result |= unfamiliar.measure(classifier, scored, prediction, others)
+    return result
+
+
+def results(group: str) -> dict[str, Record]:
+    path = RESULTS / f"{group}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def record(group: str, name: str, result: Record) -> None:
     """Keep one result, on a line of its own, beside the group's others."""
-    path = RESULTS / f"{group}.json"
-    results = (json.loads(path.read_text()) if path.exists() else {}) | {name: result}
-    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in results.items()]
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    result = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.6g}"))
+    lines = [
+        f"{json.dumps(k)}: {json.dumps(v)}" for k, v in (results(group) | {name: result}).items()
+    ]
+    (RESULTS / f"{group}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     print(group, name, result["scores"], flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def choose(description: str | None) -> tuple[argparse.Namespace, list[tuple[str, Experiment]]]:
+    """The command's arguments, and the experiments that they name, each with its group."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("root", metavar="DATA", type=Path)
     parser.add_argument(
         "groups",
@@ -162,14 +210,14 @@ def main() -> None:
     everything = {
         f"{group}/{each.name}": (group, each) for group in GROUPS for each in GROUPS[group]
     }
-    wanted = arguments.groups or [group for group in GROUPS if group != "gpu"]
-    if unknown := set(wanted) - {*everything, *GROUPS}:
+    wanted = set(arguments.groups or GROUPS.keys() - {"gpu"})
+    if unknown := wanted - {*everything, *GROUPS}:
         parser.error(f"there is no experiment {unknown.pop()!r}")
-    device = backends.choose_device(arguments.device)
-    for key, (group, experiment) in everything.items():
-        if key in wanted or group in wanted:
-            record(
-                group,
-                experiment.name,
-                run(experiment, arguments.root, arguments.runs / group, device),
-            )
+    return arguments, [pair for key, pair in everything.items() if wanted & {key, pair[0]}]
+
+
+def main() -> None:
+    arguments, chosen = choose(__doc__)
+    for group, experiment in chosen:
+        result = run(experiment, arguments.root, arguments.runs / group, arguments.device)
+        record(group, experiment.name, result)

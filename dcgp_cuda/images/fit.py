@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .. import limits
 from ..data import Split, Streamed, for_training
@@ -32,13 +33,16 @@ def _some(images: Images, most: int) -> Images:
     return images[np.sort(np.random.default_rng(0).permutation(len(images))[:most])]
 
 
-def _judge(classifier: Classifier, held_out: Images) -> Verdict:
-    """As the model would be scored if it were calibrated now."""
-    y = classifier.encode(held_out)
-    probs = classifier.predict_quietly([held_out], _VALIDATION_DRAWS).probs
+def verdict(probs: Tensor, y: Tensor) -> Verdict:
+    """As a model would be scored if it were calibrated now."""
     probs = calibration.cooled(probs, calibration.best_temperature(probs, y))
     scores = metrics.scores(probs, y)
     return Verdict({name: scores[name] for name in ("accuracy", "nll")}, metrics.losses(probs, y))
+
+
+def _judge(classifier: Classifier, held_out: Images) -> Verdict:
+    probs = classifier.predict_quietly([held_out], _VALIDATION_DRAWS).probs
+    return verdict(probs, classifier.encode(held_out))
 
 
 def _finish(classifier: Classifier, training: Images, held_out: Images | None) -> None:
@@ -51,7 +55,7 @@ def _finish(classifier: Classifier, training: Images, held_out: Images | None) -
     classifier.model.fit_novelty(classifier.inputs(_some(training, count), size), unseen)
 
 
-def _parts(images: Images, share: float) -> tuple[Images, Images | None]:
+def parts(images: Images, share: float) -> tuple[Images, Images | None]:
     """Those to train on, and those to validate on."""
     training, held_out = images.hold_out(share, 0) if share else (images, None)
     return training, _some(held_out, _MOST_VALIDATED) if held_out else None
@@ -124,7 +128,7 @@ def train(
         images = for_training(data, settings.image_size, format_1_run)
         suited, classes = settings.suited_to(images), len(set(images.require_labels().tolist()))
         _require_room(images, suited, classes, processes.device)
-        training, held_out = _parts(images, suited.validation)
+        training, held_out = parts(images, suited.validation)
 
         def start() -> Classifier:
             classifier = Classifier.from_data(training, suited, shallower)

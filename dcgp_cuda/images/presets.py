@@ -18,20 +18,9 @@ _PAPER = Settings(batch_size=32, kl_weight=1.0).updated(
     learning_rate=0.01,
 )
 
-_OURS = Settings(kl_weight=0.03).updated(channels=16)
-
 PRESETS = {
-    "mnist": _OURS.updated(
-        layers="5:1:pool2:m48,3:1:pool2:m96,4:1", inducing=256, shift=2, steps=50_000
-    ),
-    "cifar": _OURS.updated(
-        layers="3:1:pool2:m32,3:1:pool2:m128,4:1",
-        inducing=320,
-        whiten=True,
-        flip=True,
-        shift=1,
-        steps=100_000,
-    ),
+    "mnist": Settings(steps=15_000),
+    "cifar": Settings(steps=20_000, whiten=True, flip=True),
     "paper-mnist-1": _PAPER.updated(layers="5:1"),
     "paper-mnist-2": _PAPER.updated(layers="5:2,5:1"),
     "paper-mnist-3": _PAPER.updated(layers="4:2,5:1,5:1"),

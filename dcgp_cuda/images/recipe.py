@@ -4,47 +4,73 @@ docs/training.md gives the rules in words, and docs/results.md what they reach.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 Shape = tuple[int, int, int]  # (C, H, W)
 
-_WIDTHS = (32, 16), (64, 32), (64, 64), (128, 64)  # inducing patches and channels, by depth
-_LAST_SIDE = 4  # of the map that the last layer takes
+# Inducing patches and channels of the hidden layers, and the last layer's inducing patches.
+_NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
+_WIDE = ((32, 24), (64, 48), (96, 64), (128, 96)), 256
+_MANY = 10_000  # images
+_SMALL_SIDE, _LAST_SIDE = 8, 4
+_IMAGES_A_MINUTE = 150_000  # roughly, on a small CPU
 
 
 def _spelt(sides: list[int]) -> str:
     return str(sides[0]) if sides[0] == sides[1] else f"{sides[0]}x{sides[1]}"
 
 
+def _geometry(sides: list[int]) -> Iterator[str]:
+    """Each layer's patches and pooling.
+
+    Padding, and pooling that rounds up, leave no pixel unread.
+    """
+    strides = [1 if side <= 40 else 2 if side <= 80 else 4 for side in sides]
+    along = 3 if min(sides) > 1 else 5  # a signal's patches have one axis to see with
+    late_layers = 0
+    while late_layers < 2:
+        late_layers += max(sides) <= _SMALL_SIDE
+        sizes = [
+            2 * s if s > 1 else along if n > 1 else 1 for n, s in zip(sides, strides, strict=True)
+        ]
+        padded = max(strides) > 1 or any(1 < side <= _SMALL_SIDE for side in sides) or late_layers
+        axes = zip(sides, sizes, strides, strict=True)
+        sides = [(n + 2 * (size // 2) * bool(padded) - size) // s + 1 for n, size, s in axes]
+        blocks = [2 if side > _LAST_SIDE and late_layers != 1 else 1 for side in sides]
+        pooling = f":max{_spelt(blocks)}" * (max(blocks) > 1)
+        yield f"{_spelt(sizes)}:{_spelt(strides)}{':same' * bool(padded)}{pooling}"
+        sides = [math.ceil(side / block) for side, block in zip(sides, blocks, strict=True)]
+        strides = [1, 1]
+    yield f"{_spelt([min(3, side) for side in sides])}:1"
+
+
 def default_layers(shape: Shape, count: int, inducing: int | None, channels: int | None) -> str:
-    """Halve each side until it is small. Padding and rounding up leave no pixel unread."""
-    sides = list(shape[1:])
-    layers: list[str] = []
-
-    def add(pools: bool) -> None:
-        m, c = _WIDTHS[min(len(layers), len(_WIDTHS) - 1)]
-        blocks = [2 if pools and side > _LAST_SIDE else 1 for side in sides]
-        text = f"{_spelt([3 if side > 1 else 1 for side in sides])}:1:same"
-        text += f":max{_spelt(blocks)}" * (max(blocks) > 1)
-        layers.append(text + f":m{m}" * (not inducing) + f":c{c}" * (not channels))
-        sides[:] = (math.ceil(side / block) for side, block in zip(sides, blocks, strict=True))
-
-    while max(sides) > 2 * _LAST_SIDE:
-        add(pools=True)
-    add(pools=False)
-    add(pools=True)
-    return ",".join([*layers, f"{_spelt([min(3, side) for side in sides])}:1"])
+    """A size that the user gave holds for every layer."""
+    widths, last = _WIDE if count >= _MANY and shape[0] > 1 else _NARROW
+    *hidden, output = _geometry(list(shape[1:]))
+    # The last two layers are the widest, and those before them grow towards that.
+    early = [widths[min(depth, 2)] for depth in range(len(hidden) - 2)]
+    layers = [
+        text + f":m{m}" * (not inducing) + f":c{c}" * (not channels)
+        for text, (m, c) in zip(hidden, [*early, *widths[2:]], strict=True)
+    ]
+    return ",".join([*layers, output + f":m{last}" * (not inducing)])
 
 
-def training(shape: Shape, count: int, batch_size: int | None) -> dict[str, Any]:
-    """The settings that the user may leave open."""
+def training(shape: Shape, count: int, given: dict[str, Any]) -> dict[str, Any]:
+    """Values for the settings that may be left open, beside those that were `given`."""
+    batch_size = given["batch_size"] or (128 if count >= _MANY else 64)
+    steps = given["steps"] or min(max(round(25 * count**0.5), 300), 10_000)
+    seen = given["minutes"] * _IMAGES_A_MINUTE if given["minutes"] else steps * batch_size
     return {
         "normalise": True,
         "optimiser": "muon",
-        "batch_size": 64,
+        "batch_size": batch_size,
+        "steps": steps,
         "learning_rate": 0.03,
-        "kl_weight": 1e-3,
-        "shift": 0,
+        "kl_weight": 1e-3 if seen > 4 * count else 3e-4,
+        # Shifts slow learning down, and pay only once images come round again and again.
+        "shift": min(max(shape[1:]) // 14, 2) if seen > 4 * count else 0,
         "validation": min(0.1, 1000 / count),
-        "steps": 600,
     }

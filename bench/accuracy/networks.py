@@ -1,0 +1,107 @@
+"""What a user might pick instead: two CNNs, and deep kernel learning, which needs gpytorch."""
+
+import gpytorch
+import torch
+from gpytorch import variational
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dcgp_cuda import Softmax
+
+Shape = tuple[int, int, int]
+FEATURES, INDUCING, KL_WEIGHT = 16, 64, 0.03  # of deep kernel learning
+
+
+class Network(nn.Module):
+    """Calling it gives probabilities."""
+
+    layers: nn.Sequential
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        """With each group's rate at its peak."""
+        return torch.optim.Adam(self.parameters(), 0.003, fused=True)
+
+    def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
+        return functional.cross_entropy(self.layers(x), y)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x).double().softmax(1)
+
+
+class DeepCnn(Network):
+    """Six 3×3 convolutions with batch normalisation, under AdamW."""
+
+    def __init__(self, shape: Shape, classes: int) -> None:
+        super().__init__()
+        self.layers, inputs = nn.Sequential(), shape[0]
+        for width in 32, 64, 128:
+            for pool in nn.MaxPool2d(2, ceil_mode=True), nn.Identity():
+                convolution = nn.Conv2d(inputs, width, 3, padding=1, bias=False)
+                self.layers.extend([convolution, pool, nn.BatchNorm2d(width), nn.GELU()])
+                inputs = width
+        self.layers.extend([nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)])
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), 0.01, weight_decay=0.05, fused=True)
+
+
+def _two_blocks(shape: Shape, outputs: int) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, width in (shape[0], 32), (32, 64):
+        layers.extend(
+            [nn.Conv2d(inputs, width, 5), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)]
+        )
+    flat = 64 * ((shape[1] - 12) // 4) * ((shape[2] - 12) // 4)
+    head = nn.Flatten(), nn.Linear(flat, 128), nn.ReLU(), nn.Dropout(0.25), nn.Linear(128, outputs)
+    return layers.extend(head)
+
+
+class ShallowCnn(Network):
+    """Two 5×5 convolutions with batch normalisation, and dropout."""
+
+    def __init__(self, shape: Shape, classes: int) -> None:
+        super().__init__()
+        self.layers = _two_blocks(shape, classes)
+
+
+class _SparseGP(gpytorch.models.ApproximateGP):
+    def __init__(self, classes: int) -> None:
+        posterior = variational.CholeskyVariationalDistribution(INDUCING, torch.Size([classes]))
+        super().__init__(
+            variational.VariationalStrategy(self, torch.randn(INDUCING, FEATURES), posterior)
+        )
+        # From the prior, where GPyTorch starts, noise drowns the features and nothing is learnt.
+        posterior.chol_variational_covar.data.mul_(0.1)
+        self.variational_strategy.variational_params_initialized.fill_(1)
+        self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+        self.kernel.outputscale, self.kernel.base_kernel.lengthscale = 25.0, FEATURES**0.5
+
+    def forward(self, x: Tensor) -> gpytorch.distributions.MultivariateNormal:
+        return gpytorch.distributions.MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))
+
+
+class DeepKernel(Network):
+    """The shallow CNN under a GP for each class, with our likelihood."""
+
+    def __init__(self, shape: Shape, classes: int) -> None:
+        super().__init__()
+        self.layers = _two_blocks(shape, FEATURES).append(nn.BatchNorm1d(FEATURES, affine=False))
+        self.gp, self.likelihood = _SparseGP(classes), Softmax()
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        named = dict(self.named_parameters())
+        fast = [named.pop(name) for name in list(named) if name.endswith("variational_mean")]
+        groups = [{"params": [*named.values()]}, {"params": fast, "lr": 0.03}]
+        return torch.optim.Adam(groups, 0.003, fused=True)
+
+    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        f = self.gp(self.layers(x))
+        return f.mean.T, f.variance.T
+
+    def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
+        expected = self.likelihood.expected_log_prob(*self._moments(x), y).mean()
+        kl = self.gp.variational_strategy.kl_divergence().sum()
+        return KL_WEIGHT * kl / size - expected
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.likelihood.predict(*self._moments(x))[0].double()

@@ -56,8 +56,8 @@ def _finish(classifier: Classifier, training: Images, held_out: Images | None) -
 
 
 def parts(images: Images, share: float) -> tuple[Images, Images | None]:
-    """Those to train on, and those to validate on."""
-    training, held_out = images.hold_out(share, 0) if share else (images, None)
+    """Those to train on, and those to validate on: that share, or else the source's own."""
+    training, held_out = images.hold_out(share, 0) if share else (images, images.validation)
     return training, _some(held_out, _MOST_VALIDATED) if held_out else None
 
 
@@ -71,14 +71,18 @@ def _require_room(images: Images, settings: Settings, classes: int, device: torc
 
 
 def _notes(images: Images, held_out: Images | None, settings: Settings, classes: int) -> list[str]:
-    notes = [*images.notes, f"Layers: {settings.architecture.layers}"]
+    notes = [*images.notes, *images.summary(), f"Layers: {settings.architecture.layers}"]
+    length = f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.steps:,} steps"
+    shifts = f", each moved by up to {settings.shift} pixels" * bool(settings.shift)
+    notes.append(f"Training for {length} on batches of {settings.batch_size:,} images{shifts}")
     if unread := unread_pixels(settings.architecture.plan(images.shape, classes)):
         notes.append(
             f"These layers never read {unread:,} of each image's "
             f"{images.shape[1] * images.shape[2]:,} pixels. Add :same to those with a stride."
         )
     if held_out:
-        notes.append(f"{len(held_out):,} images choose the model to keep, and calibrate it")
+        kind = "are held out of training to" if settings.validation else "of the validation part"
+        notes.append(f"{len(held_out):,} images {kind} choose the model to keep and calibrate it")
     return notes
 
 
@@ -132,7 +136,10 @@ def train(
 
         def start() -> Classifier:
             classifier = Classifier.from_data(training, suited, shallower)
-            classifier.intake.remember(images)  # those held out for validation too
+            for part in filter(None, (images, held_out)):
+                classifier.intake.remember(part)
+            if held_out:
+                classifier.encode(held_out)  # a label that training lacks must stop the run now
             return classifier
 
         def finish(classifier: Classifier) -> None:

@@ -7,6 +7,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from ..data import Split, Streamed
+
 Shape = tuple[int, int, int]  # (C, H, W)
 
 # Inducing patches and channels of the hidden layers, and the last layer's inducing patches.
@@ -58,8 +62,9 @@ def default_layers(shape: Shape, count: int, inducing: int | None, channels: int
     return ",".join([*layers, output + f":m{last}" * (not inducing)])
 
 
-def training(shape: Shape, count: int, given: dict[str, Any]) -> dict[str, Any]:
+def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     """Values for the settings that may be left open, beside those that were `given`."""
+    count, classes = len(data), len(np.unique(data.require_labels()))
     batch_size = given["batch_size"] or (128 if count >= _MANY else 64)
     steps = given["steps"] or min(max(round(25 * count**0.5), 300), 10_000)
     seen = given["minutes"] * _IMAGES_A_MINUTE if given["minutes"] else steps * batch_size
@@ -71,6 +76,6 @@ def training(shape: Shape, count: int, given: dict[str, Any]) -> dict[str, Any]:
         "learning_rate": 0.03,
         "kl_weight": 1e-3 if seen > 4 * count else 3e-4,
         # Shifts slow learning down, and pay only once images come round again and again.
-        "shift": min(max(shape[1:]) // 14, 2) if seen > 4 * count else 0,
-        "validation": min(0.1, 1000 / count),
+        "shift": min(max(data.shape[1:]) // 14, 2) if seen > 4 * count else 0,
+        "validation": 0.0 if data.validation or count < 10 * classes else min(0.1, 1000 / count),
     }

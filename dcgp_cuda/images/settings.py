@@ -41,7 +41,7 @@ class Settings(RunSettings):
 
     def suited_to(self, data: Split | Streamed) -> Self:
         """With every default filled in."""
-        suited = self.filled_from(recipe.training(data.shape, len(data), self.flat()))
+        suited = self.filled_from(recipe.training(data, self.flat()))
         return replace(suited, architecture=suited.architecture.suited_to(data.shape, len(data)))
 
     def flat(self) -> dict[str, Any]:

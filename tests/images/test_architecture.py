@@ -18,7 +18,7 @@ def test_default_layers_read_every_pixel_of_any_shape(count):
         shape = 3, height, width
         plans = Architecture().suited_to(shape, count).plan(shape, 10)
         assert unread_pixels(plans) == 0, shape
-        assert 2 <= len(plans) <= 10
+        assert 3 <= len(plans) <= 9
         assert np.prod(plans[-1].grid) <= 64
         assert plans[0].size[1] > 1 or width == 1  # patches lie along a signal
 

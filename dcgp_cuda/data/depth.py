@@ -2,6 +2,7 @@
 
 import re
 import sys
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -13,49 +14,48 @@ GREY = "F", "I", "I;16", "I;16L", "I;16B", "I;16N"
 _OTHER_END = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
-def _low_bytes(picture: Image.Image) -> str | None:
-    """Pillow reads only the high bytes of 16-bit colour. This raw mode reads the low ones."""
+def _halves(picture: Image.Image) -> tuple[str, str] | None:
+    """Pillow holds colour in 8 bits. These raw modes read the high and the low bytes of 16."""
     if not (tiles := getattr(picture, "tile", None)) or not getattr(picture, "filename", None):
         return None
-    stored = tiles[0].args[0] if isinstance(tiles[0].args, tuple) else tiles[0].args
+    codec, _, _, args = tiles[0]
+    stored = str(args[0] if isinstance(args, tuple) else args)
+    if codec == "ppm" and stored == "RGB" and args[1] > BYTE:
+        stored = "RGB;16B"
     if stored == "LA;16B":
-        return "ARGB"  # so that the second of each pixel's four bytes is red
-    match = re.fullmatch(r"(RGB[AX]?;16)([BLN])", str(stored))
-    return match[1] + _OTHER_END[match[2]] if match else None
+        return stored, "ARGB"  # so that the second of each pixel's four bytes is red
+    match = re.fullmatch(r"(RGB[AX]?;16)([BLN])", stored)
+    return (stored, match[1] + _OTHER_END[match[2]]) if match else None
 
 
-def white_of(picture: Image.Image) -> float:
+def white_of(picture: Any) -> float:
     """The value that a viewer shows as white."""
-    if picture.mode not in GREY:
-        return WORD if _low_bytes(picture) else BYTE
-    if picture.mode == "F":
-        return 1
-    return 4095 if getattr(picture, "tag_v2", {}).get(BITSPERSAMPLE) == (12,) else WORD
+    if picture.mode in GREY:
+        twelve = getattr(picture, "tag_v2", {}).get(BITSPERSAMPLE) == (12,)
+        return 1 if picture.mode == "F" else 4095 if twelve else WORD
+    if not _halves(picture):
+        return BYTE
+    return picture.tile[0].args[1] if picture.format == "PPM" else WORD
 
 
-def _colour(picture: Image.Image) -> np.ndarray:
-    """(H, W, 3 or 4). Each half comes from a fresh copy, as a loaded picture forgets its depth."""
-
-    def half(raw: str | None) -> np.ndarray:
-        with Image.open(picture.filename, formats=[picture.format]) as copy:  # type: ignore[attr-defined, list-item]
-            if raw:
-                copy.tile = [
-                    tile._replace(args=(raw, *tile.args[1:]) if type(tile.args) is tuple else raw)
-                    for tile in copy.tile
-                ]
-            return np.asarray(ImageOps.exif_transpose(copy), np.float32)
-
-    low = half(raw := _low_bytes(picture))
-    return 256 * half(None) + (low[..., [0, 0, 0, 2]] if raw == "ARGB" else low)
+def _half(picture: Any, raw: str) -> np.ndarray:
+    """From a fresh copy, since a loaded picture has forgotten its depth."""
+    with Image.open(picture.filename, formats=[picture.format]) as copy:
+        for index, tile in enumerate(copy.tile):
+            args = (raw, *tile.args[1:]) if isinstance(tile.args, tuple) else raw
+            plain = tile._replace(codec_name="raw", args=raw)
+            copy.tile[index] = plain if tile.codec_name == "ppm" else tile._replace(args=args)
+        values = np.asarray(ImageOps.exif_transpose(copy), np.float32)
+    return values[..., [0, 0, 0, 2]] if raw == "ARGB" else values
 
 
 def levels(picture: Image.Image) -> np.ndarray:
     """(C, H, W) floats on the picture's own scale: upright, and on white where transparent."""
     white = np.float32(white_of(picture))
-    if picture.mode in GREY:
-        values = np.asarray(ImageOps.exif_transpose(picture), np.float32)[..., None]
+    if halves := _halves(picture):
+        values = 256 * _half(picture, halves[0]) + _half(picture, halves[1])
     else:
-        values = _colour(picture)
+        values = np.asarray(ImageOps.exif_transpose(picture), np.float32)[..., None]
     if getattr(picture, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == 0:  # zero is white
         values = white - values
     if (clear := picture.info.get("transparency")) is not None:

@@ -81,12 +81,18 @@ def as_stored(picture: Image.Image) -> np.ndarray:
     return values
 
 
+def _floats(picture: Image.Image, channels: int) -> np.ndarray:
+    planes = as_stored(picture).astype(np.float32, copy=False)
+    return np.tensordot(_LUMA, planes, 1)[None] if len(planes) > channels else planes
+
+
 def _in_bytes(picture: Image.Image, channels: int) -> np.ndarray:
-    if picture.mode not in depth.GREY:
+    white = depth.white_of(picture)
+    if white == BYTE or (picture.mode not in depth.GREY and "transparency" not in picture.info):
         _require_one_frame(picture)
         return _shown(picture, channels)
-    values, white = as_stored(picture), depth.white_of(picture)
-    if not 0 <= values.min() <= values.max() <= white:
+    values = _floats(picture, channels)
+    if picture.mode in depth.GREY and not 0 <= values.min() <= values.max() <= white:
         raise InputError(
             f"its values run from {values.min():g} to {values.max():g}, not from 0 to {white}, "
             "and the model was trained on bytes. Give such images as an array, on that scale."
@@ -108,6 +114,5 @@ def pixels(picture: Image.Image | Path, shape: Shape, white: float | None = BYTE
         planes = _in_bytes(picture, shape[0])
     else:
         factor = np.float32(white / depth.white_of(picture) if white else 1)
-        planes = as_stored(picture) * factor
-        planes = np.tensordot(_LUMA, planes, 1)[None] if len(planes) > shape[0] else planes
+        planes = _floats(picture, shape[0]) * factor
     return resized(planes[None], shape[1:])[0].repeat(shape[0] // len(planes), 0)

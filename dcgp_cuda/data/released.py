@@ -36,6 +36,8 @@ def training_images(data: Split | Streamed, fingerprint: str) -> Split | Streame
     data = replace(data.whole or data, marks=None, class_names=(), validation=None)
     if not fingerprint.startswith(f"({len(data)},"):
         data = data.hold_out(_HELD_OUT, seed=0)[0]
+    if isinstance(data, Split) and data.shape[1:] == (1, 1) and ", 1, 1)" not in fingerprint:
+        return replace(data, images=data.images.reshape(len(data), 1, -1, 1))  # read as a column
     if isinstance(data, Split) or (marks := file_marks(data)) is None:
         return data
     form, checksum = replace(data.form, white=BYTE), zlib.crc32(marks.tobytes())

@@ -100,9 +100,9 @@ def _training_part(source: str | Path) -> Split | Streamed:
 
 def training_part(source: str | Path) -> Split | Streamed:
     """With its validation part, if any. Of a source with no other part, four fifths."""
-    if isinstance(found := _training_part(source), Streamed):
+    if Path(source).is_dir() and not _array_parts(source):
         folders.require_plain_classes(Path(source))
-    return found
+    return _training_part(source)
 
 
 def test_part(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from dcgp_cuda import data
+from dcgp_cuda.data.scale import PixelRange
 from dcgp_cuda.data.streams import Form
 from dcgp_cuda.errors import InputError
 from tests.helpers import stripes
@@ -144,3 +145,52 @@ def test_the_parts_of_digits_do_not_overlap():
     assert not {image.tobytes() for image in train.images} & {
         image.tobytes() for image in test.images
     }
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [
+        ((512, 1, 1), (512, 1, 1)),
+        ((2, 1, 1), (2, 1, 1)),
+        ((1, 40), (1, 1, 40)),
+        ((1, 1, 40), (1, 1, 40)),
+        ((2, 1, 40), (2, 1, 40)),
+        ((12, 1, 500), (12, 1, 500)),
+        ((40, 1, 3), (3, 40, 1)),
+        ((9, 9, 4), (4, 9, 9)),
+        ((7, 9, 9), (7, 9, 9)),
+    ],
+)
+def test_features_are_channels_and_signals_are_one_row(given, read):
+    assert data.Split.of(np.zeros((5, *given))).shape == read
+
+
+@pytest.mark.parametrize("resizes", [False, True])
+@pytest.mark.parametrize("given", [(400, 64), (64, 64), (400, 64, 1), (400, 784), (1, 64)])
+def test_flattened_images_are_never_taken_for_one(given, resizes):
+    with pytest.raises(InputError, match="flattened" if resizes else "expected images"):
+        Form((1, 8, 8), resizes).images(np.zeros(given))
+
+
+@pytest.mark.parametrize("given", [(8, 8), (480, 640), (256, 256), (30, 40, 1)])
+def test_one_image_of_another_size_is_resized(given):
+    assert Form((1, 8, 8), resizes=True).images(np.zeros(given)).shape == (1, 1, 8, 8)
+
+
+def test_another_scale_is_refused_and_a_dark_image_is_not():
+    x = np.linspace(0, 255, 16).astype("u1")
+    scales = {
+        "bytes": x,
+        "unit": x / 255,
+        "to 16": x / 16,
+        "standardised": (x / 255 - 0.1307) / 0.3081,
+        "12 bits": x * 16.0,
+    }
+    for name in "bytes", "unit", "standardised", "12 bits":
+        assert PixelRange.of(scales[name]).factor_for(scales[name][:2]) == 1
+    on_bytes, on_unit, on_12_bits = (PixelRange.of(scales[k]) for k in ("bytes", "unit", "12 bits"))
+    assert (on_unit.factor_for(x[:2]), on_bytes.factor_for(x * 1.0)) == (1 / 255, 1)
+    wrong = [(on_bytes, each) for name, each in scales.items() if name != "bytes"]
+    for model, images in *wrong, (on_12_bits, x), (on_12_bits, x / 255), (on_unit, x / 16):
+        with pytest.raises(InputError, match="was trained on"):
+            model.factor_for(images)

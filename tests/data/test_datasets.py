@@ -169,9 +169,23 @@ def test_cifar_is_read_from_its_archive(publish):
             member = tarfile.TarInfo(f"cifar-10-batches-bin/{name}.bin")
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
+        member = tarfile.TarInfo("cifar-10-batches-bin/batches.meta.txt")
+        member.size = 7
+        tar.addfile(member, io.BytesIO(b"a\nb\nc\n\n"))
     publish("cifar-10", [archive.getvalue()])
     assert_holds(data.training_part("cifar-10"), images[:4], labels[:4])
     assert_holds(data.test_part("cifar-10"), images[4:], labels[4:])
+    assert data.training_part("cifar-10").class_names == ("a", "b", "c")
+
+
+def test_a_download_shows_its_progress_and_a_cached_one_is_quiet(publish, capsys):
+    publish("cifar-10", [bytes(1_000_000)])
+    downloads.fetch("cifar-10")
+    lines = capsys.readouterr().err.splitlines()[-11:]
+    assert lines[0] == "Downloading cifar-10-binary.tar.gz"
+    assert lines[1:] == [f"{tenth / 10} of 1.0 MB" for tenth in range(1, 11)]
+    downloads.fetch("cifar-10")
+    assert not capsys.readouterr().err
 
 
 def test_a_wrong_download_is_refused_and_not_kept(publish, tmp_path):

@@ -20,7 +20,8 @@ class Seen:
 
     @classmethod
     def of(cls, marks: np.ndarray) -> Self:
-        marks = np.unique(marks)
+        marks = np.sort(marks)  # np.unique's hash table would take several times the memory
+        marks = np.delete(marks, np.flatnonzero(marks[1:] == marks[:-1]))
         return cls(marks[:MOST_MARKS].copy(), len(marks) <= MOST_MARKS)
 
     def description(self) -> dict:

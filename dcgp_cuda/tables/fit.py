@@ -94,7 +94,7 @@ def regress(
         def finish(regressor: Regressor) -> None:
             regressor.seen = seen  # a checkpoint of format 1 did not have it
 
-        notes = [*table.notes]
+        notes = [*table.summary(), *table.notes]
         job = Job(
             Regressor, settings, table.fingerprint(), rest, held_out, notes, start, _judge, finish
         )

@@ -15,7 +15,7 @@ Shape = tuple[int, int, int]  # (C, H, W)
 
 # Inducing patches and channels of the hidden layers, and the last layer's inducing patches.
 _NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
-_WIDE = ((32, 24), (64, 48), (96, 64), (128, 96)), 256
+_WIDE = ((32, 32), (96, 64), (128, 64), (128, 96)), 256
 _MANY = 10_000  # images
 _SMALL_SIDE, _LAST_SIDE = 8, 4
 _IMAGES_A_MINUTE = 150_000  # roughly, on a small CPU
@@ -73,7 +73,7 @@ def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
         "optimiser": "muon",
         "batch_size": batch_size,
         "steps": steps,
-        "learning_rate": 0.03,
+        "learning_rate": 0.025,
         "kl_weight": 1e-3 if seen > 4 * count else 3e-4,
         # Shifts slow learning down, and pay only once images come round again and again.
         "shift": min(max(data.shape[1:]) // 14, 2) if seen > 4 * count else 0,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from dcgp_cuda import Architecture, initialise, train
+from dcgp_cuda import Architecture, Settings, initialise, train
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.images.architecture import unread_pixels
 from dcgp_cuda.training.reporting import Reporter
@@ -50,7 +50,7 @@ def test_a_class_at_the_far_edge_is_learnt(tmp_path, shape):
         images[::2, :, -4:, -4:] = 255
         return images, np.arange(40) % 2
 
-    classifier = train(bars(0), tmp_path, small(steps=40, batch_size=8))
+    classifier = train(bars(0), tmp_path, Settings(steps=30, batch_size=16))
     assert classifier.predict(bars(1)[0]).probs.argmax(1).tolist() == [0, 1] * 20
 
 

@@ -16,13 +16,14 @@ class Network(nn.Module):
     """Calling it gives probabilities."""
 
     layers: nn.Sequential
+    smoothing = 0.0  # of the labels
 
     def optimiser(self) -> torch.optim.Optimizer:
         """With each group's rate at its peak."""
         return torch.optim.Adam(self.parameters(), 0.003, fused=True)
 
     def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
-        return functional.cross_entropy(self.layers(x), y)
+        return functional.cross_entropy(self.layers(x), y, label_smoothing=self.smoothing)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(x).double().softmax(1)
@@ -99,6 +100,7 @@ class DeepKernel(Network):
         return f.mean.T, f.variance.T
 
     def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
+        self.likelihood.smoothing = self.smoothing
         expected = self.likelihood.expected_log_prob(*self._moments(x), y).mean()
         kl = self.gp.variational_strategy.kl_divergence().sum()
         return KL_WEIGHT * kl / size - expected

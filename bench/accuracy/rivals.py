@@ -1,8 +1,8 @@
 """Trains other models for as long as ours took: python -m bench.rivals DATA [GROUP/NAME ...]
 
 DATA is as for bench.accuracy, whose runs these follow; those that are missing are made first. A
-rival gets the same images, whitening, flips and shifts, the same validation part to keep and
-calibrate its best model on, and the same processor time on as many threads.
+rival gets the same images, whitening, flips, shifts and smoothing, the same validation part to keep
+and calibrate its best model on, and the same processor time on as many threads.
 """
 
 import time
@@ -36,6 +36,7 @@ class Rival:
         self.standardise = Standardise(images.shape[0], settings.whiten)
         self.standardise.fit(torch.from_numpy(training.images[:1000]))
         network = kind(images.shape, int(images.labels.max()) + 1)
+        network.smoothing = settings.architecture.smoothing
         validation = Validation(held_out, self._judge, settings)
         self.steps = self._train(network, training, validation, seconds)
         self.network, y = validation.kept, torch.from_numpy(held_out.labels)

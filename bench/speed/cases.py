@@ -19,6 +19,7 @@ RECIPE = Settings().updated(
     normalise=False,
     optimiser="adam",
     likelihood="softmax",
+    smoothing=0.0,
     samples=1,
     kl_weight=0.1,
     learning_rate=1e-5,  # the model stays where it was checked

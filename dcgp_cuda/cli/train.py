@@ -35,6 +35,7 @@ def train(
     positions: Annotated[bool | None, _setting("positions", "TICK in the last layer")] = None,
     normalise: Annotated[bool | None, _setting("normalise", "Between the layers")] = None,
     likelihood: Annotated[str | None, _setting("likelihood", "softmax or robust-max")] = None,
+    smoothing: Annotated[float | None, _setting("smoothing", "Of the labels")] = None,
     optimiser: Annotated[str | None, _setting("optimiser", "muon or adam")] = None,
     batch_size: Annotated[int | None, _setting("batch_size", "Images in a step")] = None,
     samples: Annotated[int | None, _setting("samples", "Draws for each image")] = None,

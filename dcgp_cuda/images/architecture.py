@@ -101,6 +101,7 @@ class Architecture:
     positions: bool = True  # whether the last layer knows where a patch lies
     likelihood: str = "softmax"
     normalise: bool | None = None  # what each hidden layer passes on
+    smoothing: float | None = None  # of the labels, under the softmax
 
     def __post_init__(self) -> None:
         if self.inducing is not None:
@@ -110,6 +111,9 @@ class Architecture:
         require_choice("covariance", self.covariance, COVARIANCES)
         require_choice("mean", self.mean, MEANS)
         require_choice("likelihood", self.likelihood, tuple(LIKELIHOODS))
+        require_range("smoothing", self.smoothing or 0, 0, 0.9)
+        if self.smoothing and self.likelihood != "softmax":
+            raise InputError(f"smoothing is for the softmax; found {self.likelihood}")
 
     def suited_to(self, image_shape: Shape, count: int) -> Self:
         """With every default filled in, for so many training images."""

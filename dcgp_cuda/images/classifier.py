@@ -145,7 +145,12 @@ class Classifier(Learner):
         return cls(model, standardise, architecture, intake, classes)
 
     def settings_from(self, stored: dict[str, Any]) -> Settings:
-        of_format_1 = {"optimiser": "adam", "normalise": False, "steps": DEFAULT_STEPS}
+        of_format_1 = {
+            "optimiser": "adam",
+            "normalise": False,
+            "smoothing": 0.0,
+            "steps": DEFAULT_STEPS,
+        }
         return Settings().updated(**stored).filled_from(asdict(self.architecture) | of_format_1)
 
     def test_part(self, source: str | Path) -> Split | Streamed:

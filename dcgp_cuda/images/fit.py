@@ -1,5 +1,6 @@
 """Trains a classifier of images."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -26,11 +27,13 @@ Images = Split | Streamed
 
 _VALIDATION_DRAWS = 2
 _MOST_VALIDATED = 2000  # images; more would tell little more, and take longer
-_LEAST_FAMILIAR, _MOST_FAMILIAR, _FAMILIAR_PIXELS = 500, 3000, 1 << 25  # to fit the novelty to
+_SETTLING = 512  # training images that set the normalisation for a validation
+_MOST_FAMILIAR, _FAMILIAR_PIXELS = 3000, 1 << 25  # in those that the last model is fitted to
 
 
 def _some(images: Images, most: int) -> Images:
-    return images[np.sort(np.random.default_rng(0).permutation(len(images))[:most])]
+    """In a shuffled order, so that every batch of them has all classes."""
+    return images[np.random.default_rng(0).permutation(len(images))[:most]]
 
 
 def verdict(probs: Tensor, y: Tensor) -> Verdict:
@@ -40,19 +43,23 @@ def verdict(probs: Tensor, y: Tensor) -> Verdict:
     return Verdict({name: scores[name] for name in ("accuracy", "nll")}, metrics.losses(probs, y))
 
 
-def _judge(classifier: Classifier, held_out: Images) -> Verdict:
+def _judge(classifier: Classifier, held_out: Images, trained: Images, batch_size: int) -> Verdict:
+    classifier.model.fit_normalisation(classifier.inputs(_some(trained, _SETTLING), batch_size))
     probs = classifier.predict_quietly([held_out], _VALIDATION_DRAWS).probs
     return verdict(probs, classifier.encode(held_out))
 
 
-def _finish(classifier: Classifier, training: Images, held_out: Images | None) -> None:
+def _finish(
+    classifier: Classifier, held_out: Images | None, trained: Images, batch_size: int
+) -> None:
+    model, fitting = classifier.model, _FAMILIAR_PIXELS // math.prod(trained.shape)
+    familiar = _some(trained, min(max(fitting, _SETTLING), _MOST_FAMILIAR))
+    model.fit_normalisation(classifier.inputs(familiar, batch_size))
     if held_out:
         y, probs = classifier.encode(held_out), classifier.predict_quietly([held_out]).probs
-        classifier.model.temperature = calibration.best_temperature(probs, y)
-    count = min(max(_FAMILIAR_PIXELS // math.prod(training.shape), _LEAST_FAMILIAR), _MOST_FAMILIAR)
-    size = classifier.batch_size(1)
-    unseen = classifier.inputs(held_out, size) if held_out else None
-    classifier.model.fit_novelty(classifier.inputs(_some(training, count), size), unseen)
+        model.temperature = calibration.best_temperature(probs, y)
+    unseen = classifier.inputs(held_out, batch_size) if held_out else None
+    model.fit_novelty(classifier.inputs(familiar, batch_size), unseen)
 
 
 def parts(images: Images, share: float) -> tuple[Images, Images | None]:
@@ -142,9 +149,9 @@ def train(
                 classifier.encode(held_out)  # a label that training lacks must stop the run now
             return classifier
 
-        def finish(classifier: Classifier) -> None:
-            _finish(classifier, training, held_out)
-
+        shared: dict[str, Any] = {"trained": training, "batch_size": suited.batch_size}
+        judge = functools.partial(_judge, **shared)
+        finish = functools.partial(_finish, held_out=held_out, **shared)
         notes, known_by = _notes(images, held_out, suited, classes), images.fingerprint()
-        job = Job(Classifier, suited, known_by, training, held_out, notes, start, _judge, finish)
+        job = Job(Classifier, suited, known_by, training, held_out, notes, start, judge, finish)
         return run(job, processes, folder, resume, reporter)

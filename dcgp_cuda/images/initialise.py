@@ -52,7 +52,8 @@ def build(
         padding=last.padding,
         locations=torch.zeros(last.inducing, 2) if architecture.positions else None,
     )
-    return DeepConvGP(hidden, output, LIKELIHOODS[architecture.likelihood]())
+    options = {"smoothing": architecture.smoothing} if architecture.smoothing else {}
+    return DeepConvGP(hidden, output, LIKELIHOODS[architecture.likelihood](**options))
 
 
 @torch.no_grad()
@@ -89,7 +90,7 @@ def from_data(
                 layer.log_variance.add_(math.log(kl_weight))
                 _start_hidden(layer, patches, architecture.mean, generator)
         if isinstance(layer, HiddenLayer):
-            x = _passed_on(layer, x, depth >= len(trained), generator)
+            x = layer.settled_draw(x, generator, share=float(depth >= len(trained)))
     model.output.log_variance.fill_(math.log(output_variance(architecture, kl_weight)))
     if model.output.locations is not None:
         model.output.locations.uniform_(-1, 1, generator=generator)
@@ -99,17 +100,6 @@ def from_data(
 def output_variance(architecture: Architecture, kl_weight: float) -> float:
     """The last layer's σ² at the start. Far-tempered, it too starts with less noise."""
     return min(OUTPUT_VARIANCE, 1000 * kl_weight) if architecture.normalise else OUTPUT_VARIANCE
-
-
-def _passed_on(layer: HiddenLayer, x: Tensor, is_new: bool, generator: torch.Generator) -> Tensor:
-    """A draw from the layer. A new one's normalisation is fitted to it."""
-    mean, var = layer(x)
-    noise = torch.randn(mean.shape, generator=generator)
-    if layer.normalise and is_new:
-        statistics = torch.var_mean(layer.draw(mean, var, noise), (0, 2, 3), correction=0)
-        layer.normalise.var.copy_(statistics[0])
-        layer.normalise.mean.copy_(statistics[1])
-    return layer.draw(mean, var, noise)
 
 
 def sample_patches(x: Tensor, layer: PatchGP, count: int, generator: torch.Generator) -> Tensor:

@@ -9,6 +9,7 @@ _PAPER = Settings(batch_size=32, kl_weight=1.0).updated(
     positions=False,
     normalise=False,
     optimiser="adam",
+    smoothing=0.0,
     shift=0,
     validation=0.0,
     covariance="full",

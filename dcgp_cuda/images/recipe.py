@@ -18,6 +18,7 @@ _NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
 _WIDE = ((32, 32), (96, 64), (128, 64), (128, 96)), 256
 _MANY = 10_000  # images
 _SMALL_SIDE, _LAST_SIDE = 8, 4
+_LEAST_STEPS, _MOST_IMAGES = 300, 1_000_000  # in a run
 _IMAGES_A_MINUTE = 150_000  # roughly, on a small CPU
 
 
@@ -57,7 +58,9 @@ def default_layers(shape: Shape, count: int, inducing: int | None, channels: int
     early = [widths[min(depth, 2)] for depth in range(len(hidden) - 2)]
     layers = [
         text + f":m{m}" * (not inducing) + f":c{c}" * (not channels)
-        for text, (m, c) in zip(hidden, [*early, *widths[2:]], strict=True)
+        for text, (m, c) in zip(
+            hidden, [*early, *widths[2:]] if early else widths[1:3], strict=True
+        )
     ]
     return ",".join([*layers, output + f":m{last}" * (not inducing)])
 
@@ -65,17 +68,22 @@ def default_layers(shape: Shape, count: int, inducing: int | None, channels: int
 def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     """Values for the settings that may be left open, beside those that were `given`."""
     count, classes = len(data), len(np.unique(data.require_labels()))
-    batch_size = given["batch_size"] or (128 if count >= _MANY else 64)
-    steps = given["steps"] or min(max(round(25 * count**0.5), 300), 10_000)
+    few = count < _MANY
+    batch_size = given["batch_size"] or (64 if few else 128)
+    images = min(500 * (count * min(classes, 10)) ** 0.5, _MOST_IMAGES)
+    steps = given["steps"] or max(math.ceil(images / max(batch_size, 64)), _LEAST_STEPS)
     seen = given["minutes"] * _IMAGES_A_MINUTE if given["minutes"] else steps * batch_size
+    epochs = seen / count  # the more there are, the more there is to over-fit
+    smooths = few and given["likelihood"] == "softmax" and given["kl_weight"] != 1
+    can_spare = count >= 10 * classes and not data.validation
     return {
         "normalise": True,
         "optimiser": "muon",
         "batch_size": batch_size,
         "steps": steps,
-        "learning_rate": 0.025,
-        "kl_weight": 1e-3 if seen > 4 * count else 3e-4,
-        # Shifts slow learning down, and pay only once images come round again and again.
-        "shift": min(max(data.shape[1:]) // 14, 2) if seen > 4 * count else 0,
-        "validation": 0.0 if data.validation or count < 10 * classes else min(0.1, 1000 / count),
+        "learning_rate": 0.05 if few else 0.025,
+        "kl_weight": 3e-3 if few else 1e-3 if epochs > 4 else 3e-4,
+        "smoothing": 0.1 if smooths else 0.0,
+        "shift": min(max(data.shape[1:]) // 14, (epochs > 4) + (epochs > 15)),
+        "validation": min(0.1, 1000 / count) if can_spare else 0.0,
     }

@@ -86,10 +86,16 @@ class Categorical(Likelihood):
 
 
 class Softmax(Categorical):
-    """Expectations are averages over draws of f, in antithetic pairs."""
+    """Expectations are averages over draws of f, in antithetic pairs.
 
-    def __init__(self, training_pairs: int = 4, prediction_pairs: int = 32) -> None:
+    With `smoothing`, that share of each training label is spread evenly over the classes.
+    """
+
+    def __init__(
+        self, training_pairs: int = 4, prediction_pairs: int = 32, smoothing: float = 0.0
+    ) -> None:
         super().__init__()
+        self.smoothing = smoothing
         self.training_pairs, self.prediction_pairs = training_pairs, prediction_pairs
 
     @staticmethod
@@ -99,7 +105,8 @@ class Softmax(Categorical):
     def _expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
         noise = torch.randn(self.training_pairs, *mean.shape, device=mean.device).to(mean.dtype)
         log_probs = self._draw(mean, var, noise).log_softmax(-1).mean(0)
-        return log_probs.gather(-1, y.expand(mean.shape[:-1])[..., None])[..., 0]
+        own = log_probs.gather(-1, y.expand(mean.shape[:-1])[..., None])[..., 0]
+        return own.lerp(log_probs.mean(-1), self.smoothing) if self.smoothing else own
 
     def predict(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         # The same draws for every image, so that its result does not depend on its batch.

@@ -139,6 +139,16 @@ class DeepConvGP(DeepModel[Categorical]):
         return self._observed(x, len(x), 1, whiteners, self._each_way(PREDICTION_SAMPLES))[2]
 
     @torch.no_grad()
+    def fit_normalisation(self, batches: Batches) -> None:
+        """Measure its statistics anew. The running ones lag, which at a high learning rate costs
+        up to ten points of accuracy."""
+        generator, count = torch.Generator().manual_seed(0), 0
+        for x in _each(batches) if any(layer.normalise for layer in self.hidden) else ():
+            count, size = count + len(x), len(x)
+            for layer in self.layers[:-1]:
+                x = layer.settled_draw(x, generator, size / count)
+
+    @torch.no_grad()
     def fit_novelty(self, trained: Batches, held_out: Batches | None = None) -> None:
         """Learn what is familiar from some training images, and where it ends from unseen ones."""
         whiteners = self.whiteners()

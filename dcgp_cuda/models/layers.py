@@ -47,6 +47,7 @@ class Normalise(nn.Module):
 
     mean: Tensor
     var: Tensor
+    momentum = 0.1  # a batch's share in the running statistics
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -56,7 +57,9 @@ class Normalise(nn.Module):
     def forward(self, x: Tensor, by_batch: bool) -> Tensor:
         """By the batch's own statistics, which the running ones then follow, or else by those."""
         by_batch = by_batch and x.numel() > x.shape[1]
-        return functional.batch_norm(x, self.mean, self.var, training=by_batch, eps=1e-8)
+        return functional.batch_norm(
+            x, self.mean, self.var, None, None, by_batch, self.momentum, 1e-8
+        )
 
 
 class PatchGP(WithRBF):
@@ -201,6 +204,16 @@ class HiddenLayer(PatchGP):
             mean, var = mean[None], var[None]
         x = ops.pooled_draw(mean, var, noise.to(mean), self.max_pool).flatten(0, 1)
         return self.normalise(x, by_batch) if self.normalise else x
+
+    def settled_draw(self, x: Tensor, generator: torch.Generator, share: float = 1.0) -> Tensor:
+        """One draw for these inputs, whose statistics get that share in the normalisation's."""
+        mean, var = self(x)
+        noise = torch.randn(mean.shape, generator=generator).to(mean)
+        if not self.normalise:
+            return self.draw(mean, var, noise)
+        before, self.normalise.momentum = self.normalise.momentum, share
+        x, self.normalise.momentum = self.draw(mean, var, noise, by_batch=True), before
+        return x
 
 
 class OutputLayer(PatchGP):

@@ -13,6 +13,7 @@ from .settings import RunSettings
 from .trainable import Learner
 
 _TRAINED_PER_SCORED = 8  # between two validations, so that they take under a tenth of the time
+_LEAST_COST = 400  # of a validation, in images or rows
 _LEAST_COUNT = 10  # of validations in a run of known length
 _PREFIX = "best."
 
@@ -30,7 +31,9 @@ class Validation:
 
     def __init__(self, data: Data, judge: Callable[[Any, Any], Verdict], run: RunSettings) -> None:
         self.data, self.judge = data, judge
-        self.interval = math.ceil(_TRAINED_PER_SCORED * len(data) / run.batch_size)
+        self.interval = math.ceil(
+            _TRAINED_PER_SCORED * max(len(data), _LEAST_COST) / run.batch_size
+        )
         if run.minutes is None:
             self.interval = min(self.interval, math.ceil(run.total_steps / _LEAST_COUNT))
         self.kept: Learner | None = None
@@ -45,12 +48,14 @@ class Validation:
         return step
 
     def score(self, learner: Learner, step: int) -> dict[str, float]:
-        scores, losses = self.judge(learner, self.data)
+        """The judge gets a copy, which it may put into its best form."""
+        candidate = copy.deepcopy(learner)
+        scores, losses = self.judge(candidate, self.data)
         excess = losses - self.best_losses
         if self.kept is None or excess.mean() <= 0:
             self.best_losses.copy_(losses)
         if self.kept is None or excess.mean() <= excess.std(correction=0) / len(excess) ** 0.5:
-            self.kept = copy.deepcopy(learner)
+            self.kept = candidate
             self.kept_step.fill_(step)
         return {f"validation_{name}": value for name, value in scores.items()}
 

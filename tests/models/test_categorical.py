@@ -75,3 +75,11 @@ def test_a_score_that_is_undefined_is_none():
     found = metrics.by_class(torch.tensor([[0.9, 0.1]]), torch.tensor([0]), "ab")
     assert found["auc"] is None
     assert found["per_class"]["b"] == {"precision": None, "recall": None, "count": 0}
+
+
+def test_smoothing_is_torchs_cross_entropy_where_f_is_known():
+    (mean, var), y = moments(6, 4), torch.arange(6) % 4
+    expected = torch.nn.functional.cross_entropy(mean, y, reduction="none", label_smoothing=0.2)
+    torch.testing.assert_close(
+        Softmax(smoothing=0.2).expected_log_prob(mean, 0 * var, y), -expected
+    )

@@ -276,3 +276,15 @@ def test_a_cnns_features_under_autocast_are_cast_up():
         model.elbo(cnn(x), y, 8).backward()
     assert model.output.z.dtype == torch.float32
     assert cnn.weight.grad.abs().max() > 0
+
+
+def test_a_fitted_normalisation_suits_the_present_parameters():
+    model, x, _ = model_and_data(normalise=True)
+    x = x.repeat(20, 1, 1, 1)
+
+    def worst_mean():
+        return max(h.mean((0, 2, 3)).abs().max() for h in model.eval().representations(x, 1))
+
+    assert worst_mean() > 0.3
+    model.fit_normalisation(x.split(144))
+    assert worst_mean() < 0.1

@@ -35,7 +35,7 @@ def test_the_kept_model_is_saved_and_outlives_an_interruption(tmp_path, monkeypa
     monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
     states = []
 
-    def best_at_first(classifier, held_out):
+    def best_at_first(classifier, held_out, **_):
         states.append({name: p.detach().clone() for name, p in classifier.named_parameters()})
         return Verdict({"nll": len(states)}, torch.full((len(held_out),), len(states)).double())
 

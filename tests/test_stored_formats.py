@@ -31,9 +31,12 @@ def test_todays_format_has_a_stored_sample():
 def test_a_stored_file_gives_the_same_predictions(folder, name):
     expected, classifier = np.load(folder / "expected.npz"), load(folder / name)
     assert classifier.classes == ["a", "b", "c"]
+    prediction, own = classifier.predict(expected["x"]), f"{Path(name).stem}_"
     np.testing.assert_allclose(
-        classifier.predict(expected["x"]).probs, expected["probs"], atol=1e-4
+        prediction.probs, expected.get(f"{own}probs", expected["probs"]), atol=1e-4
     )
+    if f"{own}novelty" in expected:
+        np.testing.assert_allclose(prediction.novelty, expected[f"{own}novelty"], 1e-2)
 
 
 @each_version

@@ -16,7 +16,7 @@ from ..errors import InputError
 from . import integrity
 from .trainable import Learner
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILE = "model.safetensors"
 _KEY, _EXTRA = "dcgp_cuda", "training."
 # What a model's constructors raise on values of the wrong kind.

@@ -70,8 +70,7 @@ def test_a_bad_model_file_is_named(tmp_path, damage, cause):
     assert storage.MODEL_FILE in str(error.value)
 
 
-def test_format_2_needs_its_checksum(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "FORMAT_VERSION", 2)
+def test_format_2_needs_its_checksum(tmp_path):
     storage.save(load(FORMAT_1), path := tmp_path / storage.MODEL_FILE)
     assert load(path).classes == ["a", "b", "c"]
     rewrite(path, lambda d, _: d.pop("checksum"))

@@ -32,7 +32,7 @@ class Rival:
     def __init__(self, kind: type, images: Split, settings: Settings, seconds: float) -> None:
         torch.manual_seed(settings.seed)
         self.settings, self.temperature = settings, 1.0
-        training, held_out = fit.parts(images, settings.validation)
+        training, held_out = fit.parts(images, settings)
         self.standardise = Standardise(images.shape[0], settings.whiten)
         self.standardise.fit(torch.from_numpy(training.images[:1000]))
         network = kind(images.shape, int(images.labels.max()) + 1)

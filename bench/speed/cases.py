@@ -26,6 +26,7 @@ RECIPE = Settings().updated(
     whiten=False,
     flip=False,
     shift=0,
+    balance=False,
     validation=0.0,
     seed=0,
 )

@@ -110,7 +110,7 @@ def prediction(suite: Suite, device: torch.device) -> Iterator[Record]:
             images = random_data(case.image).images[: case.batch]
 
             def run() -> dict[str, Tensor]:
-                probs = classifier.predict(images, case.draws).probs
+                probs = classifier.predict_quietly([images], case.draws).probs
                 return {"probabilities": probs - 1 / CLASSES}
 
             return Contender(run, run)

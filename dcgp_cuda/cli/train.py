@@ -17,6 +17,7 @@ _DEFAULTS = dict.fromkeys(_OPEN, "suited to the images") | {
     "minutes": "none",
     "image_size": "their own",
     "normalise": "on",
+    "balance": "on",
     "optimiser": "muon",
 }
 _setting = functools.partial(options.setting, Settings().flat() | _DEFAULTS)
@@ -47,6 +48,7 @@ def train(
     whiten: Annotated[bool | None, _setting("whiten", "ZCA whitening")] = None,
     flip: Annotated[bool | None, _setting("flip", "Mirror images at random")] = None,
     shift: Annotated[int | None, _setting("shift", "Move them by up to so many pixels")] = None,
+    balance: Annotated[bool | None, _setting("balance", "Repeat rare classes")] = None,
     validation: Annotated[float | None, _setting("validation", "A share to hold out")] = None,
     seed: Annotated[int | None, _setting("seed", "For the start, batches and draws")] = None,
     grow_from: Annotated[

@@ -35,6 +35,7 @@ class Images:
     notes: tuple[str, ...] = ()  # what the user should hear about the reading
     class_names: tuple[str, ...] = ()  # of the labels 0, 1, …, where the source has them
     white: float | None = None  # the value of white, if they are pictures
+    on_scale: bool = False  # known to be on a model's scale, however dark a batch of them is
     # These three tell of a training part's source. A selection of rows has none of them.
     validation: Any = None  # its validation part, as images of the same kind
     whole: Any = None  # all of it, if a test part was held out

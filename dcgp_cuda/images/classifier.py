@@ -30,6 +30,13 @@ _BATCH_VALUES = 1 << 23  # in the largest layer of a prediction
 _HEAD_COPIES = 16  # float32 values that the last layer holds for each inducing patch or class
 _START_PIXELS = 1 << 25  # in the images that a model starts from
 _NOVELTY = "model.novelty."
+_FORMAT_1 = {  # what its runs did without saying so
+    "optimiser": "adam",
+    "normalise": False,
+    "balance": False,
+    "smoothing": 0.0,
+    "steps": DEFAULT_STEPS,
+}
 
 
 class Classifier(Learner):
@@ -145,13 +152,7 @@ class Classifier(Learner):
         return cls(model, standardise, architecture, intake, classes)
 
     def settings_from(self, stored: dict[str, Any]) -> Settings:
-        of_format_1 = {
-            "optimiser": "adam",
-            "normalise": False,
-            "smoothing": 0.0,
-            "steps": DEFAULT_STEPS,
-        }
-        return Settings().updated(**stored).filled_from(asdict(self.architecture) | of_format_1)
+        return Settings().updated(**stored).filled_from(asdict(self.architecture) | _FORMAT_1)
 
     def test_part(self, source: str | Path) -> Split | Streamed:
         return self.intake.test_part(source).named(self.classes)

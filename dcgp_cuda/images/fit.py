@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ from ..training.job import Job, run
 from ..training.reporting import Reporter
 from ..training.run_folder import RunFolder
 from ..training.validation import Verdict
-from .architecture import unread_pixels
 from .classifier import Classifier
+from .recipe import balanced_rows
 from .settings import Settings
 
 Images = Split | Streamed
@@ -32,8 +33,8 @@ _MOST_FAMILIAR, _FAMILIAR_PIXELS = 3000, 1 << 25  # in those that the last model
 
 
 def _some(images: Images, most: int) -> Images:
-    """In a shuffled order, so that every batch of them has all classes."""
-    return images[np.random.default_rng(0).permutation(len(images))[:most]]
+    """Of the run's own, shuffled so that every batch of them has all classes."""
+    return replace(images[np.random.default_rng(0).permutation(len(images))[:most]], on_scale=True)
 
 
 def verdict(probs: Tensor, y: Tensor) -> Verdict:
@@ -62,9 +63,13 @@ def _finish(
     model.fit_novelty(classifier.inputs(familiar, batch_size), unseen)
 
 
-def parts(images: Images, share: float) -> tuple[Images, Images | None]:
-    """Those to train on, and those to validate on: that share, or else the source's own."""
+def parts(images: Images, settings: Settings) -> tuple[Images, Images | None]:
+    """Those to train on, and those to validate on: the given share, or else the source's own."""
+    share = settings.validation
     training, held_out = images.hold_out(share, 0) if share else (images, images.validation)
+    if settings.balance and len(rows := balanced_rows(training.require_labels())) > len(training):
+        added = len(rows) - len(training)
+        training = training[rows].noting(f"Each epoch repeats {added:,} images of rare classes")
     return training, _some(held_out, _MOST_VALIDATED) if held_out else None
 
 
@@ -77,16 +82,13 @@ def _require_room(images: Images, settings: Settings, classes: int, device: torc
     limits.require_memory(needs, device)
 
 
-def _notes(images: Images, held_out: Images | None, settings: Settings, classes: int) -> list[str]:
-    notes = [*images.notes, *images.summary(), f"Layers: {settings.architecture.layers}"]
+def _notes(
+    images: Images, training: Images, held_out: Images | None, settings: Settings
+) -> list[str]:
+    notes = [*training.notes, *images.summary(), f"Layers: {settings.architecture.layers}"]
     length = f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.steps:,} steps"
     shifts = f", each moved by up to {settings.shift} pixels" * bool(settings.shift)
     notes.append(f"Training for {length} on batches of {settings.batch_size:,} images{shifts}")
-    if unread := unread_pixels(settings.architecture.plan(images.shape, classes)):
-        notes.append(
-            f"These layers never read {unread:,} of each image's "
-            f"{images.shape[1] * images.shape[2]:,} pixels. Add :same to those with a stride."
-        )
     if held_out:
         kind = "are held out of training to" if settings.validation else "of the validation part"
         notes.append(f"{len(held_out):,} images {kind} choose the model to keep and calibrate it")
@@ -139,19 +141,17 @@ def train(
         images = for_training(data, settings.image_size, format_1_run)
         suited, classes = settings.suited_to(images), len(set(images.require_labels().tolist()))
         _require_room(images, suited, classes, processes.device)
-        training, held_out = parts(images, suited.validation)
+        training, held_out = parts(images, suited)
 
         def start() -> Classifier:
             classifier = Classifier.from_data(training, suited, shallower)
             for part in filter(None, (images, held_out)):
                 classifier.intake.remember(part)
-            if held_out:
-                classifier.encode(held_out)  # a label that training lacks must stop the run now
             return classifier
 
         shared: dict[str, Any] = {"trained": training, "batch_size": suited.batch_size}
         judge = functools.partial(_judge, **shared)
         finish = functools.partial(_finish, held_out=held_out, **shared)
-        notes, known_by = _notes(images, held_out, suited, classes), images.fingerprint()
+        notes, known_by = _notes(images, training, held_out, suited), images.fingerprint()
         job = Job(Classifier, suited, known_by, training, held_out, notes, start, judge, finish)
         return run(job, processes, folder, resume, reporter)

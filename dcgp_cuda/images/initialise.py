@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..errors import notify
 from ..models.categorical import LIKELIHOODS
 from ..models.clustering import cluster_centres
 from ..models.convolutional import DeepConvGP
 from ..models.layers import OUTPUT_VARIANCE, HiddenLayer, OutputLayer, PatchGP
-from .architecture import Architecture, LayerPlan
+from .architecture import Architecture, LayerPlan, unread_pixels
 
 IMAGES = 500  # more than this add nothing to the start
 _PATCHES_PER_INDUCING, _LEAST_PATCHES = 16, 4096
@@ -74,6 +75,11 @@ def from_data(
     shape = x.shape[1], x.shape[2], x.shape[3]
     architecture = (architecture or Architecture()).suited_to(shape, len(x))
     x = x if x.dtype == torch.float64 else x.float()
+    if unread := unread_pixels(architecture.plan(shape, classes)):
+        notify(
+            f"These layers never read {unread:,} of each image's {shape[1] * shape[2]:,} pixels. "
+            "Add :same to those with a stride, or choose strides that fit."
+        )
     generator = torch.Generator().manual_seed(seed)
     model = build(architecture, shape, classes)
     if x.dtype == torch.float64:

@@ -137,7 +137,7 @@ class Intake:
     def batches(self, images: Any, size: int, layout: str | None = None) -> Iterator[Tensor]:
         """Anything that `predict` takes, as (N, C, H, W) pixels on the training images' scale."""
         for array in self._arrays(images, layout):
-            factor = self.pixel_range.factor_for(array)
+            factor = 1 if getattr(images, "on_scale", 0) else self.pixel_range.factor_for(array)
             for start in range(0, max(len(array), 1), size):
                 batch = torch.tensor(array[start : start + size])
                 yield batch if factor == 1 else batch * factor

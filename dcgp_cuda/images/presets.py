@@ -10,6 +10,7 @@ _PAPER = Settings(batch_size=32, kl_weight=1.0).updated(
     normalise=False,
     optimiser="adam",
     smoothing=0.0,
+    balance=False,
     shift=0,
     validation=0.0,
     covariance="full",

@@ -17,6 +17,7 @@ Shape = tuple[int, int, int]  # (C, H, W)
 _NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
 _WIDE = ((32, 32), (96, 64), (128, 64), (128, 96)), 256
 _MANY = 10_000  # images
+_ENOUGH = 200  # images of a class, however large the others are
 _SMALL_SIDE, _LAST_SIDE = 8, 4
 _LEAST_STEPS, _MOST_IMAGES = 300, 1_000_000  # in a run
 _IMAGES_A_MINUTE = 150_000  # roughly, on a small CPU
@@ -79,11 +80,19 @@ def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     return {
         "normalise": True,
         "optimiser": "muon",
+        "balance": True,
         "batch_size": batch_size,
         "steps": steps,
         "learning_rate": 0.05 if few else 0.025,
-        "kl_weight": 3e-3 if few else 1e-3 if epochs > 4 else 3e-4,
+        "kl_weight": 3e-3 if few else min(max(round(epochs / 25_000, 4), 1e-4), 1e-3),
         "smoothing": 0.1 if smooths else 0.0,
-        "shift": min(max(data.shape[1:]) // 14, (epochs > 4) + (epochs > 15)),
+        "shift": min(max(data.shape[1:]) // (14 if few else 16), (epochs > 4) + (epochs > 15)),
         "validation": min(0.1, 1000 / count) if can_spare else 0.0,
     }
+
+
+def balanced_rows(labels: np.ndarray) -> np.ndarray:
+    """Every row, and those of a rare class again and again, or training would hardly meet them."""
+    _, inverse, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    least = min(int(counts.mean() / 5), _ENOUGH)
+    return np.arange(len(labels)).repeat(np.maximum(least // counts, 1)[inverse])

@@ -23,6 +23,7 @@ class Settings(RunSettings):
     shift: Any = None  # pixels
     _: KW_ONLY
     optimiser: Any = None
+    balance: Any = None  # whether the images of rare classes are repeated
     batch_size: Any = None
     learning_rate: Any = None
     kl_weight: Any = None

@@ -3,7 +3,8 @@
 Neither changes the order of an input's classes.
 """
 
-import torch
+import math
+
 from torch import Tensor
 
 from .categorical import Probabilities, entropy
@@ -21,12 +22,13 @@ def cooled(probs: Tensor, temperature: float) -> Tensor:
 
 def best_temperature(probs: Tensor, y: Tensor) -> float:
     """The most probable T, given held-out predictions and their true classes."""
+    from scipy.optimize import minimize_scalar  # slow to import
 
-    def cost(log: Tensor) -> float:
+    def cost(log: float) -> float:
         prior = (log / (_SOFTER_SD if log > 0 else _SHARPER_SD)) ** 2 / 2
-        return float(losses(cooled(probs, float(log.exp())), y).sum() + prior)
+        return float(losses(cooled(probs, math.exp(log)), y).sum()) + prior
 
-    return float(min(torch.linspace(-1, 4, 101, dtype=torch.float64), key=cost).exp())
+    return math.exp(minimize_scalar(cost, bounds=(-1.5, 4), method="bounded").x)
 
 
 def adjusted(found: Probabilities, temperature: float, trust: Tensor) -> Probabilities:

@@ -171,7 +171,8 @@ class DeepConvGP(DeepModel[Categorical]):
             if self.novelty is not None:
                 features = self._features(x, whiteners)
         shape = len(mean) * (1 + self.mirror), n, mean.shape[-1]
-        found = self.likelihood.predictive(mean.reshape(shape), var.reshape(shape))
+        mean, var = mean.double().reshape(shape), var.double().reshape(shape)
+        found = self.likelihood.predictive(mean, var)
         scores = mean.new_zeros(n) if self.novelty is None else self.novelty(features)
         trust = mean.new_ones(n) if self.novelty is None else self.novelty.trust(scores)
         return torch.column_stack([*calibration.adjusted(found, self.temperature, trust), scores])

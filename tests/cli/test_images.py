@@ -112,7 +112,9 @@ def test_each_preset_trains(dcgp, tmp_path, name):
     )
     stored = json.loads((tmp_path / "settings.json").read_text())
     asked = presets.preset(name).updated(steps=2, inducing=8).flat()
-    assert stored.items() >= {(key, value) for key, value in asked.items() if value is not None}
+    assert stored.items() >= {
+        (key, value) for key, value in asked.items() if value not in (None, "")
+    }
 
 
 @pytest.mark.parametrize(

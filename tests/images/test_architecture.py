@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dcgp_cuda import Architecture, Settings, initialise, train
-from dcgp_cuda.errors import InputError
+from dcgp_cuda.errors import InputError, Notice
 from dcgp_cuda.images.architecture import unread_pixels
 from dcgp_cuda.training.reporting import Reporter
 from tests.helpers import small, stripes
@@ -38,16 +38,16 @@ def test_the_unread_pixels_are_those_without_a_gradient(layers):
 
 def test_chosen_layers_that_leave_pixels_out_say_so(tmp_path):
     notes = []
-    train(stripes(), tmp_path, small(layers="3:2,3:1", steps=1), reporter=Reporter(notes.append))
-    assert any("never read 15 of each image's 64 pixels" in note for note in notes)
-    assert any(note.startswith("Layers: 3:2,3:1") for note in notes)
+    with pytest.warns(Notice, match="never read 15 of each image's 64 pixels"):
+        train(stripes(), tmp_path, small(layers="3:2,3:1"), reporter=Reporter(notes.append))
+    assert {"Layers: 3:2,3:1", "3 classes: 0 (20), 1 (20), 2 (20)"} <= set(notes)
 
 
 @pytest.mark.parametrize("shape", [(1, 60, 60), (1, 1, 40)])
 def test_a_class_at_the_far_edge_is_learnt(tmp_path, shape):
     def bars(seed):
         images = np.random.default_rng(seed).integers(0, 100, (40, *shape), np.uint8)
-        images[::2, :, -4:, -4:] = 255
+        images[::2, :, -4:, -4 if shape[1] == 1 else 0 :] = 255
         return images, np.arange(40) % 2
 
     classifier = train(bars(0), tmp_path, Settings(steps=30, batch_size=16))

@@ -175,3 +175,15 @@ def test_training_with_flips_predicts_an_image_and_its_mirror_alike(tmp_path):
             torch.allclose(model.predict(x).probs, model.predict(x.flip(3)).probs, atol=1e-3)
             == flip
         )
+
+
+def test_a_rare_class_is_not_given_up(tmp_path):
+    images, labels = stripes(6000)
+    rows = np.flatnonzero((labels < 2) | (np.arange(6000) < 6))  # two images of the third
+    recalls = [
+        trained(
+            tmp_path / str(balance), images[rows], labels[rows], steps=60, balance=balance
+        ).scores(Split.of(*stripes(seed=1)))["per_class"]["2"]["recall"]
+        for balance in (None, False)
+    ]
+    assert recalls[0] > 0.9 > recalls[1]

@@ -87,7 +87,7 @@ def test_the_map_shows_where(classifier):
     maps = classifier.novelty_map(images)
     assert maps.shape == (20, 12, 12)
     assert 0 <= maps.min() < maps.max() <= 1
-    rows, columns = np.unravel_index(maps.flatten(1).argmax(1), (12, 12))
+    rows, columns = np.unravel_index(maps.flatten(1).argmax(1).numpy(), (12, 12))
     assert ((rows >= 8) & (columns < 4)).all()
 
 

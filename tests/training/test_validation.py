@@ -1,6 +1,7 @@
 """The model that a run keeps, and its calibration."""
 
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -70,3 +71,9 @@ def test_the_temperature_is_recovered(truth):
 def test_a_few_right_answers_do_not_make_it_certain():
     probs = torch.tensor([[0.9, 0.1]] * 5).double()
     assert 0.7 < calibration.best_temperature(probs, torch.zeros(5).long()) < 1
+
+
+def test_a_dark_validation_part_is_on_the_training_scale(tmp_path):
+    data = Split.of(DATA.images / 10, DATA.labels)
+    dark = replace(data[:6], images=data.images[:6] / 100)
+    assert train(replace(data, validation=dark), tmp_path, small()).model.temperature != 1

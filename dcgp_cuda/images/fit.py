@@ -151,7 +151,11 @@ def train(
 
         shared: dict[str, Any] = {"trained": training, "batch_size": suited.batch_size}
         judge = functools.partial(_judge, **shared)
-        finish = functools.partial(_finish, held_out=held_out, **shared)
+
+        def finish(classifier: Classifier) -> None:
+            (reporter or Reporter()).note("Learning which images are familiar")
+            _finish(classifier, held_out, **shared)
+
         notes, known_by = _notes(images, training, held_out, suited), images.fingerprint()
         job = Job(Classifier, suited, known_by, training, held_out, notes, start, judge, finish)
         return run(job, processes, folder, resume, reporter)

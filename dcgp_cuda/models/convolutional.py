@@ -11,7 +11,7 @@ from . import calibration
 from .categorical import Categorical, Probabilities
 from .deep import DeepModel
 from .layers import HiddenLayer, OutputLayer
-from .novelty import Features, Novelty, features_of, texture
+from .novelty import Features, Novelty, features_of, outline, texture
 
 PREDICTION_SAMPLES = 8
 
@@ -123,7 +123,7 @@ class DeepConvGP(DeepModel[Categorical]):
         self, x: Tensor, count: int, samples: int, whiteners: Sequence[Tensor], made: int = 0
     ) -> tuple[Tensor, Tensor, Features]:
         """What `forward` gives, and the features of the first draw of the first `count` images."""
-        shape, textures = (samples if self.hidden else 1, len(x)), [texture(x[:count], None, True)]
+        shape, textures = (samples if self.hidden else 1, len(x)), [outline(x[:count])]
         top = x
         for top, var in self._draws(x, samples, whiteners, 0, made):
             textures.append(texture(top[:count], var[0, :count], jointly=len(textures) == 1))

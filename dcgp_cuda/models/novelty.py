@@ -4,8 +4,8 @@ Far from Z a hidden layer falls back to its prior, and hands on an ordinary, con
 next layer is sure of. So neither the entropy nor the last variance shows what is unfamiliar. These
 three do, each where the others fail:
 
-- the texture of the input and of the first layer's channels,
-- the same of all later layers, and
+- the input's outline and the texture of the first layer's channels,
+- the texture of all later layers, and
 - how faintly the last layer favours its best class.
 """
 
@@ -53,8 +53,17 @@ def texture(x: Tensor, var: Tensor | None = None, jointly: bool = False) -> Tens
     return torch.column_stack([part.double() for part in parts])
 
 
+def outline(x: Tensor) -> Tensor:
+    """(N, D): an input's texture, and of its channels' mean the roughness and a 4×4 thumbnail."""
+    grey = x.mean(1)
+    steps = [grey.diff(n, axis) for axis in (1, 2) for n in (1, 2) if grey.shape[axis] > n]
+    roughness = [(step.abs().mean((1, 2)) + 1e-2).log() for step in steps]
+    thumbnail = functional.adaptive_avg_pool2d(grey[:, None], 4).flatten(1)
+    return torch.column_stack([texture(x, jointly=True), *roughness, thumbnail])
+
+
 def features_of(textures: Sequence[Tensor], mean: Tensor, var: Tensor) -> Features:
-    """From the textures of the input and of each hidden layer, and the (N, R) moments of f."""
+    """From the input's outline, each hidden layer's texture, and the (N, R) moments of f."""
     late = [*textures[2:], (var.mean(1) + 1e-12).log()]
     early = torch.column_stack([*textures[:2]])
     return Features(early, torch.column_stack(late), mean.mean(1) - mean.amax(1))

@@ -54,7 +54,7 @@ class Rival:
             for rows in torch.randperm(len(data))[: len(data) // size * size].split(size):
                 done = (time.process_time() - began) / seconds
                 if done >= 1 or (step and step == validation.next_step(step - 1)):
-                    validation.score(network, step)
+                    validation.score(network.eval(), step)  # GPyTorch drops its caches there
                 if done >= 1:
                     return step
                 for group, peak in zip(optimiser.param_groups, peaks, strict=True):

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-FLAGGED_SHARE = 0.007  # of familiar images, at the limit
+FLAGGED_SHARE = 0.012  # of familiar images, at the limit
 LEAST_HELD_OUT = 20  # fewer cannot tell how sure the model is of images that it has not seen
 _MOST_CHANNELS = 64  # of a layer; the cost of more would be cubic
 _FOLDS = 5
+_LATER_SIGNS = 2 / 3  # their weight: where the model is sure and wrong, only the first one tells
 _LEAST_SD, _LEAST_SPREAD = 1e-3, 0.05  # of a feature and of a sign: both are far above rounding
 _LEAST_TRUST = 1e-3  # keeps the order of the classes, even in seven digits
 
@@ -114,7 +115,7 @@ class Novelty(nn.Module):
     """Calling it gives the score: the length of the three signs' excess over what is usual."""
 
     middle: Tensor  # (3,): each sign's median among familiar images
-    weight: Tensor  # (3,): one over the way from there to its 90th percentile
+    weight: Tensor  # (3,): its emphasis, over the way from there to its 90th percentile
     limit: Tensor
 
     def __init__(self, early: _Cloud, late: _Cloud) -> None:
@@ -140,8 +141,8 @@ class Novelty(nn.Module):
         usual = parts[-1 if knows_doubt else 0]
         middle, high = usual.quantile(usual.new_tensor([0.5, 0.9]), 0)
         novelty.middle.copy_(middle)
-        novelty.weight.copy_(1 / (high - middle).clamp_min(_LEAST_SPREAD))
-        novelty.weight[2] *= knows_doubt
+        emphasis = usual.new_tensor([1, _LATER_SIGNS, _LATER_SIGNS * knows_doubt])
+        novelty.weight.copy_(emphasis / (high - middle).clamp_min(_LEAST_SPREAD))
         novelty.limit.copy_(torch.stack([_limit(novelty._combined(each)) for each in parts]).max())
         return novelty
 

@@ -22,7 +22,7 @@ FLAGGED_SHARE = 0.012  # of familiar images, at the limit
 LEAST_HELD_OUT = 20  # fewer cannot tell how sure the model is of images that it has not seen
 _MOST_CHANNELS = 64  # of a layer; the cost of more would be cubic
 _FOLDS = 5
-_LATER_SIGNS = 2 / 3  # their weight: where the model is sure and wrong, only the first one tells
+_LATE_EMPHASIS = 2 / 3  # a late texture that looks like a class's is what makes a model sure of it
 _LEAST_SD, _LEAST_SPREAD = 1e-3, 0.05  # of a feature and of a sign: both are far above rounding
 _LEAST_TRUST = 1e-3  # keeps the order of the classes, even in seven digits
 
@@ -141,7 +141,7 @@ class Novelty(nn.Module):
         usual = parts[-1 if knows_doubt else 0]
         middle, high = usual.quantile(usual.new_tensor([0.5, 0.9]), 0)
         novelty.middle.copy_(middle)
-        emphasis = usual.new_tensor([1, _LATER_SIGNS, _LATER_SIGNS * knows_doubt])
+        emphasis = usual.new_tensor([1, _LATE_EMPHASIS, knows_doubt])
         novelty.weight.copy_(emphasis / (high - middle).clamp_min(_LEAST_SPREAD))
         novelty.limit.copy_(torch.stack([_limit(novelty._combined(each)) for each in parts]).max())
         return novelty

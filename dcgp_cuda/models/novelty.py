@@ -41,13 +41,16 @@ def texture(x: Tensor, var: Tensor | None = None, jointly: bool = False) -> Tens
     """
     rows = x[:, :_MOST_CHANNELS].flatten(2)
     mean = rows.mean(2)
+    centred = (rows - mean[..., None]) * rows.shape[2] ** -0.5
     if jointly:
-        centred = (rows - mean[..., None]).double()
         ridge = 1e-3 * torch.eye(rows.shape[1], device=x.device)
-        lower = torch.linalg.cholesky_ex(centred @ centred.mT / rows.shape[2] + ridge)[0]
-        parts = [mean, lower.diagonal(dim1=1, dim2=2).log()]
+        wide = centred.double()
+        spread = torch.linalg.cholesky_ex(ridge.to(wide).baddbmm(wide, wide.mT))[0].diagonal(
+            0, 1, 2
+        )
     else:
-        parts = [mean, ((rows - mean[..., None]).square().mean(2).sqrt() + 1e-3).log()]
+        spread = torch.linalg.vector_norm(centred, dim=2) + 1e-3
+    parts = [mean, spread.log()]
     if var is not None:
         level = var.mean(1).flatten(1) + 1e-12
         parts += [level.mean(1).log(), level.amax(1).log(), level.log().mean(1)]

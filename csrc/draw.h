@@ -43,7 +43,7 @@ struct Draw {
     return s.noises == s.n ? plane : plane / (s.n * s.r) * s.r + plane % s.r;
   }
 
-  static Index saved(const Shape& s) {
+  static DCGP_INLINE Index saved(const Shape& s) {
     const Draw draw{s};
     return draw.area() == 1 ? 0 : draw.planes() * draw.blocks();
   }

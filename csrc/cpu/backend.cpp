@@ -19,7 +19,7 @@ constexpr Operator<T> kOperators[] = {
     {"conditional", conditional_forward<T>, conditional_backward<T>, conditional_saved<T>},
     {"whitener", whitener_forward<T>, whitener_backward<T>, whitener_saved},
     {"spread", spread_forward<T>, spread_backward<T>, nullptr},
-    {"draw", draw_forward<T>, draw_backward<T>, Draw<T>::saved},
+    {"draw", draw_forward<T>, draw_backward<T>, draw_saved<T>},
     {},
 };
 

@@ -15,6 +15,12 @@ void for_each_plane(int workers, Index planes, Body body) {
   });
 }
 
+// A copy for each instruction set, so that the linker cannot hand one's code to another.
+template <class T>
+Index draw_saved(const Shape& s) {
+  return Draw<T>::saved(s);
+}
+
 template <class T>
 void draw_forward(const Call<T>& call) {
   const Draw<T> draw{call.shape};

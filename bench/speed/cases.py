@@ -125,10 +125,10 @@ MINIATURE = Suite(
 )
 
 
-def flops(problem: Problem, passes: int, recomputed: bool = False) -> float:
+def flops(problem: Problem, passes: int) -> float:
     """The least arithmetic for 1 pass (forward), 2 (and backward) or 3 (and the input's gradient).
 
-    A triangular product counts half. `recomputed` adds what the fused conditional does twice.
+    A triangular product counts half.
     """
     m, r, positions = problem.inducing, problem.outputs, math.prod(problem.grid)
     patches = problem.images[0] * positions
@@ -140,4 +140,4 @@ def flops(problem: Problem, passes: int, recomputed: bool = False) -> float:
         return patches * kernel * passes
     full = r * m**2 if problem.operator == "conditional-full" else 0
     each = kernel * passes + (m**2 + 4 * r * m + full) * (1 if passes == 1 else 3)
-    return patches * (each + (kernel + full) * recomputed)
+    return patches * each

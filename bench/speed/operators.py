@@ -65,7 +65,6 @@ def speed(suite: Suite, device: torch.device) -> Iterator[Record]:
             "images": problem.images[0],
             "inducing": problem.inducing,
             "flops": flops(problem, passes),
-            "flops_done": flops(problem, passes, recomputed=True),
             "results": race(contenders, device, compiled if suite.compiles else None),
         }
 

@@ -43,8 +43,8 @@ def _time(result: Record) -> str:
     )
 
 
-def _share(record: Record, gflops: float, key: str = "flops") -> float:
-    return record[key] / _fused(record)["ms"] / 1e6 / gflops
+def _share(record: Record, gflops: float) -> float:
+    return record["flops"] / _fused(record)["ms"] / 1e6 / gflops
 
 
 def _label(record: Record) -> str:
@@ -103,9 +103,9 @@ def _headline(found: Record) -> list[tuple[str, str]]:
             [r["results"]["reference"]["ms"] / _fused(r)["ms"] for r in cifar],
         ),
         (
-            "`patch_conditional` at M = 384, with what it recomputes",
+            "`patch_conditional` at M = 384",
             _shares,
-            [_share(record, found["gflops"], "flops_done") for record in large],
+            [_share(record, found["gflops"]) for record in large],
         ),
         *(
             (

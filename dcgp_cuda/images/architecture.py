@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from ..data.arrays import Shape
 from ..errors import InputError
 from ..limits import MOST_INDUCING, require_choice, require_range
 from ..models.categorical import LIKELIHOODS
@@ -17,7 +18,6 @@ COVARIANCES = "diagonal", "full"
 MEANS = "zero", "linear", "identity"
 INDUCING, CHANNELS = 128, 10  # in a layer that the user chose, where nothing says otherwise
 
-Shape = tuple[int, int, int]  # (C, H, W)
 Sides = tuple[int, int]  # (rows, columns)
 
 _COUNT = r"[1-9]\d*"

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..data import Split, Streamed
+from ..data.arrays import Shape
 from ..errors import InputError, notify
 from ..limits import require_range
 from ..models import metrics
@@ -62,7 +63,7 @@ class Classifier(Learner):
         return self.model.likelihood.classes
 
     @property
-    def image_shape(self) -> tuple[int, int, int]:
+    def image_shape(self) -> Shape:
         return self.intake.shape
 
     @classmethod
@@ -93,10 +94,8 @@ class Classifier(Learner):
         model.mirror = settings.flip
         return cls(model, standardise, architecture, intake, classes)
 
-    def _check_can_grow(
-        self, other: Architecture, shape: tuple[int, int, int], whiten: bool
-    ) -> None:
-        def hidden_layers(architecture: Architecture, shape: tuple[int, int, int]) -> list[Any]:
+    def _check_can_grow(self, other: Architecture, shape: Shape, whiten: bool) -> None:
+        def hidden_layers(architecture: Architecture, shape: Shape) -> list[Any]:
             kind = architecture.covariance, architecture.mean, bool(architecture.normalise)
             return [(*plan, *kind) for plan in architecture.plan(shape, 2)[:-1]]
 
@@ -181,11 +180,11 @@ class Classifier(Learner):
         require_range("samples", samples, 1)
         size, whiteners = self.batch_size(samples), self.model.whiteners()
         # Small tensors that outlive their batch would pin the heap, and make it grow.
-        results, done = bytearray(), 0
+        results, done, total = bytearray(), 0, sum(map(len, parts)) if progress else 0
         for x in (x for part in parts for x in self.inputs(part, size, layout)):
             results += self.model.predicted_rows(x, samples, whiteners).cpu().numpy().tobytes()
             if progress:
-                progress((done := done + len(x)) / sum(map(len, parts)))
+                progress((done := done + len(x)) / total)
         rows = torch.from_numpy(np.frombuffer(results).reshape(-1, len(self.classes) + 3))
         return Prediction.of(rows, self.model.novelty)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..data.arrays import Shape
 from ..errors import notify
 from ..models.categorical import LIKELIHOODS
 from ..models.clustering import cluster_centres
@@ -18,9 +19,7 @@ IMAGES = 500  # more than this add nothing to the start
 _PATCHES_PER_INDUCING, _LEAST_PATCHES = 16, 4096
 
 
-def build(
-    architecture: Architecture, image_shape: tuple[int, int, int], classes: int
-) -> DeepConvGP:
+def build(architecture: Architecture, image_shape: Shape, classes: int) -> DeepConvGP:
     """A model of the right shape, whose values are yet to be loaded or initialised."""
     *plans, last = architecture.plan(image_shape, classes)
 

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..data import Split, Streamed
-
-Shape = tuple[int, int, int]  # (C, H, W)
+from ..data.arrays import Shape
 
 # Inducing patches and channels of the hidden layers, and the last layer's inducing patches.
 _NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128

@@ -27,6 +27,14 @@ constexpr std::pair<std::string_view, Index Shape::*> kSizes[] = {
     {"draws", &Shape::draws},
     {"copies", &Shape::copies},
     {"noises", &Shape::noises},
+    {"pad_h", &Shape::pad_h},
+    {"pad_w", &Shape::pad_w},
+    {"pool_h", &Shape::pool_h},
+    {"pool_w", &Shape::pool_w},
+    {"max_h", &Shape::max_h},
+    {"max_w", &Shape::max_w},
+    {"by_batch", &Shape::by_batch},
+    {"rounded", &Shape::rounded},
 };
 
 template <class T>
@@ -47,6 +55,16 @@ constexpr std::pair<std::string_view, T * Tensors<T>::*> kTensors[] = {
     {"var", &Tensors<T>::var},
     {"noise", &Tensors<T>::noise},
     {"out", &Tensors<T>::out},
+    {"log_lengthscale", &Tensors<T>::log_lengthscale},
+    {"log_variance", &Tensors<T>::log_variance},
+    {"log_q_diag", &Tensors<T>::log_q_diag},
+    {"raw_q_lower", &Tensors<T>::raw_q_lower},
+    {"filter", &Tensors<T>::filter},
+    {"key", &Tensors<T>::key},
+    {"running_mean", &Tensors<T>::running_mean},
+    {"running_var", &Tensors<T>::running_var},
+    {"statistics", &Tensors<T>::statistics},
+    {"level", &Tensors<T>::level},
     {"saved", &Tensors<T>::saved},
 };
 

@@ -34,22 +34,43 @@ DCGP_INLINE T through_clip(T gradient, T var) {
   return var == 0 ? 0 : gradient;
 }
 
+// A layer stores the part of S below its diagonal divided by this.
+constexpr double kOffDiagonalScale = 0.1;
+
+// To the nearest bfloat16, with ties to even. A double is first rounded to a float.
+template <class T>
+DCGP_INLINE T to_bfloat16(T value) {
+  union {
+    float real;
+    uint32_t bits;
+  } single{float(value)};
+  single.bits = (single.bits + 0x7fffu + (single.bits >> 16 & 1)) & 0xffff0000u;
+  return value == value ? T(single.real) : value;
+}
+
 // Rows of `saved` start at multiples of this.
 constexpr Index kSavedAlign = 16;
 
 // Sizes that an operator does not have are zero.
 struct Shape {
   Index n;                        // images, or rows of `a`
-  Index channels, height, width;  // the images are already padded
+  Index channels, height, width;  // without the padding
   Index patch_h, patch_w, stride_h, stride_w;
-  Index m;      // inducing patches, or images in gram's second batch
-  Index r;      // outputs
-  Index lower;  // values below the diagonal of one S: triangle(m), or zero if S is diagonal
+  Index pad_h, pad_w;  // zeros on each side; diag and gram take images that are already padded
+  Index m;             // inducing patches, or images in gram's second batch
+  Index r;             // outputs
+  Index lower;         // values below the diagonal of one S: triangle(m), or zero if S is diagonal
 
   Index draws, copies, noises;  // copies is draws or 1, and noises is n or 1
 
-  DCGP_INLINE Index out_h() const { return (height - patch_h) / stride_h + 1; }
-  DCGP_INLINE Index out_w() const { return (width - patch_w) / stride_w + 1; }
+  Index pool_h, pool_w, max_h, max_w;  // a layer's blocks: to average, and then to take the largest
+  Index by_batch;                      // whether a layer normalises by its own statistics
+  Index rounded;                       // whether x and z are rounded to bfloat16 first
+
+  DCGP_INLINE Index padded_h() const { return height + 2 * pad_h; }
+  DCGP_INLINE Index padded_w() const { return width + 2 * pad_w; }
+  DCGP_INLINE Index out_h() const { return (padded_h() - patch_h) / stride_h + 1; }
+  DCGP_INLINE Index out_w() const { return (padded_w() - patch_w) / stride_w + 1; }
   DCGP_INLINE Index positions() const { return out_h() * out_w(); }
   DCGP_INLINE Index patches() const { return n * positions(); }
   DCGP_INLINE Index depth() const { return channels * patch_h * patch_w; }
@@ -75,7 +96,12 @@ struct Tensors {
   T* var;          // the same; or the conditional's second result, which its backward pass reads
   T* noise;        // (draws, noises, R, H, W)
   T* out;          // the result; the conditional's mean
-  T* saved;        // as many values as Operator::saved asks for, or null
+
+  // A layer's parameters as it stores them, and what else layer.h describes.
+  T *log_lengthscale, *log_variance, *log_q_diag, *raw_q_lower;
+  T *filter, *key, *running_mean, *running_var, *statistics, *level;
+
+  T* saved;  // as many values as Operator::saved asks for, or null
 };
 
 // Scratch memory on the call's device, valid until the call returns. It comes from torch's

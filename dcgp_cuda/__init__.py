@@ -53,8 +53,8 @@ _HOMES = {
     "DenseLayer": ".models.dense_layers",
     "ExactGP": ".models.exact",
     "BayesianGPLVM": ".models.gplvm",
-    "HiddenLayer": ".models.layers",
-    "OutputLayer": ".models.layers",
+    "HiddenLayer": ".models.hidden",
+    "OutputLayer": ".models.output",
     "DeepGPRegressor": ".tables.estimator",
     "regress": ".tables.fit",
     "Regressor": ".tables.regressor",
@@ -77,7 +77,8 @@ if TYPE_CHECKING:
     from .models.dense_layers import DenseLayer
     from .models.exact import ExactGP
     from .models.gplvm import BayesianGPLVM
-    from .models.layers import HiddenLayer, OutputLayer
+    from .models.hidden import HiddenLayer
+    from .models.output import OutputLayer
     from .tables.estimator import DeepGPRegressor
     from .tables.fit import regress
     from .tables.regressor import Regressor

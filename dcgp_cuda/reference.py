@@ -3,6 +3,8 @@
 Each function has the signature and meaning of its namesake in `dcgp_cuda.ops`.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -174,3 +176,77 @@ def pooled_draw(mean: Tensor, var: Tensor, noise: Tensor, max_pool: Pair = 1) ->
     if (block := pair("max_pool", max_pool, 1)) == (1, 1):
         return x
     return functional.max_pool2d(x.flatten(0, 1), block, ceil_mode=True).unflatten(0, x.shape[:2])
+
+
+def normal(key: Tensor, images: int, count: int) -> Tensor:
+    """(images, count): the standard normal numbers that follow from a key, as in csrc/noise.h."""
+    words, mask = list((key * 2**24).long()), 2**32 - 1
+    words.append(words[0] ^ words[1] ^ 0x1BD11BDA)
+    a = torch.arange((count + 1) // 2, device=key.device) + words[0]
+    b = torch.arange(images, device=key.device)[:, None] + words[1]
+    for step, turn in enumerate((13, 15, 26, 6, 17, 29, 16, 24, 13, 15, 26, 6, 17), 1):
+        a = (a + b) & mask
+        b = (b << turn & mask | b >> 32 - turn) ^ a
+        if step % 4 == 0:
+            a = (a + words[step // 4 % 3]) & mask
+            b = (b + words[(step // 4 + 1) % 3] + step // 4) & mask
+    radius = (-2 * (((a >> 8) + 1).to(key.dtype) / 2**24).log()).sqrt() * (1 - (b & 2))
+    angle = ((b >> 8 ^ 2**23) - 2**23).to(key.dtype) * (math.pi / 2**25)
+    both = torch.stack([angle.cos(), angle.sin()], -1) * radius[..., None]
+    return both.where(b[..., None] & 1 == 0, both.flip(-1)).flatten(1)[:, :count]
+
+
+def to_bfloat16(tensor: Tensor) -> Tensor:
+    """Rounded, with the gradient passed straight through."""
+    fixed = tensor.detach()
+    return fixed.float().bfloat16().to(tensor.dtype) + (tensor - fixed)
+
+
+def hidden_layer(
+    x: Tensor,
+    z: Tensor,
+    factor: Tensor,
+    q_mu: Tensor,
+    log_q_diag: Tensor,
+    raw_q_lower: Tensor | None,
+    log_lengthscale: Tensor,
+    log_variance: Tensor,
+    noise: Tensor,
+    *,
+    mean_filter: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    pool: Pair = 1,
+    max_pool: Pair = 1,
+    draws: int = 1,
+    normalise: tuple[Tensor, Tensor] | bool = False,
+    rounded: bool = False,
+    level: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if rounded:
+        x, z = to_bfloat16(x), to_bfloat16(z)
+    posterior = factor, q_mu, log_q_diag.exp(), None if raw_q_lower is None else 0.1 * raw_q_lower
+    kernel = log_lengthscale.exp(), log_variance.exp()
+    mean, var = whitened_conditional(x, z, *posterior, *kernel, stride=stride, padding=padding)
+    if mean_filter is not None:
+        patches = _unfold(x, patches_like(x, z, stride, padding))
+        mean = mean + (patches @ mean_filter.flatten(1).T).mT.unflatten(2, mean.shape[2:])
+    if (cell := pair("pool", pool, 1)) != (1, 1):
+        mean, var, count = (
+            functional.avg_pool2d(moment, cell, ceil_mode=True, divisor_override=1)
+            for moment in (mean, var, torch.ones_like(mean[:1, :1]))
+        )
+        mean, var = mean / count, var / count.square()
+    n, r, height, width = mean.shape
+    if noise.ndim == 1:
+        noise = normal(noise, draws * n, height * width * r).unflatten(1, (height, width, r))
+        noise = noise.movedim(3, 1)
+    noise = noise[:, None].expand(-1, draws * n // noise.shape[0], -1, -1, -1)
+    y = torch.addcmul(mean, (var + 1e-10).sqrt(), noise.reshape(draws, *mean.shape)).flatten(0, 1)
+    if (block := pair("max_pool", max_pool, 1)) != (1, 1):
+        y = functional.max_pool2d(y, block, ceil_mode=True)
+    statistics = y.new_zeros(2, r) if normalise is True else None
+    if normalise:
+        running = statistics if statistics is not None else normalise
+        y = functional.batch_norm(y, running[0], running[1], None, None, normalise is True, 1, 1e-8)  # type: ignore[index]
+    return y, statistics, var.detach().mean(1) if level else None

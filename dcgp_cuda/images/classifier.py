@@ -16,8 +16,8 @@ from ..errors import InputError, notify
 from ..limits import require_range
 from ..models import metrics
 from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP, Prediction
-from ..models.layers import OUTPUT_VARIANCE
 from ..models.novelty import Novelty
+from ..models.output import OUTPUT_VARIANCE
 from ..training.optimiser import Pace
 from ..training.settings import DEFAULT_STEPS
 from ..training.trainable import Columns, Learner, Progress

@@ -12,7 +12,9 @@ from ..errors import notify
 from ..models.categorical import LIKELIHOODS
 from ..models.clustering import cluster_centres
 from ..models.convolutional import DeepConvGP
-from ..models.layers import OUTPUT_VARIANCE, HiddenLayer, OutputLayer, PatchGP
+from ..models.hidden import HiddenLayer
+from ..models.layers import PatchGP
+from ..models.output import OUTPUT_VARIANCE, OutputLayer
 from .architecture import Architecture, LayerPlan, unread_pixels
 
 IMAGES = 500  # more than this add nothing to the start

@@ -10,8 +10,9 @@ from torch import Tensor
 from . import calibration
 from .categorical import Categorical, Probabilities
 from .deep import DeepModel
-from .layers import HiddenLayer, OutputLayer
+from .hidden import HiddenLayer
 from .novelty import Features, Novelty, features_of, outline, texture
+from .output import OutputLayer
 
 PREDICTION_SAMPLES = 8
 

@@ -1,9 +1,11 @@
 // The Python module. It takes addresses and sizes, and does not link libtorch.
 #include <pybind11/pybind11.h>
 
+#include <cstring>
 #include <string>
 #include <string_view>
-#include <utility>
+#include <unordered_map>
+#include <vector>
 
 #include "params.h"
 
@@ -12,73 +14,84 @@ namespace py = pybind11;
 namespace dcgp {
 namespace {
 
-constexpr std::pair<std::string_view, Index Shape::*> kSizes[] = {
-    {"n", &Shape::n},
-    {"channels", &Shape::channels},
-    {"height", &Shape::height},
-    {"width", &Shape::width},
-    {"patch_h", &Shape::patch_h},
-    {"patch_w", &Shape::patch_w},
-    {"stride_h", &Shape::stride_h},
-    {"stride_w", &Shape::stride_w},
-    {"m", &Shape::m},
-    {"r", &Shape::r},
-    {"lower", &Shape::lower},
-    {"draws", &Shape::draws},
-    {"copies", &Shape::copies},
-    {"noises", &Shape::noises},
-    {"pad_h", &Shape::pad_h},
-    {"pad_w", &Shape::pad_w},
-    {"pool_h", &Shape::pool_h},
-    {"pool_w", &Shape::pool_w},
-    {"max_h", &Shape::max_h},
-    {"max_w", &Shape::max_w},
-    {"by_batch", &Shape::by_batch},
-    {"rounded", &Shape::rounded},
-};
+// Every field of Shape and of Tensors is an integer or a pointer, of the same size.
+using Fields = std::unordered_map<std::string_view, size_t>;  // offsets, by name
+static_assert(sizeof(Index) == sizeof(void*));
 
-template <class T>
-constexpr std::pair<std::string_view, T * Tensors<T>::*> kTensors[] = {
-    {"x", &Tensors<T>::x},
-    {"x2", &Tensors<T>::x2},
-    {"z", &Tensors<T>::z},
-    {"w", &Tensors<T>::w},
-    {"lengthscale", &Tensors<T>::lengthscale},
-    {"variance", &Tensors<T>::variance},
-    {"jitter", &Tensors<T>::jitter},
-    {"whitener", &Tensors<T>::whitener},
-    {"a", &Tensors<T>::a},
-    {"q_mu", &Tensors<T>::q_mu},
-    {"q_diag", &Tensors<T>::q_diag},
-    {"q_lower", &Tensors<T>::q_lower},
-    {"mean", &Tensors<T>::mean},
-    {"var", &Tensors<T>::var},
-    {"noise", &Tensors<T>::noise},
-    {"out", &Tensors<T>::out},
-    {"log_lengthscale", &Tensors<T>::log_lengthscale},
-    {"log_variance", &Tensors<T>::log_variance},
-    {"log_q_diag", &Tensors<T>::log_q_diag},
-    {"raw_q_lower", &Tensors<T>::raw_q_lower},
-    {"filter", &Tensors<T>::filter},
-    {"key", &Tensors<T>::key},
-    {"running_mean", &Tensors<T>::running_mean},
-    {"running_var", &Tensors<T>::running_var},
-    {"statistics", &Tensors<T>::statistics},
-    {"level", &Tensors<T>::level},
-    {"saved", &Tensors<T>::saved},
+// One field to a line.
+#define FIELD(name) {#name, offsetof(Shape, name)}
+const Fields kSizes = {
+    // clang-format off
+    FIELD(n),
+    FIELD(channels),
+    FIELD(height),
+    FIELD(width),
+    FIELD(patch_h),
+    FIELD(patch_w),
+    FIELD(stride_h),
+    FIELD(stride_w),
+    FIELD(m),
+    FIELD(r),
+    FIELD(lower),
+    FIELD(draws),
+    FIELD(copies),
+    FIELD(noises),
+    FIELD(pad_h),
+    FIELD(pad_w),
+    FIELD(pool_h),
+    FIELD(pool_w),
+    FIELD(max_h),
+    FIELD(max_w),
+    FIELD(by_batch),
+    FIELD(rounded),
+    // clang-format on
 };
+#undef FIELD
 
-// Fills a struct from integers by the names of its fields. The other fields are zero.
-template <class Struct, class Field, size_t kCount>
-Struct from_names(const py::dict& given,
-                  const std::pair<std::string_view, Field Struct::*> (&fields)[kCount]) {
+#define FIELD(name) {#name, offsetof(Tensors<float>, name)}
+const Fields kTensors = {
+    // clang-format off
+    FIELD(x),
+    FIELD(x2),
+    FIELD(z),
+    FIELD(w),
+    FIELD(lengthscale),
+    FIELD(variance),
+    FIELD(jitter),
+    FIELD(whitener),
+    FIELD(a),
+    FIELD(q_mu),
+    FIELD(q_diag),
+    FIELD(q_lower),
+    FIELD(mean),
+    FIELD(var),
+    FIELD(noise),
+    FIELD(out),
+    FIELD(log_lengthscale),
+    FIELD(log_variance),
+    FIELD(log_q_diag),
+    FIELD(raw_q_lower),
+    FIELD(filter),
+    FIELD(key),
+    FIELD(running_mean),
+    FIELD(running_var),
+    FIELD(statistics),
+    FIELD(level),
+    FIELD(saved),
+    // clang-format on
+};
+#undef FIELD
+
+// Fills a struct from a dict of integers by the names of its fields. The other fields are zero.
+template <class Struct>
+Struct from_names(py::handle given, const Fields& fields) {
   Struct filled{};
-  for (const auto& [key, value] : given) {
+  for (const auto& [key, value] : py::cast<py::dict>(given)) {
     const auto name = py::cast<std::string_view>(key);
-    size_t i = 0;
-    while (i < kCount && fields[i].first != name) ++i;
-    if (i == kCount) throw py::key_error("params.h has no field " + std::string(name));
-    filled.*fields[i].second = Field(py::cast<Index>(value));
+    const auto field = fields.find(name);
+    if (field == fields.end()) throw py::key_error("params.h has no field " + std::string(name));
+    const Index number = py::cast<Index>(value);
+    std::memcpy(reinterpret_cast<char*>(&filled) + field->second, &number, sizeof number);
   }
   return filled;
 }
@@ -117,36 +130,52 @@ void* ask_python(void* allocate, size_t bytes) {
   return reinterpret_cast<void*>((*static_cast<py::function*>(allocate))(bytes).cast<uintptr_t>());
 }
 
-Index saved(const Backend& backend, std::string_view name, bool is_double, const py::dict& sizes) {
-  const auto count =
-      is_double ? find(backend.doubles, name).saved : find(backend.floats, name).saved;
-  return count ? count(from_names(sizes, kSizes)) : 0;
+template <class T>
+Index saved_by(const Operator<T>& op, const Shape& shape) {
+  return op.saved ? round_up(op.saved(shape), kSavedAlign) : 0;
+}
+
+// Calls that go together share one buffer.
+Index saved(const Backend& backend, std::string_view name, bool is_double, const py::list& sizes) {
+  Index total = 0;
+  for (py::handle each : sizes) {
+    const Shape shape = from_names<Shape>(each, kSizes);
+    total += is_double ? saved_by(find(backend.doubles, name), shape)
+                       : saved_by(find(backend.floats, name), shape);
+  }
+  return total;
 }
 
 template <class T>
-void run_as(const Operator<T>& op, Call<T> call, const py::dict& values, const py::dict& grads) {
-  call.value = from_names(values, kTensors<T>);
-  call.grad = from_names(grads, kTensors<T>);
+void run_as(const Operator<T>& op, const Call<T>& common, const py::list& sizes,
+            const py::list& values, const py::list& grads) {
+  std::vector<Call<T>> calls(sizes.size(), common);
+  T* saved = nullptr;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    Call<T>& call = calls[i];
+    call.shape = from_names<Shape>(sizes[i], kSizes);
+    call.value = from_names<Tensors<T>>(values[i], kTensors);
+    if (call.backward) call.grad = from_names<Tensors<T>>(grads[i], kTensors);
+    if (i == 0) saved = call.value.saved;
+    const Index count = saved ? saved_by(op, call.shape) : 0;
+    call.value.saved = count ? saved : nullptr;
+    saved += count;
+    if (i > 0) calls[i - 1].next = &call;
+  }
   py::gil_scoped_release released;
-  call.backward ? op.backward(call) : op.forward(call);
+  common.backward ? op.backward(calls.at(0)) : op.forward(calls.at(0));
 }
 
-void run(const Backend& backend, std::string_view name, bool backward, bool is_double,
-         const py::dict& sizes, const py::dict& values, const py::dict& grads,
-         py::function allocate, int threads, int device, uintptr_t stream, Index chunk_bytes) {
+// Each list has a dict for each call. `grads` is empty for a forward pass.
+void run(const Backend& backend, std::string_view name, bool is_double, const py::list& sizes,
+         const py::list& values, const py::list& grads, py::function allocate, int threads,
+         int device, uintptr_t stream, Index chunk_bytes) {
   Workspace workspace(ask_python, &allocate);
+  void* const queue = reinterpret_cast<void*>(stream);
   auto run_from = [&](const auto* list) {
     run_as(find(list, name),
-           {backward,
-            from_names(sizes, kSizes),
-            {},
-            {},
-            &workspace,
-            threads,
-            device,
-            reinterpret_cast<void*>(stream),
-            chunk_bytes},
-           values, grads);
+           {!grads.empty(), {}, {}, {}, &workspace, threads, device, queue, chunk_bytes, nullptr},
+           sizes, values, grads);
   };
   is_double ? run_from(backend.doubles) : run_from(backend.floats);
 }

@@ -137,12 +137,15 @@ struct Call {
   bool backward;
   Shape shape;  // no result is empty
   Tensors<T> value;
-  Tensors<T> grad;  // those of the results come in; the others start at zero and go out
+  // Those of the results come in. The others go out, and start at zero unless the operator's
+  // record says that it `writes` them.
+  Tensors<T> grad;
   Workspace* workspace;
   int threads;        // CPU
   int device;         // CUDA
   void* stream;       // CUDA
   Index chunk_bytes;  // CUDA: the bound on what passes between an operator's kernels
+  const Call* next;   // the next of the calls that go together, or null
 };
 
 // One operator of one back end. Its operands and results are in dcgp_cuda/ops/operators.py.

@@ -1,15 +1,14 @@
 from collections.abc import Callable
 
 class Backend:
-    def saved(self, op: str, is_double: bool, sizes: dict[str, int], /) -> int: ...
+    def saved(self, op: str, is_double: bool, sizes: list[dict[str, int]], /) -> int: ...
     def run(
         self,
         op: str,
-        backward: bool,
         is_double: bool,
-        sizes: dict[str, int],
-        values: dict[str, int],
-        grads: dict[str, int],
+        sizes: list[dict[str, int]],
+        values: list[dict[str, int]],
+        grads: list[dict[str, int]],
         allocate: Callable[[int], int],
         threads: int,
         device: int,

@@ -43,8 +43,9 @@ def differentiate(
     results = function(inputs)
     found = {f"result {i}": [result.detach()] for i, result in enumerate(results)}
     wanted = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    results = [result for result in results if result.requires_grad]
     generator = torch.Generator().manual_seed(seed)
-    for _ in range(draws):
+    for _ in range(draws if results else 0):
         upstream = [torch.randn(result.shape, generator=generator).to(result) for result in results]
         gradients = torch.autograd.grad(
             results, [*wanted.values()], upstream, retain_graph=draws > 1
@@ -152,45 +153,58 @@ class _Recorder(TorchFunctionMode):
     """Keeps one call of a fused operator for each set of shapes."""
 
     def __init__(self) -> None:
-        self.calls: dict[Any, tuple[operators.Operator, Tensors, list[int]]] = {}
+        self.calls: dict[Any, tuple[str, functions.Inputs, list[int]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.dcgp_cuda._forward.default:
-            operator, inputs, window = operators.OPERATORS[args[0]], args[1], args[2]
-            key = operator, *window, *((tensor.shape, tensor.dtype) for tensor in inputs)
-            self.calls[key] = operator, dict(zip(operator.operands, inputs, strict=False)), window
+            op, inputs, options, _ = args
+            key = op, *options, *(t if t is None else (t.shape, t.dtype) for t in inputs)
+            self.calls[key] = op, inputs, options
         return func(*args, **(kwargs or {}))
 
 
-def _compare(operator: operators.Operator, given: Tensors, window: list[int], seed: int) -> None:
+def _compare(op: str, operands: functions.Inputs, options: list[int], seed: int) -> None:
     """Against the CPU's kernels, which share no code with the GPU's and are as lean in memory."""
-    first, generator = next(iter(given.values())), torch.Generator().manual_seed(seed)
+    operator, generator = operators.OPERATORS[op], torch.Generator().manual_seed(seed)
+    names = [*operator.operands] * (len(operands) // len(operator.operands))
+    slots = [
+        (f"{name} (operand {i})", name, tensor)
+        for i, (name, tensor) in enumerate(zip(names, operands, strict=True))
+    ]
+    real = [slot for slot in slots if slot[2] is not None and slot[1] not in operator.dtypes]
+    first: Any = real[0][2]
 
-    def shaken(tensor: Tensor) -> Tensor:
+    def shaken(tensor: Any) -> Tensor:
         """A new model's zeros and ones would hide faults. A triangle's zeros have to stay."""
-        noise = 0.05 * torch.randn(tensor.shape, generator=generator)
+        tensor, noise = tensor.detach().cpu(), 0.05 * torch.randn(tensor.shape, generator=generator)
         return tensor * (1 + noise) if tensor.any() else tensor + noise
 
-    def apply(inputs: Tensors) -> Sequence[Tensor]:
-        return functions.fused(operator, *inputs.values(), window=window)
+    varied = {key: shaken(tensor) for key, name, tensor in real if name not in operator.constants}
 
-    inputs = {name: shaken(tensor.detach().cpu()) for name, tensor in given.items()}
-    exact, plain, found = (
-        differentiate(apply, _copies(inputs, *kind), draws=3)  # one sum can be near zero by luck
-        for kind in (("cpu", torch.float64), ("cpu", first.dtype), (first.device, first.dtype))
-    )
+    def outcome(device: torch.device | str, dtype: torch.dtype) -> Tensors:
+        def apply(inputs: Tensors) -> Sequence[Tensor]:
+            every = [
+                t if t is None else inputs.get(key, t).to(device, operator.dtypes.get(name, dtype))
+                for key, name, t in slots
+            ]
+            return torch.ops.dcgp_cuda._forward.default(op, every, options, False)[:-1]
+
+        return differentiate(apply, _copies(varied, device, dtype), draws=3)  # one sum may be lucky
+
+    exact, plain = outcome("cpu", torch.float64), outcome("cpu", first.dtype)
+    found = outcome(first.device, first.dtype)
     for name, truth in exact.items():
         allowed = _ROUGH_SHARE * truth.norm() + _ROUGH_FACTOR * (plain[name] - truth).norm()
         if allowed.isfinite():  # otherwise the model is at fault, and training will say how
-            what = f"{name} of {operator.name} on {tuple(first.shape)}"
+            what = f"{name} of {op} on {tuple(first.shape)}"
             _share((found[name] - truth).norm(), allowed, what, first.device)
 
 
-def _check_call(operator: operators.Operator, given: Tensors, window: list[int]) -> None:
+def _check_call(op: str, operands: functions.Inputs, options: list[int]) -> None:
     for seed in range(1, _TRIES):
         with suppress(BackendError):
-            return _compare(operator, given, window, seed)
-    return _compare(operator, given, window, _TRIES)
+            return _compare(op, operands, options, seed)
+    return _compare(op, operands, options, _TRIES)
 
 
 @torch.inference_mode(False)

@@ -47,10 +47,10 @@ def test_the_self_check_passes(backend):
 def test_the_accuracy_rule_catches_the_precision_of_plain_tf32(monkeypatch):
     run = native.run
 
-    def coarse(op, sizes, values, grads):
-        if "x" in values and values["x"].dtype == torch.float32:
-            values = values | {"x": values["x"].half().float()}
-        run(op, sizes, values, grads)
+    def coarse(op, like, sizes, values, grads):
+        if "x" in values[0] and like.dtype == torch.float32:
+            values = [values[0] | {"x": values[0]["x"].half().float()}]
+        run(op, like, sizes, values, grads)
 
     monkeypatch.setattr(native, "run", coarse)
     with pytest.raises(BackendError, match="self-check failed"):

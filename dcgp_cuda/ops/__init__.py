@@ -21,6 +21,7 @@ from .arguments import (
     cast_up,
     centre_of,
     check_draw,
+    check_noise,
     check_packed,
     check_posterior,
     check_tensor,
@@ -28,6 +29,7 @@ from .arguments import (
     patches_like,
     patches_of,
     scalar,
+    sides,
 )
 from .functions import fused
 
@@ -54,7 +56,7 @@ def patch_rbf(
     x, z = cast_up(x, z)
     patches = patches_like(x, z, stride, padding)
     kernel = _kernel(lengthscale, variance, x)
-    return fused(operators.RBF, *_centred(x, z, patches), *kernel, window=patches.window)[0]
+    return fused(operators.RBF, *_centred(x, z, patches), *kernel, **patches.window)[0]
 
 
 def patch_rbf_sum(
@@ -72,7 +74,7 @@ def patch_rbf_sum(
     patches = patches_like(x, z, stride, padding)
     check_tensor("w", w, x, patches.grid)
     kernel = _kernel(lengthscale, variance, x)
-    return fused(operators.SUM, *_centred(x, z, patches), w, *kernel, window=patches.window)[0]
+    return fused(operators.SUM, *_centred(x, z, patches), w, *kernel, **patches.window)[0]
 
 
 def patch_rbf_diag(
@@ -90,7 +92,7 @@ def patch_rbf_diag(
     patches = patches_of(x, patch_size, stride, padding)
     check_tensor("w", w, x, patches.grid)
     kernel = _kernel(lengthscale, variance, x)
-    return fused(operators.DIAG, patches.pad(x), w, *kernel, window=patches.window)[0]
+    return fused(operators.DIAG, patches.pad(x), w, *kernel, **patches.window)[0]
 
 
 def patch_rbf_gram(
@@ -110,9 +112,7 @@ def patch_rbf_gram(
     check_tensor("x2", x2, x, ("N2", *x.shape[1:]))
     check_tensor("w", w, x, patches.grid)
     kernel = _kernel(lengthscale, variance, x)
-    return fused(
-        operators.GRAM, patches.pad(x), patches.pad(x2), w, *kernel, window=patches.window
-    )[0]
+    return fused(operators.GRAM, patches.pad(x), patches.pad(x2), w, *kernel, **patches.window)[0]
 
 
 def patch_conditional(
@@ -178,10 +178,9 @@ def whitened_conditional(
     x, z, factor, q_mu, q_diag, q_lower = cast_up(x, z, factor, q_mu, q_diag, q_lower)
     patches = patches_like(x, z, stride, padding)
     check_packed(x, z, factor, q_mu, q_diag, q_lower)
-    posterior = [factor, q_mu, q_diag] + ([] if q_lower is None else [q_lower])
     lengthscale, variance = _kernel(lengthscale, variance, x)
-    operands = *_centred(x, z, patches), lengthscale, variance, *posterior
-    mean, var = fused(operators.CONDITIONAL, *operands, window=patches.window)
+    operands = *_centred(x, z, patches), lengthscale, variance, factor, q_mu, q_diag, q_lower
+    mean, var = fused(operators.CONDITIONAL, *operands, **patches.window)
     return mean, var
 
 
@@ -194,4 +193,64 @@ def pooled_draw(mean: Tensor, var: Tensor, noise: Tensor, max_pool: Pair = 1) ->
     mean, var, noise = cast_up(mean, var, noise)
     check_draw(mean, var, noise)
     block = pair("max_pool", max_pool, 1)
-    return fused(operators.DRAW, mean, var, noise, window=(*block, *block))[0]
+    return fused(operators.DRAW, mean, var, noise, **sides(patch=block, stride=block))[0]
+
+
+def hidden_layer(
+    x: Tensor,
+    z: Tensor,
+    factor: Tensor,
+    q_mu: Tensor,
+    log_q_diag: Tensor,
+    raw_q_lower: Tensor | None,
+    log_lengthscale: Tensor,
+    log_variance: Tensor,
+    noise: Tensor,
+    *,
+    mean_filter: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    pool: Pair = 1,
+    max_pool: Pair = 1,
+    draws: int = 1,
+    normalise: tuple[Tensor, Tensor] | bool = False,
+    rounded: bool = False,
+    level: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A hidden layer, from its input to the next layer's, which is (draws · N, R, Hb, Wb).
+
+    The parameters are as `HiddenLayer` stores them. noise is (groups, R, Hc, Wc) for the pooled
+    cells, or a key of two numbers in [0, 1). normalise is True, for the batch's own statistics, or
+    the running mean and variance. The second result is the batch's mean and variance as (2, R), if
+    normalise is True. The third is the cells' mean variance as (N, Hc, Wc), with `level`. Neither
+    has a gradient, nor have noise, mean_filter and the running statistics.
+    """
+    (x,) = cast_up(x)
+    patches = patches_like(x, z, stride, padding)
+    check_packed(x, z, factor, q_mu, log_q_diag, raw_q_lower)
+    check_tensor("log_lengthscale", log_lengthscale, x, ())
+    check_tensor("log_variance", log_variance, x, ())
+    r, cell, block = q_mu.shape[0], pair("pool", pool, 1), pair("max_pool", max_pool, 1)
+    if draws < 1:
+        raise ValueError(f"draws must be at least 1; found {draws}")
+    cells = [-(-count // side) for count, side in zip(patches.grid, cell, strict=True)]
+    check_noise(noise, x, draws * x.shape[0], (r, *cells))
+    if mean_filter is not None:
+        check_tensor("mean_filter", mean_filter, x, (r, *z.shape[1:]))
+    running = () if isinstance(normalise, bool) else normalise
+    for statistic in running:
+        check_tensor("a running statistic", statistic, x, (r,))
+    by_batch = normalise is True
+    results = fused(
+        operators.LAYER,
+        *(x, z, factor, q_mu, log_q_diag, raw_q_lower, log_lengthscale, log_variance, mean_filter),
+        *((None, noise) if noise.ndim == 1 else (noise, None)),
+        *running,
+        **sides(stride=patches.stride, pad=patches.padding, pool=cell, max=block),
+        draws=draws,
+        by_batch=int(by_batch),
+        rounded=int(rounded),
+        statistics=int(by_batch),
+        level=int(level),
+    )
+    return results[0], results[1] if by_batch else None, results[-1] if level else None

@@ -25,6 +25,11 @@ def pair(name: str, value: Pair, least: int) -> tuple[int, int]:
     return int(both[0]), int(both[1])
 
 
+def sides(**pairs: tuple[int, int]) -> dict[str, int]:
+    """Pairs as an operator's options: pad=(1, 2) is pad_h=1 and pad_w=2."""
+    return {f"{name}_{'hw'[i]}": both[i] for name, both in pairs.items() for i in (0, 1)}
+
+
 def cast_up(*arguments: Any) -> list[Any]:
     """Under autocast, half precision becomes float32, as for torch's own cdist and exp."""
     return [
@@ -79,8 +84,8 @@ class Patches(NamedTuple):
     grid: tuple[int, int]  # (Ho, Wo)
 
     @property
-    def window(self) -> tuple[int, ...]:
-        return *self.size, *self.stride
+    def window(self) -> dict[str, int]:
+        return sides(patch=self.size, stride=self.stride)
 
     def pad(self, x: Tensor) -> Tensor:
         rows, columns = self.padding
@@ -145,6 +150,14 @@ def check_draw(mean: Tensor, var: Tensor, noise: Tensor) -> None:
         )
     if noise.requires_grad:
         raise ValueError("noise requires a gradient, but a draw has none for it; detach it")
+
+
+def check_noise(noise: Tensor, x: Tensor, images: int, cells: tuple[int, ...]) -> None:
+    """A key, or noise that consecutive images share in equal groups."""
+    is_key = isinstance(noise, Tensor) and noise.ndim == 1
+    check_tensor("noise", noise, x, (2,) if is_key else ("groups", *cells))
+    if not is_key and images and (not noise.shape[0] or images % noise.shape[0]):
+        raise ValueError(f"noise has {noise.shape[0]} rows, which must divide draws · N = {images}")
 
 
 def absolute_jitter(jitter: Scalar | None, variance: Tensor) -> Tensor:

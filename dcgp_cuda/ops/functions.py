@@ -1,4 +1,7 @@
-"""The fused operators as torch sees them: two private torch operators, and their autograd."""
+"""The fused operators as torch sees them: three private torch operators, and their autograd.
+
+Each takes the operands and the options of one call after another's, and makes one native call.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -10,74 +13,100 @@ from torch import Tensor
 from torch.autograd import Function
 
 from . import native
-from .operators import OPERATORS, Operator, Shape, Sizes
+from .operators import OPERATORS, Operator, Plan, Slot
+
+Inputs = Sequence[Tensor | None]
+
+_remembered_plan = lru_cache(maxsize=256)(Operator.plan)
 
 
-def _named(names: Iterable[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {name: t.contiguous() for name, t in zip(names, tensors, strict=False)}
+def _plan(op: str, inputs: Inputs, options: Sequence[int]) -> Plan:
+    shapes = tuple([None if t is None else t.shape for t in inputs])
+    try:
+        return _remembered_plan(OPERATORS[op], tuple(options), shapes)
+    except TypeError:  # symbolic sizes have no hash
+        return OPERATORS[op].plan(options, shapes)
 
 
-_remembered_plan = lru_cache(maxsize=256)(
-    Operator.plan
-)  # not for symbolic sizes, which have no hash
+def _real(op: str, plan: Plan, inputs: Inputs) -> Tensor:
+    """An operand that has the call's own dtype."""
+    declared, pairs = OPERATORS[op].dtypes, zip(plan.operands, inputs, strict=True)
+    return next(t for (_, name), t in pairs if t is not None and name not in declared)
 
 
-def _empty_results(
-    op: str, sizes: Sizes, shapes: list[Shape], like: Tensor, save: bool
-) -> list[Tensor]:
+def _by_call(plan: Plan, slots: Iterable[Slot], tensors: Inputs) -> list[dict[str, Tensor]]:
+    calls: list[dict[str, Tensor]] = [{} for _ in plan.sizes]
+    for (call, name), tensor in zip(slots, tensors, strict=True):
+        if tensor is not None:
+            calls[call][name] = tensor
+    return calls
+
+
+def _contiguous(tensors: Inputs) -> list[Tensor | None]:
+    return [t if t is None else t.contiguous() for t in tensors]
+
+
+def _empty_results(op: str, plan: Plan, like: Tensor, save: bool) -> list[Tensor]:
     """The results, and last what is saved for the backward pass."""
-    saved = native.saved(op, sizes, like) if save else 0
-    return [like.new_empty(shape) for shape in (*shapes, (saved,))]
+    dtypes = OPERATORS[op].dtypes
+    results = [like.new_empty(s, dtype=dtypes.get(name)) for (_, name), s in plan.results.items()]
+    return [*results, like.new_empty(native.saved(op, plan.sizes, like) if save else 0)]
 
 
-def _forward(op: str, inputs: list[Tensor], window: list[int], save: bool) -> list[Tensor]:
-    operator = OPERATORS[op]
-    sizes, shapes = _remembered_plan(operator, tuple(window), *[t.shape for t in inputs])
-    results = _empty_results(op, sizes, shapes, inputs[0], save)
-    if results[0].numel():
-        values = _named(operator.operands, inputs)
-        values.update(zip((*operator.results, "saved"), results, strict=True))
-        native.run(op, sizes, values, {})
+def _forward(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
+    plan = _plan(op, inputs, options)
+    like = _real(op, plan, inputs)
+    results = _empty_results(op, plan, like, save)
+    if not results[0].numel():
+        return [result.zero_() for result in results]
+    slots = *plan.operands, *plan.results, (0, "saved")
+    native.run(op, like, plan.sizes, _by_call(plan, slots, [*_contiguous(inputs), *results]), [])
     return results
 
 
-def _fake_forward(op: str, inputs: list[Tensor], window: list[int], save: bool) -> list[Tensor]:
-    sizes, shapes = OPERATORS[op].plan(tuple(window), *[t.shape for t in inputs])
-    return _empty_results(op, sizes, shapes, inputs[0], save)
+def _fake_forward(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
+    plan = _plan(op, inputs, options)
+    return _empty_results(op, plan, _real(op, plan, inputs), save)
 
 
-def _zero_gradients(
+def _new_gradients(
     op: str,
-    inputs: list[Tensor],
-    window: list[int],
+    inputs: Sequence[Any],
+    options: list[int],
     saved: Tensor,
     upstream: list[Tensor],
     wanted: list[bool],
 ) -> list[Tensor]:
-    return [t.new_zeros(t.shape) for t, want in zip(inputs, wanted, strict=True) if want]
+    new = Tensor.new_empty if OPERATORS[op].writes and upstream[0].numel() else Tensor.new_zeros
+    return [new(t, t.shape) for t in compress(inputs, wanted)]
 
 
 def _backward(
     op: str,
-    inputs: list[Tensor],
-    window: list[int],
+    inputs: Inputs,
+    options: list[int],
     saved: Tensor,
     upstream: list[Tensor],
     wanted: list[bool],
 ) -> list[Tensor]:
-    """`upstream` has the gradient of each result, and then the results that were kept."""
-    gradients = _zero_gradients(op, inputs, window, saved, upstream, wanted)
+    """`upstream` has the gradient of each result that has one, then the results that were kept."""
+    gradients = _new_gradients(op, inputs, options, saved, upstream, wanted)
     if upstream[0].numel():
-        operator = OPERATORS[op]
-        sizes, _ = _remembered_plan(operator, tuple(window), *[t.shape for t in inputs])
-        values = _named(operator.operands, inputs)
-        if not saved.numel() and native.saved(op, sizes, saved):  # see `_apply`
-            saved = _forward(op, inputs, window, True)[-1]
-        grads = _named(operator.results, upstream)
-        grads.update(zip(compress(values, wanted), gradients, strict=True))
-        kept = _named(operator.kept, upstream[len(operator.results) :])
-        native.run(op, sizes, values | kept | {"saved": saved}, grads)
+        plan = _plan(op, inputs, options)
+        if not saved.numel() and native.saved(op, plan.sizes, saved):  # see `_apply`
+            saved = _forward(op, inputs, options, True)[-1]
+        given, count = _contiguous(upstream), len(plan.differentiable)
+        slots = *plan.operands, *plan.kept, (0, "saved")
+        values = _by_call(plan, slots, [*_contiguous(inputs), *given[count:], saved])
+        slots = *plan.differentiable, *compress(plan.operands, wanted)
+        grads = _by_call(plan, slots, [*given[:count], *gradients])
+        native.run(op, saved, plan.sizes, values, grads)
     return gradients
+
+
+def _update(op: str, inputs: Inputs, options: list[int]) -> None:
+    plan = _plan(op, inputs, options)
+    native.run(op, _real(op, plan, inputs), plan.sizes, _by_call(plan, plan.operands, inputs), [])
 
 
 def applier(function: Any) -> Callable[..., Any]:
@@ -107,7 +136,7 @@ class _Call(NamedTuple):
     """What a call has besides its tensors."""
 
     op: str
-    window: list[int]
+    options: list[int]
     save: bool
 
 
@@ -135,28 +164,31 @@ class Fused(Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        (op, window, save), *inputs = arguments
+        (op, options, save), *inputs = arguments
         with torch._C._AutoDispatchBelowAutograd():
-            return tuple(torch.ops.dcgp_cuda._forward.default(op, inputs, window, save))
+            return tuple(torch.ops.dcgp_cuda._forward.default(op, inputs, options, save))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.call, *tensors = inputs
-        ctx.shapes = [result.shape for result in output[:-1]]
-        operator = OPERATORS[ctx.call.op]
-        results = dict(zip(operator.results, output, strict=False))
-        ctx.save_for_backward(output[-1], *tensors, *[results[name] for name in operator.kept])
-        ctx.mark_non_differentiable(output[-1])
+        ctx.plan = plan = _plan(ctx.call.op, tensors, ctx.call.options)
+        results = dict(zip(plan.results, output, strict=False))
+        ctx.save_for_backward(output[-1], *tensors, *[results[slot] for slot in plan.kept])
+        fixed = [result for slot, result in results.items() if slot not in plan.differentiable]
+        ctx.mark_non_differentiable(output[-1], *fixed)
         ctx.set_materialize_grads(False)  # it would fill a gradient as large as what is saved
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
-        wanted = ctx.needs_input_grad[1:]
+        constants, needs = OPERATORS[ctx.call.op].constants, ctx.needs_input_grad[1:]
+        slots = zip(ctx.plan.operands, needs, strict=True)
+        wanted = [need and name not in constants for (_, name), need in slots]
         saved, *tensors = ctx.saved_tensors
         inputs, kept = tensors[: len(wanted)], tensors[len(wanted) :]
         upstream = [
-            inputs[0].new_zeros(shape) if gradient is None else gradient
-            for shape, gradient in zip(ctx.shapes, given, strict=False)
+            saved.new_zeros(shape) if gradient is None else gradient
+            for (slot, shape), gradient in zip(ctx.plan.results.items(), given, strict=False)
+            if slot in ctx.plan.differentiable
         ]
         watched = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
         backward = _Gradients.apply if watched else _Gradients.forward
@@ -165,8 +197,8 @@ class Fused(Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
-        def one(call: _Call, *inputs: Tensor) -> Any:
-            return _apply(call.op, inputs, call.window, call.save)
+        def one(call: _Call, *inputs: Tensor | None) -> Any:
+            return _apply(call.op, inputs, call.options, call.save)
 
         return _each_sample(one, info.batch_size, in_dims, arguments)
 
@@ -182,10 +214,10 @@ class _Gradients(Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        (op, window, _), wanted, saved, *tensors = arguments
+        (op, options, _), wanted, saved, *tensors = arguments
         inputs, upstream = tensors[: len(wanted)], tensors[len(wanted) :]
         backward = torch.ops.dcgp_cuda._backward.default
-        return tuple(backward(op, inputs, window, saved, upstream, wanted))
+        return tuple(backward(op, inputs, options, saved, upstream, wanted))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -201,32 +233,62 @@ class _Gradients(Function):
 _apply_fused = applier(Fused)
 
 
-def _apply(op: str, inputs: Sequence[Tensor], window: list[int], save: bool) -> list[Tensor]:
+def _apply(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
     """`_forward` with gradients.
 
     A back end says how much it saves only for real sizes. So with symbolic ones nothing is saved,
     and the backward pass runs the forward pass again.
     """
-    if not save and torch.is_grad_enabled() and any(t.requires_grad for t in inputs):
-        save = not inputs[0].is_meta and type(sum(map(Tensor.numel, inputs))) is int
-    return list(_apply_fused(_Call(op, window, save), *inputs))
+    if not save and torch.is_grad_enabled():
+        given = [t for t in inputs if t is not None]
+        if any(t.requires_grad for t in given):
+            save = not given[0].is_meta and type(sum(map(Tensor.numel, given))) is int
+    return list(_apply_fused(_Call(op, options, save), *inputs))
 
 
 _library = torch.library.Library("dcgp_cuda", "DEF")
-_library.define("_forward(str op, Tensor[] inputs, int[] window, bool save) -> Tensor[]")
+_library.define("_forward(str op, Tensor?[] inputs, int[] options, bool save) -> Tensor[]")
 _library.define(
-    "_backward(str op, Tensor[] inputs, int[] window, Tensor saved, Tensor[] upstream, "
+    "_backward(str op, Tensor?[] inputs, int[] options, Tensor saved, Tensor[] upstream, "
     "bool[] wanted) -> Tensor[]"
 )
+_library.define("_update(str op, Tensor(a!)?[] inputs, int[] options) -> ()")
 _library.impl("_forward", _forward, "CompositeExplicitAutograd")
 _library.impl("_forward", _apply, "Autograd")
 _library.impl("_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("_update", _update, "CompositeExplicitAutograd")
 torch.library.register_fake("dcgp_cuda::_forward", _fake_forward, lib=_library)
-torch.library.register_fake("dcgp_cuda::_backward", _zero_gradients, lib=_library)
+torch.library.register_fake("dcgp_cuda::_backward", _new_gradients, lib=_library)
+
+Calls = Sequence[tuple[Inputs, dict[str, int]]]  # the checked operands of each, and its options
 
 
-def fused(operator: Operator, *inputs: Tensor, window: Sequence[int] = ()) -> list[Tensor]:
-    """Apply an operator to checked operands. `window` is the patch size, then the stride."""
+def _joined(operator: Operator, calls: Calls) -> tuple[list[Tensor | None], list[int]]:
+    inputs: list[Tensor | None] = []
+    options: list[int] = []
+    for operands, named in calls:
+        inputs += [*operands, *[None] * (len(operator.operands) - len(operands))]
+        options += [named.get(name, 0) for name in operator.options]
+    return inputs, options
+
+
+def together(operator: Operator, calls: Calls) -> list[Tensor]:
+    """The results of several calls, from an operator whose kernels follow `Call::next`."""
     # An exported graph keeps the gradients of torch operators alone; torch.func needs a Function.
     apply = torch.ops.dcgp_cuda._forward.default if torch.compiler.is_compiling() else _apply
-    return apply(operator.name, inputs, list(window), False)[:-1]
+    return apply(operator.name, *_joined(operator, calls), False)[:-1]
+
+
+def fused(operator: Operator, *inputs: Tensor | None, **options: int) -> list[Tensor]:
+    """The results that there are. Operands at the end may be left out."""
+    return together(operator, [(inputs, options)])
+
+
+def in_place(operator: Operator, calls: Calls) -> None:
+    """Run an operator that has no results and no gradients. Its operands must be contiguous."""
+    inputs, options = _joined(operator, calls)
+    with torch._C._AutoDispatchBelowAutograd():
+        torch.ops.dcgp_cuda._update.default(operator.name, inputs, options)
+    named = zip([*operator.operands] * len(calls), inputs, strict=True)
+    changed = [t for name, t in named if t is not None and name in operator.changed]
+    torch.autograd.graph.increment_version(changed)

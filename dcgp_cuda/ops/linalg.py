@@ -69,7 +69,7 @@ def whitener(z: Tensor, lengthscale: Tensor, variance: Tensor, jitter: Tensor) -
     fixed = z.detach() - centre_of(z)
     # k(Z, Z) and its gradient are symmetric, so one side's share of dZ is taken twice.
     moving = fixed.add(z - z.detach(), alpha=2)
-    kuu = fused(operators.RBF, fixed, moving, lengthscale, variance, window=(*z.shape[2:], 1, 1))[0]
+    kuu = fused(operators.RBF, fixed, moving, lengthscale, variance, stride_h=1, stride_w=1)[0]
     return _inverse_cholesky(kuu.flatten(1), jitter)
 
 

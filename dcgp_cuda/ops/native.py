@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from .operators import Sizes
+from .operators import OPERATORS, Sizes
+
+Calls = list[dict[str, Tensor]]
 
 CHUNK_BYTES = 16 << 20  # CUDA's workspace for a chunk of patches; it fits a large card's L2 cache
 _IS_DOUBLE = {torch.float32: False, torch.float64: True}
@@ -23,15 +25,21 @@ def _scratch(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def saved(op: str, sizes: Sizes, like: Tensor) -> int:
+def saved(op: str, sizes: list[Sizes], like: Tensor) -> int:
     """How many values the current back end passes from an operator's forward to its backward."""
     return backends.KERNELS[backends.current(like.device)].saved(op, _IS_DOUBLE[like.dtype], sizes)
 
 
-def run(op: str, sizes: Sizes, values: dict[str, Tensor], grads: dict[str, Tensor]) -> None:
-    """Run an operator's forward pass or, given gradients, its backward pass."""
-    first = next(iter(values.values()))
-    dtype, device = first.dtype, first.device
+def run(op: str, like: Tensor, sizes: list[Sizes], values: Calls, grads: Calls) -> None:
+    """Run calls of an operator: the forward pass or, given gradients, the backward pass."""
+    dtype, device, declared = like.dtype, like.device, OPERATORS[op].dtypes
+
+    def addresses(calls: Calls) -> list[dict[str, int]]:
+        return [
+            {name: _address(name, t, declared.get(name, dtype), device) for name, t in call.items()}
+            for call in calls
+        ]
+
     workspace: list[Tensor] = []
 
     def allocate(size: int) -> int:
@@ -42,11 +50,10 @@ def run(op: str, sizes: Sizes, values: dict[str, Tensor], grads: dict[str, Tenso
     with backends.selected(device):
         backends.KERNELS[backends.current(device)].run(
             op,
-            bool(grads),
             _IS_DOUBLE[dtype],
             sizes,
-            {name: _address(name, tensor, dtype, device) for name, tensor in values.items()},
-            {name: _address(name, tensor, dtype, device) for name, tensor in grads.items()},
+            addresses(values),
+            addresses(grads),
             allocate,
             torch.get_num_threads(),
             device.index if on_gpu else 0,

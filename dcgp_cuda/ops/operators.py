@@ -1,61 +1,130 @@
 """One record for each fused operator. Tensors and sizes are named as in csrc/params.h."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-Axes = tuple[str, ...]
+import torch
+
+Axes = tuple[str | int, ...]
 Shape = tuple[int, ...]
 Sizes = dict[str, int]
+Slot = tuple[int, str]  # which of the calls that go together, and which of its tensors
 
-WINDOW = ("patch_h", "patch_w", "stride_h", "stride_w")
+FLAT = ("...",)  # any shape; `n` is the number of elements
 OPERATORS: dict[str, "Operator"] = {}  # by name, which is how a traced graph refers to one
+
+
+class Plan(NamedTuple):
+    """All that follows from the options and the operands' shapes, for calls that go together."""
+
+    sizes: list[Sizes]  # each call's, as C++ takes them
+    operands: list[Slot]  # with those that are None
+    results: dict[Slot, Shape]
+    differentiable: list[Slot]  # among the results
+    kept: list[Slot]
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
     """The tensors that go in and come out, in order, each with the names of its axes.
 
-    A call may leave out operands at the end.
+    An operand may be None. Options are integers, zero by default, and go to C++ with the sizes.
+    But one that has a result's name only says whether there is that result.
     """
 
     name: str
     operands: dict[str, Axes]
     results: dict[str, Axes]
-    kept: tuple[str, ...] = ()  # the results that the backward pass reads
+    options: tuple[str, ...] = ()
+    derive: Callable[[Sizes], Sizes] = lambda sizes: {}  # axes that C++ works out for itself
+    constants: tuple[str, ...] = ()  # the operands and results that have no gradient
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # where it is not the call's own
+    # The results that the backward pass reads: always, or only with the option named.
+    kept: dict[str, str | None] = field(default_factory=dict)
+    changed: tuple[str, ...] = ()  # the operands that it changes in place
+    writes: bool = False  # whether it writes its gradients, or adds to zeros
 
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
 
-    def plan(self, window: Shape, *shapes: Shape) -> tuple[Sizes, list[Shape]]:
-        """The sizes that C++ takes, and the results' shapes, for operands of these shapes."""
-        sizes = dict(zip(WINDOW, window, strict=False))
-        for axes, shape in zip(self.operands.values(), shapes, strict=False):
-            sizes.update(zip(axes, shape, strict=True))
-        if window:
-            sizes["out_h"] = (sizes["height"] - sizes["patch_h"]) // sizes["stride_h"] + 1
-            sizes["out_w"] = (sizes["width"] - sizes["patch_w"]) // sizes["stride_w"] + 1
-            sizes["blocks_h"] = (sizes["height"] + sizes["patch_h"] - 1) // sizes["patch_h"]
-            sizes["blocks_w"] = (sizes["width"] + sizes["patch_w"] - 1) // sizes["patch_w"]
-        results = [tuple(sizes[axis] for axis in axes) for axes in self.results.values()]
-        return {axis: size for axis, size in sizes.items() if axis not in GRID + BLOCKS}, results
+    def plan(self, options: Sequence[int], shapes: Sequence[Shape | None]) -> Plan:
+        """Both arguments hold one call's values after another's."""
+        plan, next_option, next_shape = Plan([], [], {}, [], []), iter(options), iter(shapes)
+        for call in range(len(shapes) // len(self.operands)):
+            sizes = dict(zip(self.options, next_option, strict=False))
+            names = [name for name in self.results if sizes.pop(name, True)]
+            for (name, axes), shape in zip(self.operands.items(), next_shape, strict=False):
+                plan.operands.append((call, name))
+                if shape is not None and axes == FLAT:
+                    sizes["n"] = math.prod(shape)
+                elif shape is not None:
+                    sizes |= {a: n for a, n in zip(axes, shape, strict=True) if isinstance(a, str)}
+            derived = self.derive(sizes)
+            plan.sizes.append({axis: n for axis, n in sizes.items() if axis not in derived})
+            sizes |= derived
+            for name in names:
+                axes, slot = self.results[name], (call, name)
+                plan.results[slot] = tuple(sizes[a] if isinstance(a, str) else a for a in axes)
+                if name not in self.constants:
+                    plan.differentiable.append(slot)
+                if name in self.kept and ((option := self.kept[name]) is None or sizes[option]):
+                    plan.kept.append(slot)
+        return plan
 
 
+def _grid(s: Sizes) -> Sizes:
+    return {
+        f"out_{a}": (s[side] + 2 * s.get(f"pad_{a}", 0) - s[f"patch_{a}"]) // s[f"stride_{a}"] + 1
+        for a, side in (("h", "height"), ("w", "width"))
+    }
+
+
+def _blocks(count: int, side: int) -> int:
+    """Unlike patches, those at the far edges may be partial."""
+    return (count + side - 1) // side
+
+
+def _pooling(s: Sizes) -> Sizes:
+    found = _grid(s)
+    for a in "hw":
+        found[f"cells_{a}"] = _blocks(found[f"out_{a}"], s[f"pool_{a}"])
+        found[f"blocks_{a}"] = _blocks(found[f"cells_{a}"], s[f"max_{a}"])
+    return found | {"drawn": s["draws"] * s["n"]}
+
+
+def _draw_blocks(s: Sizes) -> Sizes:
+    return {
+        "blocks_h": _blocks(s["height"], s["patch_h"]),
+        "blocks_w": _blocks(s["width"], s["patch_w"]),
+    }
+
+
+WINDOW, PADDING = ("patch_h", "patch_w", "stride_h", "stride_w"), ("pad_h", "pad_w")
 IMAGE, GRID = ("channels", "height", "width"), ("out_h", "out_w")
-BLOCKS = "blocks_h", "blocks_w"  # unlike patches, those at the far edges may be partial
+CELLS, BLOCKS = ("cells_h", "cells_w"), ("blocks_h", "blocks_w")
 X: dict[str, Axes] = {"x": ("n", *IMAGE)}
 Z: dict[str, Axes] = {"z": ("m", "channels", "patch_h", "patch_w")}
 W: dict[str, Axes] = {"w": GRID}
 KERNEL: dict[str, Axes] = {"lengthscale": (), "variance": ()}
+MEAN: dict[str, Axes] = {"whitener": ("m", "m"), "q_mu": ("r", "m")}
 S: dict[str, Axes] = {"q_diag": ("r", "m"), "q_lower": ("r", "lower")}
+# The same, as a layer stores them.
+STORED_KERNEL: dict[str, Axes] = {"log_lengthscale": (), "log_variance": ()}
+STORED_S: dict[str, Axes] = {"log_q_diag": ("r", "m"), "raw_q_lower": ("r", "lower")}
 
-RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)})
-SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")})
-DIAG = Operator("diag", X | W | KERNEL, {"out": ("n",)})
-GRAM = Operator("gram", X | {"x2": ("m", *IMAGE)} | W | KERNEL, {"out": ("n", "m")})
+RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)}, WINDOW, _grid)
+SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")}, WINDOW, _grid)
+DIAG = Operator("diag", X | W | KERNEL, {"out": ("n",)}, WINDOW, _grid)
+GRAM = Operator("gram", X | {"x2": ("m", *IMAGE)} | W | KERNEL, {"out": ("n", "m")}, WINDOW, _grid)
 CONDITIONAL = Operator(
     "conditional",
-    X | Z | KERNEL | {"whitener": ("m", "m"), "q_mu": ("r", "m")} | S,
+    X | Z | KERNEL | MEAN | S,
     {"out": ("n", "r", *GRID), "var": ("n", "r", *GRID)},
-    kept=("var",),
+    WINDOW,
+    _grid,
+    kept={"var": None},
 )
 WHITENER = Operator("whitener", Z | KERNEL | {"jitter": ()}, {"out": ("m", "m")})
 SPREAD = Operator("spread", {"a": ("n", "m")} | S, {"out": ("n", "r")})
@@ -66,4 +135,26 @@ DRAW = Operator(
     "draw",
     MOMENTS | {"noise": ("draws", "noises", *PLANES)},
     {"out": ("draws", "n", "r", *BLOCKS)},
+    WINDOW,
+    _draw_blocks,
+    constants=("noise",),
+)
+
+_FIXED: dict[str, Axes] = {
+    "filter": ("r", "channels", "patch_h", "patch_w"),
+    "noise": ("noises", "r", *CELLS),
+    "key": (2,),
+    "running_mean": ("r",),
+    "running_var": ("r",),
+}
+_POOLS = "pool_h", "pool_w", "max_h", "max_w"
+LAYER = Operator(
+    "layer",
+    X | Z | MEAN | STORED_S | STORED_KERNEL | _FIXED,
+    {"out": ("drawn", "r", *BLOCKS), "statistics": (2, "r"), "level": ("n", *CELLS)},
+    (*WINDOW, *PADDING, *_POOLS, "draws", "by_batch", "rounded", "statistics", "level"),
+    _pooling,
+    constants=(*_FIXED, "statistics", "level"),
+    kept={"out": "by_batch"},
+    writes=True,
 )

@@ -29,12 +29,14 @@ def spoil(machine, monkeypatch):
     monkeypatch.setattr(selfcheck, "_passed", set())
 
     def spoil(*names, when=lambda sizes, is_backward: True):
-        def wrong(op, sizes, values, grads):
-            run(op, sizes, values, grads)
-            device = next(iter(values.values())).device
-            if backends.current(device) in names and when(sizes, bool(grads)):
-                inputs = (name for name in grads if name not in operators.OPERATORS[op].results)
-                (grads[next(inputs)] if grads else values["out"]).mul_(1.02)
+        def wrong(op, like, sizes, values, grads):
+            run(op, like, sizes, values, grads)
+            if backends.current(like.device) in names and when(sizes[0], bool(grads)):
+                results = operators.OPERATORS[op].results
+                if grads:
+                    next(t for name, t in grads[0].items() if name not in results).mul_(1.02)
+                elif results:
+                    values[0][next(iter(results))].mul_(1.02)
 
         monkeypatch.setattr(native, "run", wrong)
 
@@ -94,7 +96,7 @@ def test_a_fault_that_needs_several_chunks_is_found(spoil):
 def test_the_self_check_runs_every_operator_that_a_gpu_has(machine):
     with mock.patch.object(native, "run", wraps=native.run) as run:
         selfcheck.check(CARD, "cuda-fma")
-    on_the_cpu_alone = {"whitener", "spread"}
+    on_the_cpu_alone = {"whitener", "spread", "layer"}
     assert {call.args[0] for call in run.call_args_list} == {
         *operators.OPERATORS
     } - on_the_cpu_alone

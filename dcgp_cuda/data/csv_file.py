@@ -18,7 +18,7 @@ from .files import reading
 _SEPARATORS = ",;\t|"
 _COMMENT = "# "  # what np.savetxt puts before its header, whose separator may be a space
 _HEAD_LINES, _LONGEST_LINE = 100, 1 << 22  # where the header is looked for
-_CHUNK_CELLS = 500_000
+_CHUNK_CELLS = 200_000
 
 
 def key(name: str) -> str:
@@ -105,25 +105,25 @@ class Header:
             chunksize=max(1, _CHUNK_CELLS // self.width),
         ):
             chunk = chunk.set_axis(chunk.index + self.line).drop(self.line, errors="ignore")
-            if (long := (chunk.iloc[:, self.width :] != "").any(axis=1)).any():
-                raise InputError(
-                    f"line {long.idxmax()} has more cells than the header's {self.width}"
-                )
-            yield chunk[(chunk != "").any(axis=1)]
+            filled = chunk.to_numpy().astype(bool)
+            if (long := chunk.index[filled[:, self.width :].any(1)]).size:
+                raise InputError(f"line {long[0]} has more cells than the header's {self.width}")
+            yield chunk[filled.any(1)]
 
     def read(self, wanted: Sequence[str]) -> np.ndarray:
         """Those columns as (N, len(wanted)) in float64."""
-        parts, marks = [], decimals.Marks(self.separator)
+        # It grows in place, where joining the chunks would hold the table twice.
+        values, lines, marks = bytearray(), [], decimals.Marks(self.separator)
         with reading(self.path), self.text() as file:
             columns = places(wanted, self.names)
             for chunk in self._chunks(file):
                 cells = chunk[columns].set_axis([self.names[i] for i in columns], axis=1)
-                parts.append((decimals.numbers(cells), chunk.index))
+                values += decimals.numbers(cells).tobytes()
+                lines += [*chunk.index] if self.width == 1 else []
                 marks.observe(cells)
             marks.check()
-            values, lines = (np.concatenate(each) for each in zip(*parts, strict=True))
-            if not len(values):
+            if not values:
                 raise InputError("it has no rows under its header")
-            if self.width == 1 and (gaps := np.flatnonzero(np.diff(lines) > 1)).size:
+            if (gaps := np.flatnonzero(np.diff(lines) > 1)).size:
                 raise InputError(f"line {lines[gaps[0]] + 1} has no value for {self.names[0]!r}")
-        return values
+        return np.frombuffer(values).reshape(-1, len(columns))

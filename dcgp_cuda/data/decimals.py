@@ -1,5 +1,6 @@
 """Numbers with a decimal point or comma, from a frame of text that is indexed by line."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -29,8 +30,16 @@ def _place(cells: Any, row: int, column: int) -> str:
     return f"line {cells.index[row]} has {found} in the column {cells.columns[column]!r}"
 
 
+def _column(texts: np.ndarray) -> np.ndarray:
+    """Most are plain numbers, which NumPy converts several times as fast."""
+    with contextlib.suppress(ValueError):
+        if "_" not in "".join(texts):
+            return texts.astype(np.float64)
+    return np.fromiter(map(_number, texts), np.float64)
+
+
 def numbers(cells: Any) -> np.ndarray:
-    values = np.vectorize(_number, otypes=[np.float64])(cells.to_numpy())
+    values = np.column_stack([_column(texts) for texts in cells.to_numpy().T])
     if (bad := ~np.isfinite(values)).any():
         each = (_place(cells, bad[:, i].argmax(), i) for i in bad.any(0).nonzero()[0].tolist())
         raise InputError(
@@ -50,10 +59,10 @@ class Marks:
     def observe(self, cells: Any) -> None:
         for column, texts in enumerate(cells.to_numpy().T):
             joined = f"|{'|'.join(texts)}|"
-            for clue, places in self.seen.items():
-                if column not in places and (match := re.search(_CLUES[clue], joined)):
+            for clue in ".," if self.seen["fraction"] else _CLUES:  # one fraction settles the rest
+                if column not in self.seen[clue] and (match := re.search(_CLUES[clue], joined)):
                     row = joined.count("|", 0, match.start() + 1) - 1
-                    places[column] = _place(cells, row, column)
+                    self.seen[clue][column] = _place(cells, row, column)
 
     def check(self) -> None:
         points, commas = self.seen["."], self.seen[","]

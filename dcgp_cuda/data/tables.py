@@ -208,5 +208,5 @@ class Table:
         return self[~held], self[held]
 
     def fingerprint(self) -> str:
-        checksum = zlib.crc32(self.y.tobytes(), zlib.crc32(self.x.tobytes()))
+        checksum = zlib.crc32(self.y.ravel().data, zlib.crc32(self.x.ravel().data))
         return f"{self.x.shape} {self.y.shape} {self.sides} {checksum:08x}"

@@ -1,17 +1,18 @@
 """The dense deep GP: h_l = f_l(h_{l−1}) + ε_l from h_0 = x, and y = f_L(h_{L−1}) + ε."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from .deep import DeepModel
-from .dense_layers import DenseLayer
+from .dense_layers import DenseLayer, Posterior
 from .gaussian import Gaussian, Mixture
 from .layers import PatchGP
 
 _JOINT_VALUES = 1 << 22  # in the covariances of the joint draws that are made at a time
+_MANY_ROWS = 20_000  # after so many, draws counted, `quick_posterior` repays its cost
 
 
 def _stratified(order: Tensor, offset: Tensor | float) -> Tensor:
@@ -52,9 +53,11 @@ class DeepGP(DeepModel[Gaussian]):
     def named_layers(self) -> dict[str, PatchGP]:
         return super().named_layers() | ({"the side node": self.side} if self.side else {})
 
-    def _outputs(self, values: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def _outputs(
+        self, values: list[Tensor], known: Mapping[DenseLayer, Posterior] = {}
+    ) -> tuple[Tensor, Tensor]:
         """The mean and the variance of f, both (K, N, T)."""
-        parts = [layer(values[depth]) for layer, depth in self.observed]
+        parts = [layer(values[depth], known.get(layer)) for layer, depth in self.observed]
         mean, var = (torch.cat(each, -1) for each in zip(*parts, strict=True))
         return mean, var
 
@@ -83,12 +86,17 @@ class DeepGP(DeepModel[Gaussian]):
             _stratified(torch.rand(draws, 1, len(layer.q_mu), generator=generator), 0.5)
             for layer in self.layers[:-1]
         ]
+        known: dict[DenseLayer, Posterior] = {}
+        rows = 0
         for x in batches:
+            rows += len(x) * (draws if self.hidden else 1)
+            if not known and rows >= _MANY_ROWS:
+                known = {layer: layer.quick_posterior() for layer, _ in self.observed}
             values = [x[None]]
             for layer, noise in zip(self.layers, noises, strict=False):
                 mean, var = layer(values[-1])
                 values.append(torch.addcmul(mean, (var + layer.noise).sqrt(), noise.to(mean)))
-            yield self.likelihood.predictive(*self._outputs(values))
+            yield self.likelihood.predictive(*self._outputs(values, known))
 
     def _paths(self, x: Tensor, count: int, generator: torch.Generator) -> list[Tensor]:
         """The input of each layer, (count, N, ·), in joint draws of the hidden ones."""

@@ -11,6 +11,19 @@ from .layers import PatchGP
 
 JITTER = 1e-6  # absolute: tables are standardised, and held in float64
 LEAST_NOISE = 1e-6
+_MOST_GROWTH = 1e4  # of rounding errors, in a factorisation without pivots
+
+Posterior = tuple[Tensor, Tensor, Tensor, Tensor | None]  # as `ops.whitened_conditional` takes it
+
+
+def _signed_root(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """A lower triangle T and signs d with Tᵀ diag(d) T = matrix, which need not be definite."""
+    rest, root = matrix.clone(), torch.zeros_like(matrix)
+    for i in reversed(range(len(matrix))):
+        row, pivot = rest[i, : i + 1], rest[i, i]
+        root[i, : i + 1] = row / pivot.abs().sqrt()
+        rest[:i, :i].addr_(row[:i], row[:i] / -pivot)
+    return root, rest.diagonal().sign()
 
 
 class DenseLayer(PatchGP):
@@ -58,13 +71,30 @@ class DenseLayer(PatchGP):
     def whitener(self) -> Tensor:
         return ops.whitener(self.inducing_patches(), 1.0, self.variance, self.jitter)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def posterior(self) -> Posterior:
+        return self.whitener().to(self.z.dtype), self.q_mu, self.log_q_diag.exp(), self.q_lower
+
+    @torch.no_grad()
+    def quick_posterior(self) -> Posterior:
+        """The same function at half of the cost for a row, if it has one output and a full S.
+
+        With Tᵀ diag(d) T = I − SSᵀ, the whitener T L⁻¹ goes with the diagonal S² = 1 − d.
+        """
+        whitener, q_mu, _, q_lower = plain = self.posterior()
+        if q_lower is None or len(q_mu) > 1:
+            return plain
+        (s,) = self.q_sqrt
+        root, signs = _signed_root(torch.eye(len(s)).to(s) - s @ s.T)
+        if not root.square().sum(0).max() < _MOST_GROWTH:  # NaN too
+            return plain
+        q_mu = torch.linalg.solve_triangular(root, q_mu, upper=False, left=False)
+        return root @ whitener, q_mu, (1 - signs).sqrt()[None], None
+
+    def forward(self, x: Tensor, posterior: Posterior | None = None) -> tuple[Tensor, Tensor]:
         """The marginal mean and variance without the noise, both (..., R), for rows (..., D)."""
-        lengthscale, variance = self.lengthscale, self.variance
-        z, images = self.z / lengthscale[:, None, None], (x / lengthscale).flatten(0, -2)
-        factor = ops.whitener(z, 1.0, variance, self.jitter).to(z.dtype)
-        posterior = factor, self.q_mu, self.log_q_diag.exp(), self.q_lower
-        moments = ops.whitened_conditional(images[:, :, None, None], z, *posterior, 1.0, variance)
+        z, images = self.inducing_patches(), (x / self.lengthscale).flatten(0, -2)[:, :, None, None]
+        posterior = posterior or self.posterior()
+        moments = ops.whitened_conditional(images, z, *posterior, 1.0, self.variance)
         mean, var = (moment.view(*x.shape[:-1], len(self.q_mu)) for moment in moments)
         return mean if self.mean_map is None else mean + x @ self.mean_map, var
 

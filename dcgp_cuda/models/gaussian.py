@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from ..limits import require_range
 from .deep import Likelihood
 
-_BISECTIONS = 40
+_NEWTON_STEPS, _BISECTIONS = 8, 40
 
 
 class Mixture(NamedTuple):
@@ -33,15 +34,23 @@ class Mixture(NamedTuple):
         return torch.stack([self._quantile(level) for level in levels], 1)
 
     def _quantile(self, level: float) -> Tensor:
+        """Newton's method on Φ⁻¹(CDF), which is nearly straight, and bisection where that fails."""
         require_range("a level", level, 1e-12, 1 - 1e-12)
-        mean, sd = self
+        (mean, sd), goal = self, NormalDist().inv_cdf(level)
         # It lies between the least and the greatest of the components' own.
-        low, high = (mean + sd * torch.special.ndtri(sd.new_tensor(level))).aminmax(dim=0)
-        for _ in range(_BISECTIONS):
-            middle = (low + high) / 2
-            below = torch.special.ndtr((middle - mean) / sd).mean(0) < level
-            low, high = middle.where(below, low), high.where(below, middle)
-        return (low + high) / 2
+        low, high = (mean + sd * goal).aminmax(dim=0)
+        guess, tolerance = (low + high) / 2, 1e-6 * sd.amin(0)
+        for step in range(_NEWTON_STEPS + _BISECTIONS):
+            each = (guess - mean) / sd
+            z = torch.special.ndtri(torch.special.ndtr(each).mean(0))
+            newton = guess + (goal - z) / (((z.square() - each.square()) / 2).exp() / sd).mean(0)
+            low, high = guess.where(z < goal, low), high.where(z < goal, guess)
+            close = (newton - guess).abs() < tolerance
+            trusted = close | (low < newton) & (newton < high) & (step < _NEWTON_STEPS)
+            guess = newton.where(trusted, (low + high) / 2)
+            if (close | (high - low < tolerance)).all():
+                break
+        return guess
 
     def log_density(self, y: Tensor) -> Tensor:
         """(N,): of each row of y, whose columns are the first targets."""

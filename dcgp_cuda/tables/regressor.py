@@ -24,7 +24,7 @@ from .settings import RegressionSettings
 
 DRAWS = 256  # through the hidden layers, for each prediction
 _HELD_NOISE = 0.3  # the share of a run for which the noise keeps its low first value
-_BATCH_VALUES = 1 << 20  # rows × draws × width, in one prediction batch
+_BATCH_VALUES = 1 << 18  # rows × draws × width, in one prediction batch
 
 
 class Forecast(NamedTuple):
@@ -140,7 +140,8 @@ class Regressor(Learner):
         """Joins the summaries, (N, …), of each batch's mixture, which is given with its rows."""
         require_range("samples", draws, 1, 100_000)
         rows = torch.from_numpy(x)
-        each = self.shape.width * draws if self.shape.layers > 1 else 1000
+        exact = isinstance(self.model, ExactGP)  # which holds a row's covariances with its own
+        each = 250 if exact else self.shape.width * (draws if self.shape.layers > 1 else 1)
         size = max(1, _BATCH_VALUES // (each * len(self.targets)))
         mixtures = self.model.mixtures(map(self.x_units, rows.split(size)), draws)
         units, found = self.y_units, torch.empty(0)

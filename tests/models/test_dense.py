@@ -11,6 +11,7 @@ from dcgp_cuda import BayesianGPLVM, DeepGP, DenseLayer, ExactGP, priors
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.models import layers, lbfgs
 from dcgp_cuda.models.dense_layers import LEAST_NOISE
+from dcgp_cuda.models.gaussian import Mixture
 from dcgp_cuda.models.kernel import ard_rbf
 from dcgp_cuda.ops import linalg
 from tests.helpers import assert_gradient, assert_value, oracle, whitened
@@ -135,6 +136,28 @@ def test_joint_draws_have_the_posteriors_covariance(full):
         expected = ard_rbf(x, x, layer.lengthscale, 1.0) - a @ a.T + spread @ spread.T
         torch.testing.assert_close(draws[..., r].T.cov(), expected, atol=0.02, rtol=0)
     torch.testing.assert_close(draws.mean(0), layer(x)[0], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("diagonal", [[0.5] * 4, [0.2, 1.5, 0.9, 3], [0.5, 0.5, 0.5, 1]])
+def test_the_quick_posterior_is_the_same_function(diagonal):
+    torch.manual_seed(0)
+    layer, x = random_layer(2, 1), torch.randn(50, 2).double()
+    layer.log_q_diag.copy_(torch.tensor(diagonal).log())
+    if no_pivot := diagonal[-1] == 1:
+        layer.raw_q_lower.zero_()
+    quick = layer.quick_posterior()
+    assert (quick[-1] is not None) == no_pivot
+    torch.testing.assert_close(layer(x, quick), layer(x), atol=1e-11, rtol=0)
+
+
+@pytest.mark.parametrize("spread", [0, 1, 1000])
+def test_quantiles_invert_the_distribution_of_any_mixture(spread):
+    torch.manual_seed(0)
+    mean, sd = spread * torch.randn(8, 200, 2).double(), torch.randn(8, 200, 2).double().exp()
+    levels = torch.tensor([1e-6, 0.025, 0.5, 0.9], dtype=torch.float64)
+    found = Mixture(mean, sd).quantiles(levels.tolist())
+    reached = torch.special.ndtr((found - mean[:, :, None]) / sd[:, :, None]).mean(0)
+    torch.testing.assert_close(reached, levels[:, None].expand_as(reached), atol=0, rtol=1e-6)
 
 
 def test_the_bound_rises_with_its_draws_to_the_integral_over_the_noise():

@@ -11,7 +11,11 @@
 #define __global__
 #define __device__
 #define __shared__
+#ifdef __SANITIZE_THREAD__  // a trace tells instructions apart by their addresses
+#define __forceinline__ inline __attribute__((always_inline))
+#else
 #define __forceinline__ inline
+#endif
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define CUDART_VERSION 0
@@ -39,9 +43,10 @@ struct cudaLaunchConfig_t {
 namespace emulator {
 
 constexpr int kWarp = 32;
-using Words = uint32_t[8];
+using Words = uint32_t[10];
 
-cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* entry,
+                   const std::function<void()>& kernel);
 void barrier();
 void fault(const char* message);
 
@@ -52,13 +57,28 @@ void start_copy(void* to, const void* from, int bytes, int valid);
 void commit_copies();
 void wait_copies(int pending);
 
+// c += a b on a warp's tensor core: m16n8k8 for TF32, and m16n8k16 for bfloat16.
+enum class Format { tf32, bf16 };
+void multiply(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], Format format);
+
+// For a trace, in trace.h: an access by the instruction at `site`, and float multiply-adds so far.
+void touch(const void* address, int bytes, const void* site);
+inline int64_t multiply_adds;
+
 }  // namespace emulator
+
+namespace dcgp::cuda {
+__forceinline__ float fma(float a, float b, float c) {
+  return ++emulator::multiply_adds, __builtin_fmaf(a, b, c);
+}
+__forceinline__ double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+}  // namespace dcgp::cuda
 
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096, "CUDA's limit on a kernel's parameters");
-  return emulator::launch(*config, [&] { kernel(arguments...); });
+  return emulator::launch(*config, reinterpret_cast<void*>(kernel), [&] { kernel(arguments...); });
 }
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }

@@ -12,6 +12,8 @@
 #include <vector>
 
 #include "cuda_runtime.h"
+#include "tensor_core.h"
+#include "trace.h"
 
 constexpr size_t kSharedLimit = 48 * 1024, kMostThreads = 1024, kStackBytes = 128 * 1024;
 
@@ -44,6 +46,7 @@ Fibre fibres[kMostThreads];
 jmp_buf scheduler;
 const std::function<void()>* running;
 const char* first_fault;
+unsigned lanes_served;
 Words offers[kMostThreads / kWarp][2][kWarp];  // a lane may be one exchange ahead of the others
 
 // swapcontext makes a system call on every switch, so it only serves to start a fibre.
@@ -78,6 +81,7 @@ State run_warp(unsigned warp, bool reversed) {
   Fibre* lanes = fibres + warp * kWarp;
   do {
     for (int i = 0; i < kWarp; ++i) resume(warp * kWarp + (reversed ? kWarp - 1 - i : i));
+    if (trace.listener) trace.settle();
     for (int i = 1; i < kWarp; ++i)
       if (lanes[i].state != lanes[0].state) fault("the lanes of a warp wait in different places");
   } while (lanes[0].state == State::at_exchange && !first_fault);
@@ -108,7 +112,30 @@ const Words* exchange(const void* offer, size_t bytes) {
   return all;
 }
 
+void multiply(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], Format format) {
+  if (trace.listener) {
+    format == Format::tf32 ? trace.found.tf32 += 4 * 8 : trace.found.bf16 += 4 * 16;
+    return;
+  }
+  uint32_t offer[10] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+  std::memcpy(offer + 6, c, sizeof c);
+  const Words* lanes = exchange(offer, sizeof offer);
+  static float product[kRows][kColumns];  // the first lane to go on works it out for all
+  if (lanes_served++ % kWarp == 0)
+    format == Format::tf32 ? multiply_offers<8>(product, lanes)
+                           : multiply_offers<16>(product, lanes);
+  const int lane = threadIdx.x % kWarp;
+  for (int e = 0; e < 4; ++e) c[e] = product[lane / 4 + e / 2 * 8][lane % 4 * 2 + e % 2];
+}
+
+void touch(const void* address, int bytes, const void* site) {
+  const size_t offset = uintptr_t(address) - uintptr_t(shared_memory);
+  if (offset < sizeof shared_memory && trace.listener)
+    trace.accesses[threadIdx.x % kWarp].push_back({site, int(offset), bytes});
+}
+
 void start_copy(void* to, const void* from, int bytes, int valid) {
+  touch(to, bytes, __builtin_return_address(0));
   if (uintptr_t(to) % bytes || uintptr_t(from) % bytes) fault("misaligned asynchronous copy");
   if (valid < 0 || valid > bytes) fault("an asynchronous copy's source is larger than its target");
   std::memset(to, 0xff, bytes);
@@ -126,7 +153,8 @@ void wait_copies(int pending) {
   }
 }
 
-cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* entry,
+                   const std::function<void()>& kernel) {
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   const size_t bytes = config.dynamicSmemBytes;
   if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > kMostThreads)
@@ -139,11 +167,16 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
   const bool reversed = std::getenv("DCGP_EMULATOR_REVERSED");
   running = &kernel;
   first_fault = nullptr;
+  lanes_served = 0;
   std::memset(shared_memory + bytes, 0xff, kSharedLimit);
-  for (unsigned i = 0; i < blocks && !first_fault; ++i) {
-    blockIdx.x = reversed ? blocks - 1 - i : i;
-    run_block(threads, bytes, reversed);
-  }
+  auto run = [&](unsigned block) {
+    blockIdx.x = block;
+    if (!first_fault) run_block(threads, bytes, reversed);
+  };
+  if (trace.listener)
+    trace.sample(entry, blocks, threads, bytes, run);
+  else
+    for (unsigned i = 0; i < blocks; ++i) run(reversed ? blocks - 1 - i : i);
   if (std::count(shared_memory + bytes, shared_memory + bytes + kSharedLimit, char(0xff)) !=
       kSharedLimit)
     fault("a write past the end of shared memory");
@@ -153,3 +186,22 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const std::function<void()>
 }
 
 }  // namespace emulator
+
+#pragma GCC visibility push(default)
+extern "C" void emulator_trace(emulator::Listener listener, int most_blocks) {
+  emulator::trace.listener = listener;
+  emulator::trace.most_blocks = most_blocks;
+}
+#pragma GCC visibility pop
+
+// Code that is built with -fsanitize=thread calls these before each load and store.
+#define WATCH(name, bytes, ...)                                   \
+  extern "C" void __tsan_##name(void* address, ##__VA_ARGS__) {   \
+    emulator::touch(address, bytes, __builtin_return_address(0)); \
+  }
+#define WATCH_BOTH(bytes) WATCH(read##bytes, bytes) WATCH(write##bytes, bytes)
+WATCH_BOTH(1) WATCH_BOTH(2) WATCH_BOTH(4) WATCH_BOTH(8) WATCH_BOTH(16);
+WATCH(read_range, size, size_t size) WATCH(write_range, size, size_t size);
+extern "C" void __tsan_init() {}
+extern "C" void __tsan_vptr_update(void*, void*) {}
+extern "C" char __tsan_atomic8_load(const char* address, int) { return *address; }

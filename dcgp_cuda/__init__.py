@@ -15,8 +15,10 @@ __all__ = [
     "DeepGP",
     "DeepGPRegressor",
     "DenseLayer",
+    "Estimate",
     "ExactGP",
     "HiddenLayer",
+    "ImageModel",
     "OutputLayer",
     "Prediction",
     "RegressionSettings",
@@ -40,7 +42,8 @@ _HOMES = {
     "Table": ".data",
     "initialise": ".images",
     "Architecture": ".images.architecture",
-    "Classifier": ".images.classifier",
+    "Classifier": ".images.learner",
+    "ImageModel": ".images.learner",
     "train": ".images.fit",
     "Settings": ".images.settings",
     "load": ".loading",
@@ -48,7 +51,8 @@ _HOMES = {
     "RobustMax": ".models.categorical",
     "Softmax": ".models.categorical",
     "DeepConvGP": ".models.convolutional",
-    "Prediction": ".models.convolutional",
+    "Estimate": ".models.predictions",
+    "Prediction": ".models.predictions",
     "DeepGP": ".models.dense",
     "DenseLayer": ".models.dense_layers",
     "ExactGP": ".models.exact",
@@ -66,19 +70,20 @@ if TYPE_CHECKING:
     from .data import Table
     from .images import initialise
     from .images.architecture import Architecture
-    from .images.classifier import Classifier
     from .images.fit import train
+    from .images.learner import Classifier, ImageModel
     from .images.settings import Settings
     from .loading import load
     from .models import priors
     from .models.categorical import RobustMax, Softmax
-    from .models.convolutional import DeepConvGP, Prediction
+    from .models.convolutional import DeepConvGP
     from .models.dense import DeepGP
     from .models.dense_layers import DenseLayer
     from .models.exact import ExactGP
     from .models.gplvm import BayesianGPLVM
     from .models.hidden import HiddenLayer
     from .models.output import OutputLayer
+    from .models.predictions import Estimate, Prediction
     from .tables.estimator import DeepGPRegressor
     from .tables.fit import regress
     from .tables.regressor import Regressor

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dcgp_cuda import Settings
+from dcgp_cuda import Prediction, Settings, Softmax
 from dcgp_cuda.data import Split
 from dcgp_cuda.images import fit
 from dcgp_cuda.images.preprocessing import Standardise, augment
 from dcgp_cuda.models import calibration, metrics
-from dcgp_cuda.models.categorical import entropy
+from dcgp_cuda.models.predictions import entropy
 from dcgp_cuda.training.optimiser import DECAY_SHARE
 from dcgp_cuda.training.validation import Validation, Verdict
 
@@ -73,7 +73,10 @@ class Rival:
 
     def _judge(self, network: Network, held_out: Split) -> Verdict:
         probs = self._probs(network, torch.from_numpy(held_out.images))
-        return fit.verdict(probs, torch.from_numpy(held_out.labels))
+        found = Prediction(probs, entropy(probs), 0 * entropy(probs))
+        return Verdict(
+            *Softmax(names=range(probs.shape[1])).verdict(found, torch.from_numpy(held_out.labels))
+        )
 
     def predict(self, images: object) -> Tensor:
         probs = self._probs(self.network, torch.as_tensor(images))

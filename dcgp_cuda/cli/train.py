@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..images import fit, presets
-from ..images.classifier import Classifier
+from ..images.learner import ImageModel
 from ..images.settings import Settings
 from ..training import distributed
 from . import options, progress
@@ -60,7 +60,7 @@ def train(
 ) -> None:
     """Train a classifier of images."""
     settings = options.settings_from(
-        context, Classifier, Settings(), presets.preset(preset) if preset else None
+        context, ImageModel, Settings(), presets.preset(preset) if preset else None
     )
     with progress.training_display() as reporter:
         fit.train(

@@ -4,23 +4,20 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from ..errors import InputError
 from ..limits import require_memory
 from .holding import held_rows
+from .labels import as_array, as_labels, as_numbers, described
 from .marks import marks_of
 from .scale import PixelRange
 
 Shape = tuple[int, int, int]  # (C, H, W)
-_LISTED_CLASSES = 12  # in a summary
-_MANY_CLASSES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +25,8 @@ class Images:
     """What images in memory and streamed ones share. Labels are as the user has them."""
 
     unit = "images"
-    labels: np.ndarray | None
+    labels: np.ndarray | None  # (N,) classes, or (N, columns) floats
+    columns: tuple[Any, ...] = ()  # of those floats or of one-hot rows: their names, or 0, 1, …
     name: str = "the data"
     names: np.ndarray | None = None  # of picture files
     marks: np.ndarray | None = None  # hashes of labelled images' pixels, before any resizing
@@ -69,12 +67,30 @@ class Images:
             raise InputError(f"{self.name} has no labels{hint}")
         return self.labels
 
+    @property
+    def numeric(self) -> bool:
+        return self.require_labels().ndim == 2
+
     def named(self, classes: Sequence[Any] | None = None) -> Self:
         """With its classes' names as the labels, unless a model's `classes` are not those."""
         if not self.class_names or (classes and not set(classes) & set(self.class_names)):
             return self
         labels = np.array(self.class_names)[self.require_labels()]
-        return replace(self, labels=labels, class_names=())
+        return replace(self, labels=labels, class_names=(), columns=())
+
+    def with_numbers(self) -> Self:
+        """With labels that were taken for classes as columns of numbers."""
+        labels = as_numbers(self.require_labels(), len(self.columns), self.name)
+        return replace(self, labels=labels, columns=self.columns or (0,), class_names=())
+
+    def classes(self) -> np.ndarray:
+        """(N,): the labels, which must be classes."""
+        if self.numeric:
+            raise InputError(
+                f"classes must be whole numbers, strings or one-hot rows, and {self.name} has "
+                "fractions or several columns. Those need the gaussian or bernoulli likelihood."
+            )
+        return self.require_labels()
 
     def among(self, marks: np.ndarray | None) -> np.ndarray:
         """(N,) bool: which of these images have one of the marks."""
@@ -99,23 +115,12 @@ class Images:
             "test": self.test_count,
         }
         channels, height, width = self.shape
-        classes, counts = np.unique(self.named().require_labels(), return_counts=True)
-        listed = [f"{label} ({count:,})" for label, count in zip(classes, counts, strict=True)]
-        if len(listed) > _LISTED_CLASSES:
-            listed[_LISTED_CLASSES - 2 : -1] = ["…"]
-        lines = [
+        return [
             "Images: " + ", ".join(f"{count:,} to {use}" for use, count in sizes.items() if count),
             f"Each is {height}×{width}, with {channels} channel{'s' * (channels > 1)} of "
             f"{'bytes' if self.dtype == np.uint8 else 'floats'}",
-            f"{len(classes):,} classes: {', '.join(listed)}",
+            *described(self.named().require_labels(), self.columns),
         ]
-        numbers = all(str(label).removeprefix("-").isdigit() for label in classes)
-        if numbers and len(classes) > _MANY_CLASSES:
-            lines.append(
-                f"Each of these {len(classes):,} numbers is a class of its own, in no order. "
-                "A continuous target needs `dcgp regress` on a table."
-            )
-        return lines
 
 
 @dataclass(frozen=True)
@@ -136,9 +141,8 @@ class Split(Images):
         images = as_images(images, shape, layout)
         if not len(images):
             raise InputError("there are no images")
-        if labels is None:
-            return cls(images, labels=None, name=name)
-        return cls(images, labels=as_labels(labels, len(images)), name=name, marks=marks_of(images))
+        marks = None if labels is None else marks_of(images)
+        return cls(images, **as_labels(labels, len(images)), name=name, marks=marks)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -165,10 +169,6 @@ class Split(Images):
     def fingerprint(self) -> str:
         checksum = zlib.crc32(self.require_labels().tobytes(), zlib.crc32(self.images.data))
         return f"{self.images.shape} {checksum:08x}"
-
-
-def as_array(values: Any) -> np.ndarray:
-    return values.detach().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
 
 
 def resized(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
@@ -225,33 +225,3 @@ def as_images(images: Any, shape: Shape | None = None, layout: str | None = None
             f"image {np.isfinite(array).all((1, 2, 3)).argmin()} has a NaN or infinite pixel"
         )
     return array
-
-
-def as_labels(labels: Any, count: int) -> np.ndarray:
-    """(N,) integers or strings, from (N,), (N, 1) or one-hot rows."""
-    array = as_array(labels)
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
-    elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():
-        array = array.argmax(1)
-    if array.shape != (count,):
-        raise InputError(
-            f"expected one label, or a one-hot row, for each of {count} images; "
-            f"found shape {array.shape}"
-        )
-    if array.dtype.kind == "O" and not all(isinstance(label, str) for label in array):
-        array = (
-            np.array(array.tolist())
-            if all(isinstance(v, Real) for v in array)
-            else np.array([np.nan])
-        )
-    if array.dtype.kind == "S":
-        return np.char.decode(array, "utf-8")
-    if array.dtype.kind in "UO":
-        return array.astype(str)
-    if (
-        array.dtype.kind not in "buif"
-        or not (np.isfinite(array) & (array == np.floor(array + 0.0))).all()
-    ):
-        raise InputError("labels must be whole numbers or strings, with none missing")
-    return array.astype(np.int64)

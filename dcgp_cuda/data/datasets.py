@@ -15,7 +15,8 @@ from torch.utils import data
 
 from ..errors import InputError
 from . import depth, pictures
-from .arrays import as_array, as_images, as_labels
+from .arrays import as_images
+from .labels import as_array, as_labels
 from .marks import marks_of
 from .scale import BYTE, PixelRange
 from .streams import CHUNK, Form, Streamed
@@ -125,7 +126,7 @@ class _Survey:
             PixelRange(low, high, ranges[0].are_bytes),
             workers,
             self.checksum,
-            labels=as_labels(labels, len(labels)),
+            **as_labels(labels, len(labels)),
             name="the dataset",
             marks=np.concatenate(self.marks) if self.marks else None,
             white=self.form.white if self.whites else None,

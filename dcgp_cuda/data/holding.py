@@ -9,6 +9,8 @@ def held_rows(labels: np.ndarray, marks: np.ndarray, fraction: float, seed: int)
     """(N,) bool: a share of each class's distinct images, with their copies, but never all."""
     from sklearn.model_selection import train_test_split  # slow to import
 
+    if labels.ndim == 2:  # numbers are not stratified
+        labels = np.zeros(len(labels))
     distinct = np.sort(np.unique(marks, return_index=True)[1])
     _, inverse, counts = np.unique(labels[distinct], return_inverse=True, return_counts=True)
     spare, classes = distinct[counts[inverse] > 1], int((counts > 1).sum())

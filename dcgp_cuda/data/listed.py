@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 
 from ..errors import InputError
 from . import depth, pictures
-from .arrays import Shape, as_labels
+from .arrays import Shape
 from .files import text_of
+from .labels import as_labels
 from .marks import marks_of
 from .scale import ALL_BYTES, BYTE, PixelRange
 from .streams import CHUNK, Form, Streamed
@@ -87,7 +88,7 @@ def of_files(
         form,
         pixel_range,
         workers,
-        labels=None if labels is None else as_labels(labels, len(paths)),
+        **as_labels(labels, len(paths)),
         name=name,
         names=np.array([text_of(path) for path in paths]),
         marks=np.array([look.mark for look in looks]) if looks else None,

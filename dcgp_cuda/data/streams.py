@@ -19,7 +19,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..errors import InputError
 from . import pictures
-from .arrays import Images, Shape, Split, as_array, as_images, resized
+from .arrays import Images, Shape, Split, as_images, resized
+from .labels import as_array
 from .scale import BYTE, PixelRange
 
 CHUNK = 64  # images that are read at a time

@@ -2,18 +2,28 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..data.arrays import Shape
 from ..errors import InputError
 from ..limits import MOST_INDUCING, require_choice, require_range
-from ..models.categorical import LIKELIHOODS
+from ..models.bernoulli import Bernoulli
+from ..models.categorical import RobustMax, Softmax
+from ..models.heteroscedastic import Heteroscedastic
 from ..models.sizes import LayerSize, require_few_parameters
+from ..models.task import Task
 from .recipe import default_layers
 
+LIKELIHOODS: dict[str, type[Task]] = {
+    "softmax": Softmax,
+    "robust-max": RobustMax,
+    "gaussian": Heteroscedastic,
+    "bernoulli": Bernoulli,
+}
 COVARIANCES = "diagonal", "full"
 MEANS = "zero", "linear", "identity"
 INDUCING, CHANNELS = 128, 10  # in a layer that the user chose, where nothing says otherwise
@@ -99,9 +109,9 @@ class Architecture:
     covariance: str = "diagonal"  # of q in the hidden layers
     mean: str = "zero"  # of the hidden layers
     positions: bool = True  # whether the last layer knows where a patch lies
-    likelihood: str = "softmax"
+    likelihood: str | None = None  # the softmax, unless the labels ask for another
     normalise: bool | None = None  # what each hidden layer passes on
-    smoothing: float | None = None  # of the labels, under the softmax
+    smoothing: float | None = None  # of the labels
 
     def __post_init__(self) -> None:
         if self.inducing is not None:
@@ -110,10 +120,18 @@ class Architecture:
             require_range("channels", self.channels, 1)
         require_choice("covariance", self.covariance, COVARIANCES)
         require_choice("mean", self.mean, MEANS)
-        require_choice("likelihood", self.likelihood, tuple(LIKELIHOODS))
+        require_choice("likelihood", self.likelihood or "softmax", tuple(LIKELIHOODS))
         require_range("smoothing", self.smoothing or 0, 0, 0.9)
-        if self.smoothing and self.likelihood != "softmax":
-            raise InputError(f"smoothing is for the softmax; found {self.likelihood}")
+        if self.smoothing and self.likelihood in ("robust-max", "gaussian"):
+            raise InputError(f"smoothing is for softmax or bernoulli; found {self.likelihood}")
+
+    @property
+    def task(self) -> type[Task]:
+        return LIKELIHOODS[self.likelihood or "softmax"]
+
+    def likelihood_for(self, names: Sequence[Any]) -> Task:
+        options: dict[str, Any] = {"smoothing": self.smoothing} if self.smoothing else {}
+        return self.task(names=names, **options)
 
     def suited_to(self, image_shape: Shape, count: int) -> Self:
         """With every default filled in, for so many training images."""
@@ -121,13 +139,14 @@ class Architecture:
         return replace(
             self,
             layers=layers,
+            likelihood=self.likelihood or "softmax",
             inducing=self.inducing or INDUCING,
             channels=self.channels or CHANNELS,
             normalise=not self.layers if self.normalise is None else self.normalise,
         )
 
     def _layer(self, text: str, shape: Shape, classes: int | None) -> LayerPlan:
-        """The last layer is given the number of classes."""
+        """The last layer is given the number of classes, labels or targets."""
         if not (match := _LAYER.fullmatch(text.strip().lower())):
             raise InputError(
                 f"cannot read the layer {text!r}: expected SIZE:STRIDE with positive numbers, as "
@@ -143,7 +162,8 @@ class Architecture:
         padding = (size[0] // 2, size[1] // 2) if match["same"] else (0, 0)
         inducing = int(match["m"] or self.inducing or INDUCING)
         require_range("inducing", inducing, 1, MOST_INDUCING)
-        outputs = classes or int(match["c"] or self.channels or CHANNELS)
+        channels = int(match["c"] or self.channels or CHANNELS)
+        outputs = classes * self.task.latents if classes else channels
         return LayerPlan(shape, size, stride, padding, pool, max_pool, inducing, outputs)
 
     def plan(self, image_shape: Shape, classes: int) -> list[LayerPlan]:

@@ -1,4 +1,4 @@
-"""Trains a classifier of images."""
+"""Trains a model of images."""
 
 import functools
 import math
@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .. import limits
 from ..data import Split, Streamed, for_training
 from ..errors import InputError
-from ..models import calibration, metrics
 from ..models.sizes import step_memory
 from ..training import distributed, storage
 from ..training.job import Job, run
 from ..training.reporting import Reporter
 from ..training.run_folder import RunFolder
 from ..training.validation import Verdict
-from .classifier import Classifier
+from .learner import ImageModel
 from .recipe import balanced_rows
 from .settings import Settings
 
@@ -37,43 +35,35 @@ def _some(images: Images, most: int) -> Images:
     return replace(images[np.random.default_rng(0).permutation(len(images))[:most]], on_scale=True)
 
 
-def verdict(probs: Tensor, y: Tensor) -> Verdict:
-    """As a model would be scored if it were calibrated now."""
-    probs = calibration.cooled(probs, calibration.best_temperature(probs, y))
-    scores = metrics.scores(probs, y)
-    return Verdict({name: scores[name] for name in ("accuracy", "nll")}, metrics.losses(probs, y))
+def _judge(learner: ImageModel, held_out: Images, trained: Images, batch_size: int) -> Verdict:
+    learner.model.fit_normalisation(learner.inputs(_some(trained, _SETTLING), batch_size))
+    found = learner.predict_quietly([held_out], _VALIDATION_DRAWS, adjust=False)
+    return Verdict(*learner.model.likelihood.verdict(found, learner.encode(held_out)))
 
 
-def _judge(classifier: Classifier, held_out: Images, trained: Images, batch_size: int) -> Verdict:
-    classifier.model.fit_normalisation(classifier.inputs(_some(trained, _SETTLING), batch_size))
-    probs = classifier.predict_quietly([held_out], _VALIDATION_DRAWS).probs
-    return verdict(probs, classifier.encode(held_out))
-
-
-def _finish(
-    classifier: Classifier, held_out: Images | None, trained: Images, batch_size: int
-) -> None:
-    model, fitting = classifier.model, _FAMILIAR_PIXELS // math.prod(trained.shape)
+def _finish(learner: ImageModel, held_out: Images | None, trained: Images, batch_size: int) -> None:
+    model, fitting = learner.model, _FAMILIAR_PIXELS // math.prod(trained.shape)
     familiar = _some(trained, min(max(fitting, _SETTLING), _MOST_FAMILIAR))
-    model.fit_normalisation(classifier.inputs(familiar, batch_size))
+    model.fit_normalisation(learner.inputs(familiar, batch_size))
     if held_out:
-        y, probs = classifier.encode(held_out), classifier.predict_quietly([held_out]).probs
-        model.temperature = calibration.best_temperature(probs, y)
-    unseen = classifier.inputs(held_out, batch_size) if held_out else None
-    model.fit_novelty(classifier.inputs(familiar, batch_size), unseen)
+        found = learner.predict_quietly([held_out], adjust=False)
+        model.likelihood.calibrate(found, learner.encode(held_out))
+    unseen = learner.inputs(held_out, batch_size) if held_out else None
+    model.fit_novelty(learner.inputs(familiar, batch_size), unseen)
 
 
 def parts(images: Images, settings: Settings) -> tuple[Images, Images | None]:
     """Those to train on, and those to validate on: the given share, or else the source's own."""
     share = settings.validation
     training, held_out = images.hold_out(share, 0) if share else (images, images.validation)
-    if settings.balance and len(rows := balanced_rows(training.require_labels())) > len(training):
+    if settings.balance and len(rows := balanced_rows(training.classes())) > len(training):
         added = len(rows) - len(training)
         training = training[rows].noting(f"Each epoch repeats {added:,} images of rare classes")
     return training, _some(held_out, _MOST_VALIDATED) if held_out else None
 
 
-def _require_room(images: Images, settings: Settings, classes: int, device: torch.device) -> None:
+def _require_room(images: Images, settings: Settings, device: torch.device) -> None:
+    classes = len(images.columns if images.numeric else np.unique(images.classes()))
     plans = settings.architecture.plan(images.shape, classes)
     sizes = settings.architecture.sizes(plans, settings.samples)
     needs = step_memory(sizes, min(settings.batch_size, len(images)), value_bytes=4)
@@ -95,67 +85,69 @@ def _notes(
     return notes
 
 
-def _opened(model: Classifier | str | Path | None) -> Classifier | None:
+def _opened(model: ImageModel | str | Path | None) -> ImageModel | None:
     if isinstance(model, str | Path):
-        return storage.read(storage.model_file(model), [Classifier])[0]  # type: ignore[return-value]
-    if model is not None and not isinstance(model, Classifier):
-        raise InputError("the model to grow from is no classifier")
+        return storage.read(storage.model_file(model), [ImageModel])[0]  # type: ignore[return-value]
+    if model is not None and not isinstance(model, ImageModel):
+        raise InputError("the model to grow from is no model of images")
     return model
 
 
-def _format_1_run(folder: RunFolder) -> str | None:
+def _format_1_run(folder: RunFolder | None) -> str | None:
     """The fingerprint of its data, if the run began in format 1."""
-    if not folder.checkpoint.exists():
+    if not (folder and folder.checkpoint.exists()):
         return None
-    classifier, training, _ = storage.read(folder.checkpoint, [Classifier])
-    return training["data"] if training and classifier.intake.marks is None else None  # type: ignore[union-attr]
+    learner, training, _ = storage.read(folder.checkpoint, [ImageModel])
+    return training["data"] if training and learner.intake.marks is None else None  # type: ignore[union-attr]
 
 
 @torch.inference_mode(False)
 @torch.enable_grad()
 def train(
     data: Any,
-    out: str | Path,
+    out: str | Path | None = None,
     settings: Settings | None = None,
     *,
     device: str | torch.device | None = None,
     resume: bool = False,
-    grow_from: Classifier | str | Path | None = None,
+    grow_from: ImageModel | str | Path | None = None,
     tensorboard: bool = False,
     reporter: Reporter | None = None,
-) -> Classifier:
-    """Train a classifier into the run folder `out`. `grow_from` lends its hidden layers.
+) -> ImageModel:
+    """Train a model, into the run folder `out` if it is given. `grow_from` lends its hidden layers.
 
     `data` is what `data.training_part` gives, a pair of images and labels, a torch Dataset of such
     pairs, or a DataLoader over one.
     """
-    settings, folder = settings or Settings(), RunFolder(out, tensorboard)
+    settings, folder = settings or Settings(), None if out is None else RunFolder(out, tensorboard)
+    if folder is None and (resume or tensorboard):
+        raise InputError("resuming and TensorBoard need a run folder: give --out")
     shallower = _opened(grow_from)
-    with distributed.joined(device) as processes:
-        processes.from_leader(lambda: folder.check_start(resume))
-        if stored := processes.from_leader(lambda: folder.stored_settings(Classifier)):
+    with distributed.joined(device, alone=folder is None) as processes:
+        processes.from_leader(lambda: folder.check_start(resume) if folder else None)
+        if stored := processes.from_leader(lambda: folder and folder.stored_settings(ImageModel)):
             settings = settings.filled_from(stored.flat())
         elif shallower:
             settings = settings.filled_from({"normalise": bool(shallower.architecture.normalise)})
         format_1_run = processes.from_leader(lambda: _format_1_run(folder))
         images = for_training(data, settings.image_size, format_1_run)
-        suited, classes = settings.suited_to(images), len(set(images.require_labels().tolist()))
-        _require_room(images, suited, classes, processes.device)
+        images = (suited := settings.suited_to(images)).labelled(images)
+        _require_room(images, suited, processes.device)
         training, held_out = parts(images, suited)
 
-        def start() -> Classifier:
-            classifier = Classifier.from_data(training, suited, shallower)
+        def start() -> ImageModel:
+            learner = ImageModel.from_data(training, suited, shallower)
             for part in filter(None, (images, held_out)):
-                classifier.intake.remember(part)
-            return classifier
+                learner.intake.remember(part)
+            return learner
 
         shared: dict[str, Any] = {"trained": training, "batch_size": suited.batch_size}
         judge = functools.partial(_judge, **shared)
 
-        def finish(classifier: Classifier) -> None:
+        def finish(learner: ImageModel) -> None:
             (reporter or Reporter()).note("Learning which images are familiar")
-            _finish(classifier, held_out, **shared)
+            _finish(learner, held_out, **shared)
 
         notes, known_by = _notes(images, training, held_out, suited), images.fingerprint()
-        job = Job(Classifier, suited, known_by, training, held_out, notes, start, judge, finish)
+        job = Job(ImageModel, suited, known_by, training, held_out, notes, start, judge, finish)
         return run(job, processes, folder, resume, reporter)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,6 @@ from torch.nn import functional
 
 from ..data.arrays import Shape
 from ..errors import notify
-from ..models.categorical import LIKELIHOODS
 from ..models.clustering import cluster_centres
 from ..models.convolutional import DeepConvGP
 from ..models.hidden import HiddenLayer
@@ -21,9 +21,9 @@ IMAGES = 500  # more than this add nothing to the start
 _PATCHES_PER_INDUCING, _LEAST_PATCHES = 16, 4096
 
 
-def build(architecture: Architecture, image_shape: Shape, classes: int) -> DeepConvGP:
+def build(architecture: Architecture, image_shape: Shape, names: Sequence[Any]) -> DeepConvGP:
     """A model of the right shape, whose values are yet to be loaded or initialised."""
-    *plans, last = architecture.plan(image_shape, classes)
+    *plans, last = architecture.plan(image_shape, len(names))
 
     def patches(count: int, plan: LayerPlan) -> Tensor:
         return torch.zeros(count, plan.input_shape[0], *plan.size)
@@ -47,22 +47,21 @@ def build(architecture: Architecture, image_shape: Shape, classes: int) -> DeepC
     ]
     output = OutputLayer(
         patches(last.inducing, last),
-        classes,
+        last.outputs,
         last.grid,
         lengthscale=1.0,
         stride=last.stride,
         padding=last.padding,
         locations=torch.zeros(last.inducing, 2) if architecture.positions else None,
     )
-    options = {"smoothing": architecture.smoothing} if architecture.smoothing else {}
-    return DeepConvGP(hidden, output, LIKELIHOODS[architecture.likelihood](**options))
+    return DeepConvGP(hidden, output, architecture.likelihood_for(names))
 
 
 @torch.no_grad()
 @torch.autocast("cpu", enabled=False)
 def from_data(
     x: Tensor,
-    classes: int,
+    classes: int | Sequence[Any],
     architecture: Architecture | None = None,
     seed: int = 0,
     trained: Sequence[PatchGP] = (),
@@ -70,19 +69,21 @@ def from_data(
 ) -> DeepConvGP:
     """A model for standardised images x, (N, C, H, W), in their dtype and on their device.
 
-    Its first layers are copies of `trained`. For training at a lower `kl_weight`, hidden layers
-    start with that share of the variance, and with whitened means that make up for it.
+    `classes` is the number of classes, labels or targets, or their names. Its first layers are
+    copies of `trained`. For training at a lower `kl_weight`, hidden layers start with that share
+    of the variance, and with whitened means that make up for it.
     """
     shape = x.shape[1], x.shape[2], x.shape[3]
     architecture = (architecture or Architecture()).suited_to(shape, len(x))
     x = x if x.dtype == torch.float64 else x.float()
-    if unread := unread_pixels(architecture.plan(shape, classes)):
+    names = classes if isinstance(classes, Sequence) else range(classes)
+    if unread := unread_pixels(architecture.plan(shape, len(names))):
         notify(
             f"These layers never read {unread:,} of each image's {shape[1] * shape[2]:,} pixels. "
             "Add :same to those with a stride, or choose strides that fit."
         )
     generator = torch.Generator().manual_seed(seed)
-    model = build(architecture, shape, classes)
+    model = build(architecture, shape, names)
     if x.dtype == torch.float64:
         model.double()
     device, x = x.device, x[torch.randperm(len(x), generator=generator)[:IMAGES]].cpu()

@@ -65,9 +65,15 @@ def default_layers(shape: Shape, count: int, inducing: int | None, channels: int
     return ",".join([*layers, output + f":m{last}" * (not inducing)])
 
 
+def likelihood(data: Split | Streamed) -> str:
+    if not data.numeric:
+        return "softmax"
+    return "bernoulli" if np.isin(data.require_labels(), (0, 1)).all() else "gaussian"
+
+
 def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     """Values for the settings that may be left open, beside those that were `given`."""
-    count, classes = len(data), len(np.unique(data.require_labels()))
+    count, classes = len(data), 10 if data.numeric else len(np.unique(data.classes()))
     few = count < _MANY
     batch_size = given["batch_size"] or (64 if few else 128)
     images = min(500 * (count * min(classes, 10)) ** 0.5, _MOST_IMAGES)
@@ -75,11 +81,11 @@ def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     seen = given["minutes"] * _IMAGES_A_MINUTE if given["minutes"] else steps * batch_size
     epochs = seen / count  # the more there are, the more there is to over-fit
     smooths = few and given["likelihood"] == "softmax" and given["kl_weight"] != 1
-    can_spare = count >= 10 * classes and not data.validation
+    can_spare = count >= 10 * (1 if data.numeric else classes) and not data.validation
     return {
         "normalise": True,
         "optimiser": "muon",
-        "balance": True,
+        "balance": not data.numeric,
         "batch_size": batch_size,
         "steps": steps,
         "learning_rate": 0.05 if few else 0.025,

@@ -14,7 +14,7 @@ OPTIMISERS = "muon", "adam"
 
 @dataclass(frozen=True)
 class Settings(RunSettings):
-    """For a classifier of images. None leaves a setting to `suited_to`."""
+    """For a model of images. None leaves a setting to `suited_to`."""
 
     architecture: Architecture = field(default_factory=Architecture)
     image_size: int | None = None  # the side of the square that images are resized to
@@ -42,8 +42,16 @@ class Settings(RunSettings):
 
     def suited_to(self, data: Split | Streamed) -> Self:
         """With every default filled in."""
-        suited = self.filled_from(recipe.training(data, self.flat()))
+        chosen = self.filled_from({"likelihood": recipe.likelihood(data)})
+        suited = chosen.filled_from(recipe.training(chosen.labelled(data), chosen.flat()))
         return replace(suited, architecture=suited.architecture.suited_to(data.shape, len(data)))
+
+    def labelled(self, data: Split | Streamed) -> Split | Streamed:
+        """With the labels as the likelihood takes them."""
+        if self.architecture.task.numeric:
+            return data.with_numbers()
+        data.classes()
+        return data
 
     def flat(self) -> dict[str, Any]:
         values = asdict(self)

@@ -7,8 +7,8 @@ import math
 
 from torch import Tensor
 
-from .categorical import Probabilities, entropy
 from .metrics import losses
+from .predictions import Probabilities, entropy
 
 # The prior's deviations of log T, below and above zero. Without the first, a few images that are
 # all right would drive T to zero.
@@ -35,11 +35,12 @@ def adjusted(found: Probabilities, temperature: float, trust: Tensor) -> Probabi
     """At that temperature, with a share of 1 − trust spread evenly over the classes.
 
     The temperature keeps the mutual information's share of the entropy. What distrust adds to the
-    entropy is all uncertainty about f.
+    entropy is all uncertainty about f. The probabilities may be (N, labels, 2).
     """
     probs = cooled(found.probs, temperature)
     share = found.mutual_information / found.entropy.clamp_min(1e-300)
-    noise = trust * entropy(probs) * (1 - share)
-    probs = trust[:, None] * probs + (1 - trust[:, None]) / probs.shape[1]
-    total = entropy(probs)
+    noise = trust * entropy(probs.flatten(1)) * (1 - share)
+    kept = trust[:, None] if probs.ndim == 2 else trust[:, None, None]
+    probs = kept * probs + (1 - kept) / probs.shape[-1]
+    total = entropy(probs.flatten(1))
     return Probabilities(probs, total, (total - noise).clamp_min(0))

@@ -1,46 +1,36 @@
 """The likelihoods of classes, and their predictions. `y` holds class indices."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InputError
-from . import metrics
-from .deep import Likelihood
+from . import calibration, metrics
+from .predictions import Probabilities, entropy
+from .task import Task
 
 _VARIANCE_FLOOR = 1e-10
 _CHUNK_VALUES = 1 << 19  # in the integrals that are taken at a time
 
 
-def entropy(probs: Tensor) -> Tensor:
-    """In nats, over the last axis."""
-    return torch.special.entr(probs).sum(-1)
+class Categorical(Task):
+    """`names[i]` is the user's label for output i."""
 
-
-class Probabilities(NamedTuple):
-    probs: Tensor  # (N, classes)
-    entropy: Tensor  # (N,), in nats: all of the uncertainty
-    mutual_information: Tensor  # (N,): the part of it that comes from uncertainty about f
-
-
-class Categorical(Likelihood):
-    """`classes[i]` is the user's label for output i."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.classes: list[Any] = []
+    numeric = False
+    watched = "accuracy", "nll"
 
     def targets(self, values: np.ndarray) -> Tensor:
         """Labels are compared as text, so a folder named 7 is the class 7."""
         found, inverse = np.unique(values, return_inverse=True)
-        indices = {str(label): index for index, label in enumerate(self.classes)}
+        indices = {str(label): index for index, label in enumerate(self.names)}
         if unknown := [label for label in found.tolist() if str(label) not in indices]:
             raise InputError(
                 f"the data has the label {unknown[0]!r}, which the model was not trained on; "
-                f"it knows {self.classes}"
+                f"it knows {self.names}"
             )
         return torch.tensor([indices[str(label)] for label in found.tolist()])[inverse]
 
@@ -78,11 +68,24 @@ class Categorical(Likelihood):
         total = entropy(probs)
         return Probabilities(probs, total, (total - noise).clamp_min(0))
 
-    def outcomes(self, prediction: Probabilities, y: Tensor) -> Tensor:
-        return prediction.probs
+    def doubt(self, mean: Tensor) -> Tensor:
+        """How faintly it favours its best class."""
+        return mean.mean(1) - mean.amax(1)
 
-    def scores(self, outcomes: Tensor, y: Tensor) -> dict[str, Any]:
-        return metrics.scores(outcomes, y) | metrics.by_class(outcomes, y, self.classes)
+    def calibrate(self, found: Probabilities, y: Tensor) -> None:
+        self.temperature = calibration.best_temperature(found.probs, y)
+
+    def adjusted(self, found: Probabilities, trust: Tensor) -> Probabilities:
+        return calibration.adjusted(found, self.temperature, trust)
+
+    def losses(self, found: Probabilities, y: Tensor) -> Tensor:
+        return metrics.losses(found.probs, y)
+
+    def scores(self, found: Probabilities, y: Tensor) -> dict[str, Any]:
+        return metrics.scores(found.probs, y) | metrics.by_class(found.probs, y, self.names)
+
+    def guesses(self, found: Probabilities) -> list[Any]:
+        return [self.names[index] for index in found.probs.argmax(1).tolist()]
 
 
 class Softmax(Categorical):
@@ -92,9 +95,13 @@ class Softmax(Categorical):
     """
 
     def __init__(
-        self, training_pairs: int = 4, prediction_pairs: int = 32, smoothing: float = 0.0
+        self,
+        training_pairs: int = 4,
+        prediction_pairs: int = 32,
+        smoothing: float = 0.0,
+        names: Sequence[Any] = (),
     ) -> None:
-        super().__init__()
+        super().__init__(names)
         self.smoothing = smoothing
         self.training_pairs, self.prediction_pairs = training_pairs, prediction_pairs
 
@@ -127,8 +134,8 @@ class RobustMax(Categorical):
     nodes: Tensor
     weights: Tensor
 
-    def __init__(self, epsilon: float = 1e-3, points: int = 20) -> None:
-        super().__init__()
+    def __init__(self, epsilon: float = 1e-3, points: int = 20, names: Sequence[Any] = ()) -> None:
+        super().__init__(names)
         self.epsilon = epsilon
         nodes, weights = np.polynomial.hermite.hermgauss(points)
         self.register_buffer("nodes", torch.tensor(nodes * 2**0.5), persistent=False)
@@ -174,6 +181,3 @@ class RobustMax(Categorical):
         best, other = 1 - self.epsilon, self.epsilon / (len(classes) - 1)
         fixed_entropy = -best * math.log(best) - self.epsilon * math.log(other)
         return chance * best + (1 - chance) * other, mean.new_full(mean.shape[:-1], fixed_entropy)
-
-
-LIKELIHOODS = {"softmax": Softmax, "robust-max": RobustMax}

@@ -2,55 +2,37 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import calibration
-from .categorical import Categorical, Probabilities
 from .deep import DeepModel
 from .hidden import HiddenLayer
 from .novelty import Features, Novelty, features_of, outline, texture
 from .output import OutputLayer
+from .task import Task
 
 PREDICTION_SAMPLES = 8
 
 Batches = Tensor | Iterable[Tensor]
 
 
-class Prediction(Probabilities):
-    """It unpacks into the three that every model has. The others need a novelty score."""
-
-    novelty: Tensor | None = None  # (N,): larger is less familiar
-    unfamiliar: Tensor | None = None  # (N,) bool: whether that is past the model's limit
-
-    @classmethod
-    def of(cls, rows: Tensor, novelty: Novelty | None) -> Self:
-        """From what `DeepConvGP.predicted_rows` gives."""
-        prediction = cls(rows[:, :-3].contiguous(), rows[:, -3].clone(), rows[:, -2].clone())
-        if novelty is not None:
-            prediction.novelty = rows[:, -1].clone()
-            prediction.unfamiliar = prediction.novelty > novelty.limit.to(rows)
-        return prediction
-
-
 def _each(batches: Batches) -> Iterable[Tensor]:
     return [batches] if isinstance(batches, Tensor) else batches
 
 
-class DeepConvGP(DeepModel[Categorical]):
+class DeepConvGP(DeepModel[Task]):
     """Any number of hidden layers under an output layer, on standardised (N, C, H, W) images."""
 
     output: OutputLayer
 
     def __init__(
-        self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Categorical
+        self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Task
     ) -> None:
         super().__init__(hidden, output, likelihood)
-        # These three shape `predict` alone.
+        # These two shape `predict` alone.
         self.mirror = False  # whether half of the draws are for the mirror image
-        self.temperature = 1.0
         self.novelty: Novelty | None = None
 
     def whiteners(self) -> list[Tensor]:
@@ -129,7 +111,7 @@ class DeepConvGP(DeepModel[Categorical]):
         for top, var in self._draws(x, samples, whiteners, 0, made):
             textures.append(texture(top[:count], var[0, :count], jointly=len(textures) == 1))
         mean, var = self.output(top, whiteners[-1])
-        features = features_of(textures, mean[:count], var[:count])
+        features = features_of(textures, self.likelihood.doubt(mean[:count]), var[:count])
         return mean.unflatten(0, shape), var.unflatten(0, shape), features
 
     def _each_way(self, samples: int) -> int:
@@ -161,9 +143,10 @@ class DeepConvGP(DeepModel[Categorical]):
         novelty = Novelty.fit(features(trained), None if held_out is None else features(held_out))
         self.novelty = novelty.to(self.output.z.device)
 
-    @torch.no_grad()
-    def predicted_rows(self, x: Tensor, samples: int, whiteners: Sequence[Tensor]) -> Tensor:
-        """(N, classes + 3): the probabilities, the entropy, the mutual information, the novelty."""
+    def predicted(
+        self, x: Tensor, samples: int, whiteners: Sequence[Tensor], adjust: bool = True
+    ) -> tuple[Any, Tensor]:
+        """The likelihood's prediction and the novelty, which is zero for a model without one."""
         n, both = len(x), torch.cat([x, x.flip(3)]) if self.mirror else x
         if self.novelty is not None and samples == PREDICTION_SAMPLES:
             mean, var, features = self._observed(both, n, self._each_way(samples), whiteners)
@@ -175,15 +158,28 @@ class DeepConvGP(DeepModel[Categorical]):
         mean, var = mean.double().reshape(shape), var.double().reshape(shape)
         found = self.likelihood.predictive(mean, var)
         scores = mean.new_zeros(n) if self.novelty is None else self.novelty(features)
-        trust = mean.new_ones(n) if self.novelty is None else self.novelty.trust(scores)
-        return torch.column_stack([*calibration.adjusted(found, self.temperature, trust), scores])
+        trust = torch.ones_like(scores) if self.novelty is None else self.novelty.trust(scores)
+        return self.likelihood.adjusted(found, trust) if adjust else found, scores
+
+    def predicted_rows(self, *arguments: Any) -> Tensor:
+        """All of `predicted`, side by side."""
+        found, scores = self.predicted(*arguments)
+        return torch.column_stack([*found, scores])
+
+    def unpacked(self, rows: Tensor) -> Any:
+        """Those rows as a `Prediction` or an `Estimate`."""
+        prediction = self.likelihood.unpacked(rows[:, :-1])
+        if self.novelty is not None:
+            prediction.novelty = rows[:, -1].clone()
+            prediction.unfamiliar = prediction.novelty > self.novelty.limit.to(rows)
+        return prediction
 
     @torch.no_grad()
-    def predict(self, batches: Batches, samples: int = PREDICTION_SAMPLES) -> Prediction:
-        """Class probabilities, averaged over draws, for one batch of images or for several."""
+    def predict(self, batches: Batches, samples: int = PREDICTION_SAMPLES) -> Any:
+        """Averaged over draws, for one batch of images or for several."""
         whiteners = self.whiteners()
-        rows = torch.cat([self.predicted_rows(x, samples, whiteners) for x in _each(batches)])
-        return Prediction.of(rows, self.novelty)
+        rows = [self.predicted_rows(x, samples, whiteners) for x in _each(batches)]
+        return self.unpacked(torch.cat(rows))
 
     @torch.no_grad()
     def novelty_map(self, x: Tensor) -> Tensor:

@@ -25,11 +25,7 @@ class Likelihood(nn.Module):
         """The distribution of y, where f is a mixture over the first axis of (draws, N, R)."""
         raise NotImplementedError
 
-    def outcomes(self, prediction: Any, y: Tensor) -> Tensor:
-        """(N, …): all that `scores` needs to keep of a batch's prediction."""
-        raise NotImplementedError
-
-    def scores(self, outcomes: Tensor, y: Tensor) -> dict[str, Any]:
+    def scores(self, found: Any, y: Tensor, /) -> dict[str, Any]:
         """How good the predictions of all batches were."""
         raise NotImplementedError
 

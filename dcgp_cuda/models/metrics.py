@@ -49,24 +49,29 @@ def confusion(probs: Tensor, y: Tensor) -> Tensor:
     return torch.bincount(y * count + probs.argmax(1), minlength=count**2).view(count, count)
 
 
-def by_class(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> dict[str, Any]:
-    """`auc` is the mean over the classes present, each against the rest. None is undefined."""
-    probs, y = probs.cpu(), y.cpu()
-    guess, size = probs.argmax(1), len(classes)
-    counts, calls, hits = (
-        torch.bincount(t, minlength=size).tolist() for t in (y, guess, y[guess == y])
-    )
+def by_label(
+    probs: Tensor, called: Tensor, present: Tensor, names: Sequence[Any]
+) -> dict[str, Any]:
+    """From three (N, names) tensors. `auc` is the mean of each against the rest, where defined."""
+    counts, calls, hits = (each.sum(0).tolist() for each in (present, called, called & present))
     aucs = [
-        auroc(probs[y != i, i], probs[y == i, i]) for i in range(size) if 0 < counts[i] < len(y)
+        auroc(p[~truth], p[truth])
+        for p, truth, count in zip(probs.T, present.T, counts, strict=True)
+        if 0 < count < len(probs)
     ]
     return {
         "auc": sum(aucs) / len(aucs) if aucs else None,
         "per_class": {
-            str(label): {
-                "precision": right / called if called else None,
+            str(name): {
+                "precision": right / said if said else None,
                 "recall": right / count if count else None,
                 "count": count,
             }
-            for label, count, called, right in zip(classes, counts, calls, hits, strict=True)
+            for name, count, said, right in zip(names, counts, calls, hits, strict=True)
         },
     }
+
+
+def by_class(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> dict[str, Any]:
+    probs, indices = probs.cpu(), torch.arange(len(classes))
+    return by_label(probs, probs.argmax(1, True) == indices, y.cpu()[:, None] == indices, classes)

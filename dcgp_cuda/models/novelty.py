@@ -6,7 +6,7 @@ three do, each where the others fail:
 
 - the input's outline and the texture of the first layer's channels,
 - the texture of all later layers, and
-- how faintly the last layer favours its best class.
+- how faintly the last layer favours its best class, where there are classes.
 """
 
 import math
@@ -66,11 +66,11 @@ def outline(x: Tensor) -> Tensor:
     return torch.column_stack([texture(x, jointly=True), *roughness, thumbnail])
 
 
-def features_of(textures: Sequence[Tensor], mean: Tensor, var: Tensor) -> Features:
-    """From the input's outline, each hidden layer's texture, and the (N, R) moments of f."""
+def features_of(textures: Sequence[Tensor], doubt: Tensor, var: Tensor) -> Features:
+    """From the input's outline, each layer's texture, the doubt, and the variance of f."""
     late = [*textures[2:], (var.mean(1) + 1e-12).log()]
     early = torch.column_stack([*textures[:2]])
-    return Features(early, torch.column_stack(late), mean.mean(1) - mean.amax(1))
+    return Features(early, torch.column_stack(late), doubt)
 
 
 class _Cloud(nn.Module):

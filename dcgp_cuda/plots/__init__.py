@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..data import Split, Streamed, Table
 from ..errors import InputError
-from ..images.classifier import Classifier
+from ..images.learner import ImageModel
 from ..models.dense import DeepGP
 from ..tables.regressor import Regressor
 from ..training import storage
@@ -29,8 +29,8 @@ def figures(model: Learner, data: Any) -> Figures:
     raise NotImplementedError
 
 
-@figures.register(Classifier)
-def _of_classifier(classifier: Classifier, data: Split | Streamed | None) -> Figures:
+@figures.register(ImageModel)
+def _of_classifier(classifier: ImageModel, data: Split | Streamed | None) -> Figures:
     yield "inducing", layers.inducing_patches(classifier.model)
     yield "weights", layers.patch_weights(classifier.model)
     if data is None:

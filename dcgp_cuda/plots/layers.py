@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..data import Split, Streamed
 from ..errors import InputError
-from ..images.classifier import Classifier
 from ..images.initialise import sample_patches
+from ..images.learner import ImageModel
 from ..models.convolutional import DeepConvGP
 from .canvas import panels, show, stretched
 
@@ -32,7 +32,7 @@ class Trace:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, classifier: Classifier, data: Split | Streamed) -> "Trace":
+    def of(cls, classifier: ImageModel, data: Split | Streamed) -> "Trace":
         if len(data) < _LEAST_POINTS:
             raise InputError(f"embedding needs {_LEAST_POINTS} images; {data.name} has {len(data)}")
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..data import Split, Streamed
-from ..images.classifier import Classifier
+from ..images.learner import ImageModel
 from ..models import metrics
-from ..models.convolutional import Prediction
+from ..models.predictions import Prediction
 from .canvas import panels, show, stretched
 
 _MOST_NAMED = 20  # classes, in a confusion matrix
@@ -87,7 +87,7 @@ def confusion_matrix(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> Figure
     return figure
 
 
-def most_novel(data: Split | Streamed, prediction: Prediction, classifier: Classifier) -> Figure:
+def most_novel(data: Split | Streamed, prediction: Prediction, classifier: ImageModel) -> Figure:
     """The least familiar images and the most familiar, over maps of what is new in them."""
     assert prediction.novelty is not None and prediction.unfamiliar is not None
     order = prediction.novelty.argsort(descending=True).tolist()

@@ -128,7 +128,6 @@ def test_an_ambiguous_layout_is_a_question(tmp_path):
         (np.zeros((3, 16)), [0, 1, 0], "images must be"),
         (np.zeros((0, 4, 4)), [], "no images"),
         (np.zeros((3, 4, 4)), [0, 1], "each of 3 images"),
-        (np.zeros((2, 4, 4)), [0.5, 1], "whole numbers"),
         (np.zeros((2, 4, 4)), [np.nan, 1], "missing"),
         (np.zeros((2, 4, 4)), ["cat", None], "missing"),
         (np.array([np.zeros((4, 4)), np.full((4, 4), np.nan)]), [0, 1], "image 1 has a NaN"),

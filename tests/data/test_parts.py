@@ -197,4 +197,4 @@ def test_many_whole_numbers_are_said_to_be_classes():
     assert classes.startswith("90 classes: -45 (1), -44 (1), ")
     assert classes.endswith("-36 (1), …, 44 (1)")
     assert "a class of its own" in advice
-    assert "`dcgp regress`" in advice
+    assert "--likelihood gaussian" in advice

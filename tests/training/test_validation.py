@@ -76,4 +76,6 @@ def test_a_few_right_answers_do_not_make_it_certain():
 def test_a_dark_validation_part_is_on_the_training_scale(tmp_path):
     data = Split.of(DATA.images / 10, DATA.labels)
     dark = replace(data[:6], images=data.images[:6] / 100)
-    assert train(replace(data, validation=dark), tmp_path, small()).model.temperature != 1
+    assert (
+        train(replace(data, validation=dark), tmp_path, small()).model.likelihood.temperature != 1
+    )

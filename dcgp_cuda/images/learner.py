@@ -1,4 +1,4 @@
-"""A model together with all that it needs to take raw pixels and give the user's own labels."""
+"""A model together with all that it needs to take raw pixels and answer in the user's own terms."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ..data import Split, Streamed
 from ..data.arrays import Shape
+from ..data.labels import column_names, columns_for
 from ..errors import InputError, notify
 from ..limits import require_range
 from ..models import metrics
-from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP, Prediction
+from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP
 from ..models.novelty import Novelty
 from ..models.output import OUTPUT_VARIANCE
 from ..training.optimiser import Pace
@@ -40,8 +41,20 @@ _FORMAT_1 = {  # what its runs did without saying so
 }
 
 
-class Classifier(Learner):
-    kind = "classifier"
+def _names(data: Split | Streamed, architecture: Architecture) -> list[Any]:
+    if architecture.likelihood == "gaussian":
+        return column_names(data.columns)
+    if data.numeric:
+        return list(data.columns)
+    if len(classes := np.unique(data.classes()).tolist()) < 2:
+        raise InputError(f"training needs at least two classes; {data.name} has {classes}")
+    return classes
+
+
+class ImageModel(Learner):
+    """Of images or signals. All that depends on the kind of target, it asks of its likelihood."""
+
+    kind = "classifier"  # in files, whatever the likelihood
     model: DeepConvGP
 
     def __init__(
@@ -50,17 +63,17 @@ class Classifier(Learner):
         standardise: Standardise,
         architecture: Architecture,
         intake: Intake,
-        classes: Sequence[Any],
     ) -> None:
         super().__init__()
         self.model, self.standardise = model, standardise
         self.architecture, self.intake = architecture, intake
-        model.likelihood.classes = list(classes)
 
     @property
     def classes(self) -> list[Any]:
         """The label of each column of the probabilities."""
-        return self.model.likelihood.classes
+        return self.model.likelihood.names
+
+    targets = classes  # of a regression: the name of each column of its means
 
     @property
     def image_shape(self) -> Shape:
@@ -68,14 +81,12 @@ class Classifier(Learner):
 
     @classmethod
     def from_data(
-        cls, data: Split | Streamed, settings: Settings, grow_from: "Classifier | None" = None
-    ) -> "Classifier":
+        cls, data: Split | Streamed, settings: Settings, grow_from: "ImageModel | None" = None
+    ) -> "ImageModel":
         """Start from the data, apart from the hidden layers that `grow_from` has."""
         settings = settings.suited_to(data)
         architecture, seed = settings.architecture, settings.seed
-        classes = np.unique(data.require_labels()).tolist()
-        if len(classes) < 2:
-            raise InputError(f"training needs at least two classes; {data.name} has {classes}")
+        names = _names(data := settings.labelled(data), architecture)
         intake = Intake.of(data, resizes=bool(settings.image_size))
         count = min(initialise.IMAGES, math.ceil(_START_PIXELS / math.prod(data.shape)))
         rows = np.random.default_rng(seed).permutation(len(data))[:count]
@@ -89,10 +100,11 @@ class Classifier(Learner):
             intake.inherit(grow_from.intake, data)
         trained = grow_from.model.layers[:-1] if grow_from else []
         model = initialise.from_data(
-            standardise(sample), len(classes), architecture, seed, trained, settings.kl_weight
+            standardise(sample), names, architecture, seed, trained, settings.kl_weight
         )
         model.mirror = settings.flip
-        return cls(model, standardise, architecture, intake, classes)
+        model.likelihood.start(data.require_labels())
+        return cls(model, standardise, architecture, intake)
 
     def _check_can_grow(self, other: Architecture, shape: Shape, whiten: bool) -> None:
         def hidden_layers(architecture: Architecture, shape: Shape) -> list[Any]:
@@ -125,14 +137,18 @@ class Classifier(Learner):
         return Pace(scale, warm_up=0.05, muon=hidden_mean or name.endswith(".z"), beta2=0.99)
 
     def encode(self, data: Split | Streamed) -> Tensor:
-        return self.model.likelihood.targets(data.named(self.classes).require_labels())
+        likelihood = self.model.likelihood
+        if not likelihood.numeric:
+            return likelihood.targets(data.named(self.classes).classes())
+        data = data.with_numbers()
+        return likelihood.targets(data.require_labels()[:, columns_for(self.targets, data.columns)])
 
     def description(self) -> dict[str, Any]:
         return self.intake.description() | {
             "architecture": asdict(self.architecture),
             "classes": self.classes,
             "mirror": self.model.mirror,
-            "temperature": self.model.temperature,
+            "temperature": self.model.likelihood.temperature,
         }
 
     @classmethod
@@ -142,13 +158,13 @@ class Classifier(Learner):
         grid = architecture.plan(intake.shape, len(classes))[-1].grid
         if tensors["model.output.raw_w"].shape != grid:  # before a false size takes memory
             raise InputError(f"its tensors do not fit images of {intake.shape}")
-        model = initialise.build(architecture, intake.shape, len(classes))
+        model = initialise.build(architecture, intake.shape, classes)
         model.mirror = bool(description.get("mirror"))
-        model.temperature = float(description.get("temperature", 1))
+        model.likelihood.temperature = description.get("temperature", 1.0)
         if stored := {k.removeprefix(_NOVELTY): t for k, t in tensors.items() if _NOVELTY in k}:
             model.novelty = Novelty.shaped_like(stored)
         standardise = Standardise(intake.shape[0], whiten="standardise.zca" in tensors)
-        return cls(model, standardise, architecture, intake, classes)
+        return cls(model, standardise, architecture, intake)
 
     def settings_from(self, stored: dict[str, Any]) -> Settings:
         return Settings().updated(**stored).filled_from(asdict(self.architecture) | _FORMAT_1)
@@ -160,7 +176,7 @@ class Classifier(Learner):
         """Of a prediction: small enough for a CPU's cache, or large enough to fill a GPU."""
         plans = self.architecture.plan(self.image_shape, len(self.classes))
         each = max(size.values for size in self.architecture.sizes(plans, samples))
-        each = max(each, samples * (plans[-1].inducing + len(self.classes)) * _HEAD_COPIES)
+        each = max(each, samples * (plans[-1].inducing + plans[-1].outputs) * _HEAD_COPIES)
         return max(1, _BATCH_VALUES * (16 if self.standardise.mean.is_cuda else 1) // each)
 
     def inputs(self, images: Any, batch_size: int, layout: str | None = None) -> Iterator[Tensor]:
@@ -175,20 +191,21 @@ class Classifier(Learner):
         samples: int = PREDICTION_SAMPLES,
         layout: str | None = None,
         progress: Progress | None = None,
-    ) -> Prediction:
+        adjust: bool = True,
+    ) -> Any:
         """For the images of all parts in turn, with no word about the model."""
         require_range("samples", samples, 1)
         size, whiteners = self.batch_size(samples), self.model.whiteners()
         # Small tensors that outlive their batch would pin the heap, and make it grow.
         results, done, total = bytearray(), 0, sum(map(len, parts)) if progress else 0
         for x in (x for part in parts for x in self.inputs(part, size, layout)):
-            results += self.model.predicted_rows(x, samples, whiteners).cpu().numpy().tobytes()
+            rows = self.model.predicted_rows(x, samples, whiteners, adjust)
+            results += rows.cpu().numpy().tobytes()
             if progress:
                 progress((done := done + len(x)) / total)
-        rows = torch.from_numpy(np.frombuffer(results).reshape(-1, len(self.classes) + 3))
-        return Prediction.of(rows, self.model.novelty)
+        return self.model.unpacked(torch.from_numpy(np.frombuffer(results)).view(-1, rows.shape[1]))
 
-    def _predict(self, parts: Sequence[Any], *options: Any) -> Prediction:
+    def _predict(self, parts: Sequence[Any], *options: Any) -> Any:
         if self.model.novelty is None:
             notify(
                 "This model has no novelty score, so it may be sure of images that are unlike its "
@@ -199,10 +216,11 @@ class Classifier(Learner):
 
     def predict(
         self, images: Any, samples: int = PREDICTION_SAMPLES, layout: str | None = None
-    ) -> Prediction:
+    ) -> Any:
         """From raw pixels of one image or many, a Pillow image, one path or many, or a Dataset.
 
-        Results are on the CPU. Give `layout`, "NCHW" or "NHWC", if the shape does not tell.
+        It gives a `Prediction` or, for continuous targets, an `Estimate`, on the CPU.
+        Give `layout`, "NCHW" or "NHWC", if the shape does not tell.
         """
         return self._predict([images], samples, layout)
 
@@ -227,13 +245,15 @@ class Classifier(Learner):
                 "so its scores on those are no test"
             )
         y, prediction = self.encode(data), self._predict([data], samples, None, progress)
-        found = likelihood.scores(likelihood.outcomes(prediction, y), y)
+        found = likelihood.scores(prediction, y)
         if prediction.unfamiliar is not None:
             found["unfamiliar"] = int(prediction.unfamiliar.sum())
         if ood is None:
             return found
         other = self.predict_quietly([ood], samples)
         if prediction.novelty is None or other.novelty is None or other.unfamiliar is None:
+            if not hasattr(prediction, "entropy"):
+                raise InputError("--ood needs a novelty score: --resume the run to finish it")
             notify("For want of a novelty score, the AUROC is by predictive entropy")
             return found | {"auroc": metrics.auroc(prediction.entropy, other.entropy)}
         return found | {
@@ -260,10 +280,10 @@ class Classifier(Learner):
             notify(f"Flagged {unfamiliar.sum():,} of {len(names):,} images as unfamiliar")
         return [
             ("index", range(len(names))) if indexed else ("name", names),
-            ("label", [self.classes[index] for index in found.probs.argmax(1).tolist()]),
-            *zip((f"p_{c}" for c in self.classes), found.probs.T.float().numpy(), strict=True),
-            ("entropy", found.entropy.float().numpy()),
-            ("mutual_information", found.mutual_information.float().numpy()),
+            *self.model.likelihood.columns(found),
             ("novelty", novelty),
             ("unfamiliar", unfamiliar),
         ]
+
+
+Classifier = ImageModel

@@ -1,4 +1,4 @@
-// Launching, and the two plain kernels that do the bookkeeping between tile products.
+// Launching, and the plain kernels that do the bookkeeping between tile products.
 // No kernel uses an atomic, so results repeat bit for bit.
 #pragma once
 
@@ -26,17 +26,35 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
+// The bytes of shared memory that a block may have on the current device.
+inline Index shared_limit() {
+  int device = 0, bytes = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return bytes;
+}
+
+template <class... Parameters, class... Arguments>
+void launch_sized(void* stream, Index blocks, int threads, Index shared_bytes,
+                  void (*kernel)(Parameters...), Arguments... arguments) {
+  if (blocks > INT32_MAX) throw std::length_error("the operands need more than 2^31 CUDA blocks");
+  // Always the card's limit: a smaller one could undercut another thread's launch.
+  if (shared_bytes > 48 * 1024)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               int(shared_limit())));
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
 // Layout is what the kernel keeps in shared memory.
 template <class Layout, class... Parameters, class... Arguments>
 void launch(void* stream, Index blocks, void (*kernel)(Parameters...), Arguments... arguments) {
-  static_assert(sizeof(Layout) <= 48 * 1024, "more would have to be asked for, on each device");
-  if (blocks > INT32_MAX) throw std::length_error("the operands need more than 2^31 CUDA blocks");
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(blocks);
-  config.blockDim = dim3(kThreads);
-  config.dynamicSmemBytes = sizeof(Layout);
-  config.stream = static_cast<cudaStream_t>(stream);
-  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+  static_assert(sizeof(Layout) <= 64 * 1024, "the most that every card gives a block");
+  launch_sized(stream, blocks, kThreads, sizeof(Layout), kernel, arguments...);
 }
 
 // The sum over each group of Width neighbouring lanes, in all of them.
@@ -59,23 +77,113 @@ void for_each(void* stream, Index count, Body body) {
   launch<char>(stream, ceil_div(count, kThreads), each_kernel<Body>, count, body);
 }
 
-template <class T, class Term>
-__global__ void __launch_bounds__(kThreads) sums_kernel(T* out, Index terms, Term term) {
-  double sum = 0;
-  for (Index t = threadIdx.x; t < terms; t += kThreads) sum += term(Index(blockIdx.x), t);
-  auto& warp_sums = shared<double[kThreads / kWarp]>();
-  sum = sum_lanes(sum);
-  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = sum;
+// The sum over each group of `width` neighbouring threads, a power of two, in all of them. The
+// whole block must call it.
+template <class T>
+__device__ __forceinline__ T sum_threads(T value, int width = kThreads) {
+  for (int mask = min(width, kWarp) / 2; mask > 0; mask /= 2)
+    value += __shfl_xor_sync(~0u, value, mask);
+  if (width <= kWarp) return value;
+  auto& warp_sums = shared<T[kWarp]>();
+  __syncthreads();  // an earlier sum may still be in use
+  if (threadIdx.x % kWarp == 0) warp_sums[threadIdx.x / kWarp] = value;
   __syncthreads();
-  if (threadIdx.x > 0) return;
-  for (int warp = 1; warp < kThreads / kWarp; ++warp) sum += warp_sums[warp];
-  out[blockIdx.x] += sum;
+  const int first = (threadIdx.x & -width) / kWarp;
+  T sum = 0;
+  for (int warp = first; warp < first + width / kWarp; ++warp) sum += warp_sums[warp];
+  return sum;
 }
 
-// out[i] += sum of term(i, t) over t < terms, with a block for each i. Nothing if out is null.
+// The sum of term(t) for t = first, first + step, ... below end. It is compensated, so its error
+// does not grow with its length. An infinite term gives NaN.
+template <class Term>
+__device__ __forceinline__ auto sum_series(Index first, Index end, Index step, Term term) {
+  decltype(term(first)) sum = 0, lost = 0;
+#pragma unroll 4
+  for (Index t = first; t < end; t += step) {
+    const auto next = term(t) - lost, total = sum + next;
+    lost = (total - sum) - next;
+    sum = total;
+  }
+  return sum;
+}
+
+// A job is some blocks of a launch that it shares with others. Each calls body(block).
+template <class Body>
+struct Blocks {
+  Index blocks;
+  Body body;
+
+  __device__ __forceinline__ void operator()(Index block) const { body(block); }
+};
+
+template <class Body>
+Blocks<Body> blocks(Index count, Body body) {
+  return {count, body};
+}
+
+template <class Body>
+struct Each {
+  Index blocks, count;
+  Body body;
+
+  __device__ __forceinline__ void operator()(Index block) const {
+    if (const Index i = block * kThreads + threadIdx.x; i < count) body(i);
+  }
+};
+
+// The job of body(i) for i < count.
+template <class Body>
+Each<Body> each(Index count, Body body) {
+  return {ceil_div(count, kThreads), count, body};
+}
+
+template <class Term, class Store>
+struct Sums {
+  Index blocks, count, terms;
+  int shift;  // 2^shift threads share a sum
+  Term term;
+  Store store;
+
+  __device__ __forceinline__ void operator()(Index block) const {
+    const Index i = (block * kThreads + threadIdx.x) >> shift;
+    const int width = 1 << shift, first = threadIdx.x & (width - 1);
+    const auto share =
+        sum_series(first, i < count ? terms : 0, width, [&](Index t) { return term(i, t); });
+    const auto sum = sum_threads(share, width);
+    if (i < count && first == 0) store(i, sum);
+  }
+};
+
+// The job of store(i, sum of term(i, t) over t < terms) for i < count. The order of the additions
+// follows from the two sizes.
+template <class Term, class Store>
+Sums<Term, Store> sums(Index count, Index terms, Term term, Store store) {
+  constexpr Index kFewTerms = 4, kEnoughThreads = 1 << 17;
+  int shift = 0;
+  while (1 << shift < kThreads && kFewTerms << shift < terms && count << shift < kEnoughThreads)
+    ++shift;
+  return {ceil_div(count << shift, kThreads), count, terms, shift, term, store};
+}
+
+template <class... Jobs>
+__global__ void __launch_bounds__(kThreads, 1) jobs_kernel(Jobs... jobs) {
+  Index block = blockIdx.x;
+  (void)((block < jobs.blocks ? (jobs(block), true) : (block -= jobs.blocks, false)) || ...);
+}
+
+// One launch for jobs that do not depend on each other. Any of them may be empty.
+template <class... Jobs>
+void run_jobs(void* stream, Jobs... jobs) {
+  if (const Index count = (jobs.blocks + ...))
+    launch<double[kWarp]>(stream, count, jobs_kernel<Jobs...>, jobs...);
+}
+
+// out[i] += sum of term(i, t) over t < terms. Nothing if out is null.
 template <class T, class Term>
 void add_sums(void* stream, T* out, Index count, Index terms, Term term) {
-  if (out) launch<double[kThreads / kWarp]>(stream, count, sums_kernel<T, Term>, out, terms, term);
+  run_jobs(stream,
+           sums(out ? count : 0, terms, term, [=] __device__(Index i, T sum) { out[i] += sum; }));
 }
 
 }  // namespace dcgp::cuda

@@ -47,6 +47,9 @@ using Words = uint32_t[10];
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* entry,
                    const std::function<void()>& kernel);
+int shared_limit();
+cudaError_t allow_shared(const void* kernel, int bytes);
+bool is_allowed(const void* kernel, size_t bytes);
 void barrier();
 void fault(const char* message);
 
@@ -78,7 +81,21 @@ template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                Arguments... arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096, "CUDA's limit on a kernel's parameters");
+  if (!emulator::is_allowed(reinterpret_cast<const void*>(kernel), config->dynamicSmemBytes))
+    return "too much shared memory";
   return emulator::launch(*config, reinterpret_cast<void*>(kernel), [&] { kernel(arguments...); });
+}
+
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin };
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  return emulator::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  return *value = emulator::shared_limit(), cudaSuccess;
 }
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }

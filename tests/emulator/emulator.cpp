@@ -9,16 +9,19 @@
 
 #include <cstdlib>
 #include <deque>
+#include <map>
 #include <vector>
 
 #include "cuda_runtime.h"
 #include "tensor_core.h"
 #include "trace.h"
 
-constexpr size_t kSharedLimit = 48 * 1024, kMostThreads = 1024, kStackBytes = 128 * 1024;
+constexpr size_t kMostThreads = 1024, kStackBytes = 128 * 1024;
+// What a kernel gets without asking, an H100's most, and the stretch after it that is watched.
+constexpr size_t kUsualShared = 48 * 1024, kMostShared = 227 * 1024, kSharedGuard = 48 * 1024;
 
 namespace dcgp::cuda {
-alignas(16) char shared_memory[2 * kSharedLimit];
+alignas(16) char shared_memory[kMostShared + kSharedGuard];
 }
 
 namespace emulator {
@@ -47,6 +50,7 @@ jmp_buf scheduler;
 const std::function<void()>* running;
 const char* first_fault;
 unsigned lanes_served;
+std::map<const void*, size_t> allowed_shared;
 Words offers[kMostThreads / kWarp][2][kWarp];  // a lane may be one exchange ahead of the others
 
 // swapcontext makes a system call on every switch, so it only serves to start a fibre.
@@ -102,6 +106,21 @@ void run_block(unsigned threads, size_t shared_bytes, bool reversed) {
 }  // namespace
 
 void fault(const char* message) { first_fault = first_fault ? first_fault : message; }
+
+int shared_limit() {
+  const char* bytes = std::getenv("DCGP_EMULATOR_SHARED");
+  return bytes ? min(std::atoi(bytes), int(kMostShared)) : kMostShared;
+}
+
+cudaError_t allow_shared(const void* kernel, int bytes) {
+  if (bytes > shared_limit()) return "the card has less shared memory";
+  allowed_shared[kernel] = bytes;
+  return cudaSuccess;
+}
+
+bool is_allowed(const void* kernel, size_t bytes) {
+  return bytes <= max(kUsualShared, min(allowed_shared[kernel], size_t(shared_limit())));
+}
 
 void barrier() { pause(State::at_barrier); }
 
@@ -162,13 +181,12 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* entry,
   if (config.gridDim.y * config.gridDim.z * config.blockDim.y * config.blockDim.z != 1 ||
       threads % kWarp)
     return "the emulator runs only one-dimensional launches of whole warps";
-  if (bytes > kSharedLimit) return "too much shared memory";
 
   const bool reversed = std::getenv("DCGP_EMULATOR_REVERSED");
   running = &kernel;
   first_fault = nullptr;
   lanes_served = 0;
-  std::memset(shared_memory + bytes, 0xff, kSharedLimit);
+  std::memset(shared_memory + bytes, 0xff, kSharedGuard);
   auto run = [&](unsigned block) {
     blockIdx.x = block;
     if (!first_fault) run_block(threads, bytes, reversed);
@@ -177,8 +195,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* entry,
     trace.sample(entry, blocks, threads, bytes, run);
   else
     for (unsigned i = 0; i < blocks; ++i) run(reversed ? blocks - 1 - i : i);
-  if (std::count(shared_memory + bytes, shared_memory + bytes + kSharedLimit, char(0xff)) !=
-      kSharedLimit)
+  if (std::count(shared_memory + bytes, shared_memory + bytes + kSharedGuard, char(0xff)) !=
+      kSharedGuard)
     fault("a write past the end of shared memory");
   if (first_fault)
     for (Fibre& fibre : fibres) fibre = {};

@@ -12,6 +12,7 @@ __all__ = [
     "BayesianGPLVM",
     "Classifier",
     "DeepConvGP",
+    "DeepConvGPClassifier",
     "DeepGP",
     "DeepGPRegressor",
     "DenseLayer",
@@ -40,6 +41,8 @@ __all__ = [
 
 _HOMES = {
     "Table": ".data",
+    "DeepConvGPClassifier": ".estimators",
+    "DeepGPRegressor": ".estimators",
     "initialise": ".images",
     "Architecture": ".images.architecture",
     "Classifier": ".images.learner",
@@ -59,7 +62,6 @@ _HOMES = {
     "BayesianGPLVM": ".models.gplvm",
     "HiddenLayer": ".models.hidden",
     "OutputLayer": ".models.output",
-    "DeepGPRegressor": ".tables.estimator",
     "regress": ".tables.fit",
     "Regressor": ".tables.regressor",
     "RegressionSettings": ".tables.settings",
@@ -68,6 +70,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from . import backends, data, ops, reference
     from .data import Table
+    from .estimators import DeepConvGPClassifier, DeepGPRegressor
     from .images import initialise
     from .images.architecture import Architecture
     from .images.fit import train
@@ -84,7 +87,6 @@ if TYPE_CHECKING:
     from .models.hidden import HiddenLayer
     from .models.output import OutputLayer
     from .models.predictions import Estimate, Prediction
-    from .tables.estimator import DeepGPRegressor
     from .tables.fit import regress
     from .tables.regressor import Regressor
     from .tables.settings import RegressionSettings

@@ -13,7 +13,7 @@ from ..errors import Notice
 from ..tables import fit
 from ..tables.regressor import Regressor
 from ..tables.settings import RegressionSettings
-from ..training import distributed, storage
+from ..training import distributed, reporting, storage
 from ..training.run_folder import RunFolder
 from . import options, progress, results
 
@@ -68,7 +68,7 @@ def regress(
         scored = (
             Table.read(test, target, inputs=table.inputs) if test else table.sample(_SCORED_ROWS, 0)
         )
-    with progress.training_display(stderr=as_json) as reporter:
+    with reporting.display(stderr=as_json) as reporter:
         regressor = fit.regress(
             table,
             out,

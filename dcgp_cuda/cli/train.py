@@ -10,7 +10,7 @@ from ..images import fit, presets
 from ..images.learner import ImageModel
 from ..images.settings import Settings
 from ..training import distributed
-from . import options, progress
+from . import options
 
 _OPEN = (name for name, value in Settings().flat().items() if value in (None, ""))
 _DEFAULTS = dict.fromkeys(_OPEN, "suited to the images") | {
@@ -62,16 +62,15 @@ def train(
     settings = options.settings_from(
         context, ImageModel, Settings(), presets.preset(preset) if preset else None
     )
-    with progress.training_display() as reporter:
-        fit.train(
-            source,
-            out,
-            settings,
-            device=device,
-            resume=resume,
-            grow_from=grow_from,
-            tensorboard=tensorboard,
-            reporter=reporter,
-        )
+    fit.train(
+        source,
+        out,
+        settings,
+        device=device,
+        resume=resume,
+        grow_from=grow_from,
+        tensorboard=tensorboard,
+        progress=True,
+    )
     if distributed.is_leader():
         print(f"Saved the model in {out}")

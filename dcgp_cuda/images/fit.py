@@ -2,6 +2,7 @@
 
 import functools
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ..errors import InputError
 from ..models.sizes import step_memory
 from ..training import distributed, storage
 from ..training.job import Job, run
-from ..training.reporting import Reporter
+from ..training.reporting import Reporter, display
 from ..training.run_folder import RunFolder
 from ..training.validation import Verdict
 from .learner import ImageModel
@@ -113,17 +114,21 @@ def train(
     grow_from: ImageModel | str | Path | None = None,
     tensorboard: bool = False,
     reporter: Reporter | None = None,
+    progress: bool = False,
 ) -> ImageModel:
     """Train a model, into the run folder `out` if it is given. `grow_from` lends its hidden layers.
 
     `data` is what `data.training_part` gives, a pair of images and labels, a torch Dataset of such
-    pairs, or a DataLoader over one.
+    pairs, or a DataLoader over one. `progress` shows what the command shows.
     """
     settings, folder = settings or Settings(), None if out is None else RunFolder(out, tensorboard)
     if folder is None and (resume or tensorboard):
         raise InputError("resuming and TensorBoard need a run folder: give --out")
     shallower = _opened(grow_from)
-    with distributed.joined(device, alone=folder is None) as processes:
+    with (
+        distributed.joined(device, alone=folder is None) as processes,
+        display() if progress else nullcontext(reporter) as reporter,
+    ):
         processes.from_leader(lambda: folder.check_start(resume) if folder else None)
         if stored := processes.from_leader(lambda: folder and folder.stored_settings(ImageModel)):
             settings = settings.filled_from(stored.flat())

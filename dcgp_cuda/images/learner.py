@@ -79,6 +79,9 @@ class ImageModel(Learner):
     def image_shape(self) -> Shape:
         return self.intake.shape
 
+    def extra_repr(self) -> str:
+        return f"image_shape={self.image_shape}, layers={self.architecture.layers!r}"
+
     @classmethod
     def from_data(
         cls, data: Split | Streamed, settings: Settings, grow_from: "ImageModel | None" = None

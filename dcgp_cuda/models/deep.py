@@ -42,6 +42,9 @@ class DeepModel(nn.Module, Generic[L]):
         super().__init__()
         self.hidden, self.output, self.likelihood = nn.ModuleList(hidden), output, likelihood
 
+    def extra_repr(self) -> str:
+        return f"parameters={sum(each.numel() for each in self.parameters()):_}"
+
     @property
     def layers(self) -> list[Any]:
         """From the input to the output."""

@@ -33,6 +33,7 @@ class DenseLayer(PatchGP):
     """
 
     mean_map: Tensor | None
+    printed = ()  # it has no patches
 
     def __init__(
         self,

@@ -46,6 +46,9 @@ class ExactGP(WithRBF):
         self.log_noise = nn.Parameter(x.new_tensor(math.log(noise)))
         self.likelihood = Gaussian(self)
 
+    def extra_repr(self) -> str:
+        return f"inputs={self.x.shape[1]}, outputs={self.y.shape[1]}, rows={len(self.x)}"
+
     @classmethod
     def fit(cls, x: Tensor, y: Tensor, seed: int = 0, iterations: int = 100) -> Self:
         """The best of several starts, which suit standardised x."""

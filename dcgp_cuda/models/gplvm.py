@@ -37,6 +37,10 @@ class BayesianGPLVM(WithRBF):
         self.log_x_var = nn.Parameter(x_var.log())
         self.log_noise = nn.Parameter(z.new_tensor(math.log(noise)))
 
+    def extra_repr(self) -> str:
+        (rows, outputs), (inducing, latent) = self.y.shape, self.z.shape
+        return f"{latent=}, {outputs=}, {inducing=}, {rows=}"
+
     @classmethod
     def fit(
         cls, y: Tensor, latent: int, inducing: int = 30, iterations: int = 2000, seed: int = 0

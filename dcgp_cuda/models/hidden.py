@@ -54,6 +54,7 @@ class HiddenLayer(PatchGP):
     """
 
     mean_filter: Tensor | None
+    printed = "stride", "padding", "pool", "max_pool"
 
     def __init__(
         self,

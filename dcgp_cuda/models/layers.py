@@ -29,6 +29,8 @@ def convolve(x: Tensor, filters: Tensor, stride: Pair = 1, padding: Pair = 0) ->
 class PatchGP(WithRBF):
     """What both kinds of layer have: Z as (M, C, h, w), the kernel, and q(v)."""
 
+    printed: tuple[str, ...] = "stride", "padding"
+
     def __init__(
         self,
         z: Tensor,
@@ -50,6 +52,14 @@ class PatchGP(WithRBF):
         self.q_mu = nn.Parameter(z.new_zeros(outputs, m))
         self.log_q_diag = nn.Parameter(z.new_full((outputs, m), math.log(q_std)))
         self.raw_q_lower = nn.Parameter(z.new_zeros(outputs, m * (m - 1) // 2)) if full else None
+
+    def extra_repr(self) -> str:
+        inducing, inputs, *patch = self.z.shape
+        sizes = {"inputs": inputs, "outputs": len(self.q_mu), "inducing": inducing}
+        window = {"patch": tuple(patch)} if self.printed else {}
+        window |= {name: getattr(self, name) for name in self.printed}
+        full = {"full": self.raw_q_lower is not None}
+        return ", ".join(f"{name}={value}" for name, value in (sizes | window | full).items())
 
     @property
     def q_lower(self) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Fits a regression model to a table."""
 
 import functools
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from ..errors import InputError, notify
 from ..models.sizes import step_memory
 from ..training import distributed, storage
 from ..training.job import Job, run
-from ..training.reporting import Reporter
+from ..training.reporting import Reporter, display
 from ..training.run_folder import RunFolder
 from ..training.validation import Verdict
 from .regressor import Regressor
@@ -68,16 +69,20 @@ def regress(
     resume: bool = False,
     tensorboard: bool = False,
     reporter: Reporter | None = None,
+    progress: bool = False,
 ) -> Regressor:
     """Fit a deep GP or, with no layers, the exact GP. With `out`, that run folder is written."""
     settings = (settings or RegressionSettings()).suited_to(table)
     folder = None if out is None else RunFolder(out, tensorboard)
     if folder is None and (resume or tensorboard):
         raise InputError("resuming and TensorBoard need a run folder: give --out")
-    if reporter is None:
+    if reporter is None and not progress:
         notify(*table.notes)
     # Processes share only a run that has a folder, so that an estimator's fit waits for no other.
-    with distributed.joined(device, alone=folder is None) as processes:
+    with (
+        distributed.joined(device, alone=folder is None) as processes,
+        display() if progress else nullcontext(reporter) as reporter,
+    ):
         device = processes.device
         if not settings.layers:
             exact = functools.partial(_fit_exact, table, settings, device, folder, reporter)

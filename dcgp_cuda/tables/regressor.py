@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from ..limits import MOST_JOINT_ROWS, require_range
 from ..models.dense import DeepGP
 from ..models.exact import ExactGP
 from ..models.gaussian import Mixture
+from ..models.heteroscedastic import forecast_columns
+from ..models.predictions import Forecast
 from ..training.optimiser import Pace
 from ..training.trainable import Columns, Learner, Progress
 from . import initialise
@@ -25,13 +27,6 @@ from .settings import RegressionSettings
 DRAWS = 256  # through the hidden layers, for each prediction
 _HELD_NOISE = 0.3  # the share of a run for which the noise keeps its low first value
 _BATCH_VALUES = 1 << 18  # rows × draws × width, in one prediction batch
-
-
-class Forecast(NamedTuple):
-    """Of y, noise included. Both are (N, targets)."""
-
-    mean: Tensor
-    variance: Tensor
 
 
 class Units(nn.Module):
@@ -252,10 +247,5 @@ class Regressor(Learner):
         (mean, variance), (low, high) = self.predict_with_quantiles(
             x, (0.025, 0.975), samples or DRAWS, progress
         )
-        parts = {"mean": mean, "sd": variance.sqrt(), "lower_95": low, "upper_95": high}
-        prefixes = [f"{name}_" for name in self.targets] if len(self.targets) > 1 else [""]
-        return [("index", range(len(x)))] + [
-            (prefix + name, values[:, target].numpy())
-            for target, prefix in enumerate(prefixes)
-            for name, values in parts.items()
-        ]
+        columns = forecast_columns(self.targets, mean, variance.sqrt(), low, high)
+        return [("index", range(len(x))), *columns]

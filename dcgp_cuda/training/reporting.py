@@ -1,10 +1,54 @@
 """Where a run's news goes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from . import distributed
+
+_PLAIN_LINES = 20  # in a run, where there is no terminal
+_STATUS = {
+    "step": "step {:,}",
+    "elbo": "ELBO {:.4f}",
+    "images_per_second": "{:,.0f} images/s",
+    "rows_per_second": "{:,.0f} rows/s",
+    "validation_accuracy": "validation accuracy {:.2%}",
+    "validation_nll": "validation NLL {:.4f}",
+    "validation_log_density": "validation log density {:.4f}",
+}
 
 
 @dataclass
 class Reporter:
     note: Callable[[str], None] = lambda text: None
     progress: Callable[[float, dict[str, float]], None] = lambda share, record: None
+
+
+@contextmanager
+def display(stderr: bool = False) -> Iterator[Reporter]:
+    """A progress bar on a terminal or in a notebook with widgets, and plain lines elsewhere."""
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
+    columns = (
+        BarColumn(20),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+    )
+    live = find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
+    plain = not (live and distributed.is_leader())
+    bar = Progress(*columns, console=console, auto_refresh=False, disable=plain)
+    task = bar.add_task("starting", total=1)
+
+    def show(share: float, record: dict[str, float]) -> None:
+        status = "  ".join(form.format(record[k]) for k, form in _STATUS.items() if k in record)
+        due = int(share * _PLAIN_LINES) > int(bar.tasks[0].completed * _PLAIN_LINES)
+        if "validation" in status or (due and plain):
+            console.print(f"{share:4.0%}  {status}")
+        bar.update(task, completed=share, description=status, refresh=True)
+
+    with bar:
+        yield Reporter(console.print, show)

@@ -1,4 +1,4 @@
-"""python -m bench.report RESULTS.json PAGE.md"""
+"""python -m bench.report [RESULTS.json [PAGE.md]]"""
 
 from .speed.report import main
 

@@ -1,4 +1,4 @@
-"""python -m bench.run [SECTION ...] [--out FILE.json] [--device D]"""
+"""python -m bench.run [SECTION ...] [--layers L] [--image CxHxW] [--out FILE.json] [--device D]"""
 
 from .speed.run import main
 

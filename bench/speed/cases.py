@@ -1,143 +1,157 @@
-"""The benchmark's models, their operators' shapes, and the arithmetic that those need."""
+"""What the benchmark runs, and the shapes of the operators in it."""
 
-import math
-from collections.abc import Iterator
+import copy
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-from dcgp_cuda import Settings
+import numpy as np
+import torch
+
+from dcgp_cuda import Classifier, Settings
+from dcgp_cuda.data import Split
+from dcgp_cuda.images.presets import preset
 
 from .problems import Problem
 
+Image = tuple[int, int, int]
 CLASSES = 10
+MNIST, CIFAR = (1, 28, 28), (3, 32, 32)
+BATCHES = 64, 512
 GRAM_IMAGES = 8  # on each side: unfused, a batch of 32 would need gigabytes
-# Our recipe, in full, so that the package's defaults can change while these models do not.
-RECIPE = Settings().updated(
-    channels=10,
-    covariance="diagonal",
-    mean="zero",
-    positions=True,
-    normalise=False,
-    optimiser="adam",
-    likelihood="softmax",
-    smoothing=0.0,
-    samples=1,
-    kl_weight=0.1,
-    learning_rate=1e-5,  # the model stays where it was checked
-    whiten=False,
-    flip=False,
-    shift=0,
-    balance=False,
-    validation=0.0,
-    seed=0,
-)
+
+
+@functools.cache
+def random_data(image: Image, count: int) -> Split:
+    """Speed does not depend on the pixels."""
+    pixels = np.random.default_rng(0).integers(0, 256, (count, *image), np.uint8)
+    return Split(pixels, labels=np.arange(count) % CLASSES)
+
+
+@functools.cache
+def _start(image: Image, settings: Settings) -> Classifier:
+    """The usual start, moved a little so that no gradient is zero."""
+    classifier = Classifier.from_data(random_data(image, 32), settings)
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for layer in classifier.model.layers:
+            layer.q_mu += 0.1 * torch.randn(layer.q_mu.shape, generator=generator)
+    return classifier
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    image: tuple[int, int, int]
-    layers: str
-    inducing: int
-    covariance: str = "diagonal"
-    draws: int = 1
-    batch: int = 32
+    image: Image
+    settings: Settings  # with none left open
 
-    @property
-    def recipe(self) -> Settings:
-        return RECIPE.updated(layers=self.layers, inducing=self.inducing, batch_size=self.batch)
+    @classmethod
+    def of(cls, name: str, image: Image, count: int, settings: Settings, **changes: Any) -> "Case":
+        """What `dcgp train` makes of the settings, for so many images of that shape."""
+        blank = np.broadcast_to(np.uint8(0), (count, *image))
+        data = Split(blank, labels=np.arange(count) % CLASSES)
+        return cls(name, image, settings.updated(**changes).suited_to(data))
 
-    @property
-    def settings(self) -> Settings:
-        """What the baselines can compute too."""
-        return self.recipe.updated(
-            covariance=self.covariance, samples=self.draws, kl_weight=1.0, positions=False
-        )
+    def changed(self, **changes: Any) -> "Case":
+        return replace(self, settings=self.settings.updated(**changes))
 
-    def variants(self) -> list["Case"]:
-        """A model of one layer draws nothing, and has no hidden covariance."""
-        if "," not in self.layers:
-            return [self]
-        return [replace(self, covariance=c, draws=d) for c in ("diagonal", "full") for d in (1, 10)]
+    def classifier(self) -> Classifier:
+        return copy.deepcopy(_start(self.image, self.settings.updated(batch_size=1)))
 
-    def operators(self, extra: bool = False) -> Iterator[tuple[int, Problem]]:
-        """What each layer calls. With `extra`, also the two operators that no layer calls."""
-        plans = self.settings.architecture.plan(self.image, CLASSES)
-        for depth, plan in enumerate(plans, 1):
-            images = self.batch * (1 if depth == 1 else self.draws), *plan.input_shape
-            problem = Problem("rbf", images, plan.size, plan.stride, (0, 0), plan.inducing, CLASSES)
-            if depth < len(plans):
-                names = ["conditional-full" if self.covariance == "full" else "conditional"]
-                yield from (
-                    (depth, replace(problem, operator=name)) for name in names + ["rbf"] * extra
-                )
-                continue
-            yield from ((depth, replace(problem, operator=name)) for name in ("sum", "diag"))
-            if extra:
-                few = GRAM_IMAGES, *plan.input_shape
-                yield depth, replace(problem, operator="gram", images=few, inducing=GRAM_IMAGES)
+    def data(self) -> Split:
+        return random_data(self.image, 4 * self.settings.batch_size)
+
+    def record(self) -> dict[str, Any]:
+        layers, batch = self.settings.architecture.layers, self.settings.batch_size
+        return {"name": self.name, "batch": batch, "image": self.image, "layers": layers}
+
+    def operators(self) -> Iterator[tuple[int, Problem]]:
+        """The public operators, at the shapes of each layer."""
+        settings, full = self.settings, self.settings.architecture.covariance == "full"
+        plans = settings.architecture.plan(self.image, CLASSES)
+        for depth, p in enumerate(plans, 1):
+            images = settings.batch_size * (1 if depth == 1 else settings.samples), *p.input_shape
+            problem = Problem("rbf", images, p.size, p.stride, p.padding, p.inducing, p.outputs)
+            hidden = "conditional" + "-full" * full, "rbf"
+            for name in hidden if depth < len(plans) else ("sum", "diag"):
+                yield depth, replace(problem, operator=name)
+        few = GRAM_IMAGES, *p.input_shape
+        yield depth, replace(problem, operator="gram", images=few, inducing=GRAM_IMAGES)
 
 
-MODELS = {
-    case.name: case
-    for case in (
-        Case("mnist1", (1, 28, 28), "5:1", 384),
-        Case("mnist2", (1, 28, 28), "5:2,5:1", 128),
-        Case("cifar2", (3, 32, 32), "5:3,5:1", 384),
-        Case("cifar3", (3, 32, 32), "4:2,5:1,5:1", 384),
-    )
-}
+def named(name: str) -> Case:
+    """A preset, on the data set that it is for."""
+    image, count = (MNIST, 60_000) if "mnist" in name else (CIFAR, 50_000)
+    return Case.of(name, image, count, preset(name))
+
+
+def distinct(cases: Iterable[Case]) -> list[Case]:
+    """Cases whose steps do the same work become one, with both names."""
+    found: dict[object, Case] = {}
+    for case in cases:
+        s = case.settings
+        work = case.image, s.architecture, s.whiten, s.flip, s.shift > 0, s.optimiser, s.samples
+        same = found.get(work)
+        found[work] = replace(same, name=f"{same.name} = {case.name}") if same else case
+    return list(found.values())
 
 
 @dataclass(frozen=True)
 class Suite:
     """What each section measures."""
 
-    training: list[Case]
-    prediction: list[Case]
-    scaling: list[Case]
     recipes: list[Case]
+    batches: tuple[int, ...]
+    paper: list[Case]
+    three_layers: Case
+    operators: list[Case]
+    scaling: list[Case]
     workspace: Problem
-    matrix_sides: dict[str, tuple[int, ...]]  # by device type
-    compiles: bool
+    predicted: int  # images
+    compiles: str = "some"  # "none", "some" or "all" of the cases have torch.compile as a baseline
+
+    def compiling(self, among_some: bool) -> bool:
+        return self.compiles == "all" or (self.compiles == "some" and among_some)
 
 
-# mnist2 with up to ten times its images, its pixels or its inducing patches
-_GROWTH = {"batch": (100, 320), "image": ((1, 50, 50), (1, 89, 89)), "inducing": (400, 1280)}
-_CHANGES = [{}, *({axis: value} for axis, values in _GROWTH.items() for value in values)]
-FULL = Suite(
-    training=[case for model in MODELS.values() for case in model.variants()],
-    prediction=[replace(model, draws=10) for model in MODELS.values()],
-    scaling=[replace(MODELS["mnist2"], **change) for change in _CHANGES],
-    recipes=[MODELS["mnist2"], MODELS["cifar2"]],
-    workspace=Problem("sum", (256, 10, 24, 24), (5, 5), inducing=384, outputs=10),
-    matrix_sides={"cpu": (384, 1024), "cuda": (4096, 8192)},
-    compiles=True,
-)
-_TINY = Case("tiny", (2, 7, 7), "3:2,2:1", 6, batch=4)
-MINIATURE = Suite(
-    training=[replace(_TINY, covariance="full", draws=2)],
-    prediction=[replace(_TINY, draws=2)],
-    scaling=[_TINY],
-    recipes=[_TINY],
-    workspace=Problem("sum"),
-    matrix_sides={"cpu": (32,), "cuda": (32,)},
-    compiles=False,
-)
+DEFAULT = Case.of("default on MNIST", MNIST, 60_000, Settings())
 
 
-def flops(problem: Problem, passes: int) -> float:
-    """The least arithmetic for 1 pass (forward), 2 (and backward) or 3 (and the input's gradient).
+def full() -> Suite:
+    recipes = distinct(
+        [
+            DEFAULT,
+            named("mnist"),
+            Case.of("default on 2,000 colour images", CIFAR, 2000, Settings()),
+            Case.of("default on CIFAR-10", CIFAR, 50_000, Settings()),
+            named("cifar"),
+        ]
+    )
+    *paper, last = (named(f"paper-{name}") for name in ("mnist-1", "mnist-2", "cifar-2", "cifar-3"))
+    small = {"layers": "5:2,5:1", "batch_size": 32}
+    growth = {"batch_size": (32, 100, 320), "inducing": (400, 1280)}
+    sizes = [(28, name, value) for name in growth for value in growth[name]]
+    sizes += [(side, "batch_size", 32) for side in (50, 89)]
+    return Suite(
+        recipes=recipes,
+        batches=BATCHES,
+        paper=[*paper, last],
+        three_layers=Case.of("three layers", MNIST, 60_000, Settings(), layers="4:2,5:1,5:1"),
+        operators=[paper[0], last.changed(covariance="diagonal", samples=1)],
+        scaling=[
+            Case.of(
+                f"{n}×{n}, {key} {value}", (1, n, n), 60_000, Settings(), **small | {key: value}
+            )
+            for n, key, value in sizes
+        ],
+        workspace=Problem("sum", (256, 10, 24, 24), (5, 5), inducing=384, outputs=10),
+        predicted=256,
+    )
 
-    A triangular product counts half.
-    """
-    m, r, positions = problem.inducing, problem.outputs, math.prod(problem.grid)
-    patches = problem.images[0] * positions
-    if problem.operator in ("diag", "gram"):  # a box filter and an exp for each pair of patches
-        pairs = patches * positions * (m if problem.operator == "gram" else 0.5)
-        return pairs * (3 * problem.images[1] + sum(problem.patch) + 20) * passes
-    kernel = 2 * m * problem.depth
-    if not problem.operator.startswith("conditional"):
-        return patches * kernel * passes
-    full = r * m**2 if problem.operator == "conditional-full" else 0
-    each = kernel * passes + (m**2 + 4 * r * m + full) * (1 if passes == 1 else 3)
-    return patches * each
+
+def miniature() -> Suite:
+    sizes = {"inducing": 6, "channels": 3, "batch_size": 4, "layers": "3:1:same:max2,2:1"}
+    tiny = Case.of("tiny", (2, 7, 7), 50_000, preset("cifar"), **sizes)
+    paper = Case.of("tiny paper", (2, 7, 7), 50_000, preset("paper-cifar-2"), **sizes, samples=2)
+    return Suite([tiny], (4,), [paper], tiny, [tiny], [tiny], Problem("sum"), 4, "none")

@@ -5,25 +5,25 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from dcgp_cuda import backends
 from dcgp_cuda.training import cuda_graph
 
-from .cases import Suite
+from .baselines import FORMS
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or the profiler announces each start and stop
 
 TOLERANCE = 0.01  # of a tensor's norm. The baselines' float32 gradients need much of it.
 ROUNDS = 3, 15  # the least and the most
-_SECONDS, _SAMPLE_SECONDS = 0.6, 0.02
-BASELINES = "reference", "unfold", "conv2d", "compiled"
+_SECONDS, _SAMPLE_SECONDS = 2.0, 0.05
+_BEHIND = 1.25  # times the fastest baseline
+OURS = "fused", "1", "2"  # how the names of our contenders begin
 Record = dict[str, Any]
 T = TypeVar("T")
 
@@ -76,10 +76,14 @@ def require_agreement(name: str, found: dict[str, Tensor], expected: dict[str, T
             raise AssertionError(f"{name} is wrong: its {key} is off by {error:.2g} of the norm")
 
 
+def baselines_among(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith(OURS)]
+
+
 def interleaved(runs: dict[str, Callable[[], object]], device: torch.device) -> dict[str, Record]:
     """Each run's median time, with the least and the most, over rounds that take them in turn.
 
-    To save time, a baseline that takes over half a second drops out once it is well behind another.
+    To save time, a slow baseline drops out once it is well behind another.
     """
     samples: dict[str, list[float]] = {name: [] for name in runs}
     repeats, began = dict.fromkeys(runs, 1), time.perf_counter()
@@ -89,8 +93,9 @@ def interleaved(runs: dict[str, Callable[[], object]], device: torch.device) -> 
         for name, run in runs.items():
             samples[name].append(seconds_of(run, device, repeats[name]))
             repeats[name] = max(1, int(_SAMPLE_SECONDS / samples[name][-1]))
-        best = {name: min(samples[name]) for name in BASELINES if name in runs}
-        limit = max(0.5, 1.15 * min(best.values(), default=0))
+        best = {name: min(samples[name]) for name in baselines_among(runs)}
+        # One round is too little to go by, unless it is a long one.
+        limit = max(0 if finished else 0.5, _BEHIND * min(best.values(), default=0))
         runs = {name: run for name, run in runs.items() if best.get(name, 0) <= limit}
     summaries = {"ms": statistics.median, "least_ms": min, "most_ms": max}
     return {
@@ -99,72 +104,55 @@ def interleaved(runs: dict[str, Callable[[], object]], device: torch.device) -> 
     }
 
 
+def fastest_baseline(results: dict[str, Record]) -> str | None:
+    return min(baselines_among(results), key=lambda name: results[name]["ms"], default=None)
+
+
 def race(
     contenders: dict[str, Contender],
     device: torch.device,
     compiled: Callable[[str], Contender] | None = None,
 ) -> dict[str, Record]:
-    """Check all against the first, then time them. `compiled(form)` joins for the faster form.
+    """Check all against the first, time them, and weigh ours and the fastest baseline.
 
-    On a GPU each also runs as a graph, if it can be captured.
+    `compiled(form)` joins for the quickest form. On a GPU each also runs as a graph, if it can.
     """
     expected: dict[str, Tensor] = {}
     peaks, first_seconds = {}, {}
 
     def check(name: str) -> None:
-        began = time.perf_counter()
-        found, peaks[name] = peak_bytes(contenders[name].outcome, device)
+        began, found = time.perf_counter(), contenders[name].outcome()
         first_seconds[name] = time.perf_counter() - began
         expected.update(expected or found)
         require_agreement(name, found, expected)
 
     def rough_seconds(name: str) -> float:
-        if first_seconds[name] > 0.5 and device.type == "cpu":
+        if first_seconds[name] > 1 and device.type == "cpu":
             return first_seconds[name]
         return min(seconds_of(contenders[name].run, device) for _ in range(2))
 
     for name in contenders:
         check(name)
     if compiled:
-        better = min({"unfold", "conv2d"} & contenders.keys(), key=rough_seconds)
-        contenders = contenders | {"compiled": compiled(better)}
-        contenders["compiled"].outcome()  # compiling takes memory of its own
+        form = min(contenders.keys() & FORMS, key=rough_seconds)
+        contenders = contenders | {"compiled": compiled(form)}
         check("compiled")
+        contenders["compiled"].run()
     for name, eager in contenders.items():
         if device.type != "cuda" or not eager.graphed:
             continue
-        try:
-            graphed, held = peak_bytes(eager.graphed, device)
+        try:  # a replay allocates nothing: the capture does
+            graphed, peaks[f"{name} graph"] = peak_bytes(eager.graphed, device)
         except cuda_graph.NoGraph as reason:
             print(f"No graph for {name}, because {reason}", flush=True)
             continue
         contenders = contenders | {f"{name} graph": graphed}
         check(f"{name} graph")
-        peaks[f"{name} graph"] = held  # a replay allocates nothing: the capture did
-    times = interleaved({name: each.run for name, each in contenders.items()}, device)
-    return {name: times[name] | {"mb": round(peaks[name] / 1e6, 4)} for name in times}
-
-
-def matmul_rate(suite: Suite, device: torch.device) -> float:
-    """The best float32 GFLOP/s of `mm` and of a 1×1 conv2d, which some CPUs run faster."""
-    rates = []
-    for side in suite.matrix_sides[device.type]:
-        a, b = torch.randn(2 * side, side, device=device), torch.randn(side, side, device=device)
-        image, filters = a.view(2, side // 32, 32, side).permute(0, 3, 1, 2), b[..., None, None]
-        torch.testing.assert_close(
-            functional.conv2d(image, filters).permute(0, 2, 3, 1).flatten(0, 2),
-            a @ b.T,
-            rtol=0,
-            atol=0.01,
-        )
-        runs = {
-            "mm": lambda a=a, b=b: a @ b.T,
-            "conv2d": lambda x=image, w=filters: functional.conv2d(x, w),
-        }
-        rates += [
-            4 * side**3 / found["least_ms"] / 1e6 for found in interleaved(runs, device).values()
-        ]
-    return max(rates)
+    results = interleaved({name: each.run for name, each in contenders.items()}, device)
+    for name in results.keys() & {"fused", "fused graph", fastest_baseline(results)}:
+        peak = peaks[name] if name in peaks else peak_bytes(contenders[name].run, device)[1]
+        results[name]["mb"] = round(peak / 1e6, 4)
+    return results
 
 
 def machine(device: torch.device) -> Record:

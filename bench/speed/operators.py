@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from dcgp_cuda import ops, reference
 
-from .baselines import Operators
-from .cases import Suite, flops
+from .baselines import FORMS, Operators, compiled
+from .cases import Suite
 from .measure import Contender, Record, captured, peak_bytes, race, require_agreement
-from .problems import Problem
+from .problems import OPERATORS, Problem
 
 
 def contender(problem: Problem, module: Any, inputs: dict[str, Tensor]) -> Contender:
@@ -39,33 +40,24 @@ def contender(problem: Problem, module: Any, inputs: dict[str, Tensor]) -> Conte
 
 
 def speed(suite: Suite, device: torch.device) -> Iterator[Record]:
-    calls = dict.fromkeys(
-        (case.name, case.batch, *call)
-        for case in suite.training
-        for call in case.operators(extra=True)
-    )
-    for model, batch, depth, problem in calls:
-        inputs, passes = problem.inputs(torch.float32, device), 2 if depth == 1 else 3
+    for case, (depth, problem) in ((c, call) for c in suite.operators for call in c.operators()):
+        inputs = problem.inputs(torch.float32, device)
         for name in {"x", "x2"} & inputs.keys():
             inputs[name].requires_grad_(depth > 1)  # the first layer's input is data
-        modules = {"unfold": Operators("unfold"), "fused": ops}
-        if "z" in inputs:
-            modules["conv2d"] = Operators("conv2d")
-        if problem.images[0] <= batch:
-            modules = {"reference": reference} | modules
+        modules = {"reference": reference, "fused": ops}
+        modules |= {form: Operators(form) for form in (FORMS if "z" in inputs else FORMS[:1])}
 
-        def compiled(form: str, p: Problem = problem, i: dict[str, Tensor] = inputs) -> Contender:
-            return contender(p, Operators(form, compiled=True), i)
+        def compiling(form: str, p: Problem = problem, i: dict[str, Tensor] = inputs) -> Contender:
+            name = OPERATORS[p.operator][0]
+            return contender(
+                p, SimpleNamespace(**{name: compiled(getattr(Operators(form), name))}), i
+            )
 
         contenders = {name: contender(problem, module, inputs) for name, module in modules.items()}
         yield {
-            "operator": problem.operator,
-            "model": model,
-            "layer": depth,
-            "images": problem.images[0],
-            "inducing": problem.inducing,
-            "flops": flops(problem, passes),
-            "results": race(contenders, device, compiled if suite.compiles else None),
+            "name": f"{problem.operator}, {case.name} layer {depth}",
+            "batch": problem.images[0],
+            "results": race(contenders, device, compiling if suite.compiling(True) else None),
         }
 
 
@@ -89,4 +81,4 @@ def workspace(suite: Suite, device: torch.device) -> Iterator[Record]:
             (dx,) = torch.autograd.grad(expected[0].sum(), last["x"])
             require_agreement(operator, {"dx": gradients[0][-2:]}, {"dx": dx})
         kept = sum(tensor.nbytes for tensor in (*results, *gradients))
-        yield {"operator": operator, "backward": backward, "mb": round((peak - kept) / 1e6, 1)}
+        yield {"name": operator, "backward": backward, "mb": round((peak - kept) / 1e6, 1)}

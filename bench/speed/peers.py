@@ -10,7 +10,7 @@ from torch.nn import functional
 from dcgp_cuda import ops
 
 from . import operators, steps
-from .cases import CLASSES, MODELS, Suite
+from .cases import CLASSES, Suite, named
 from .measure import Record, interleaved, race, require_agreement
 
 
@@ -35,18 +35,18 @@ def _keops_diag(x, w, patch_size, lengthscale, variance, stride, padding) -> Ten
 def keops(suite: Suite, device: torch.device) -> Iterator[Record]:
     """The two weighted sums (pip install pykeops)."""
     peer = SimpleNamespace(patch_rbf_sum=_keops_sum, patch_rbf_diag=_keops_diag)
-    for name in "mnist1", "cifar3":
-        for depth, problem in list(MODELS[name].operators())[-2:]:
+    for case in suite.operators:
+        for depth, problem in list(case.operators())[-3:-1]:
             inputs = problem.inputs(torch.float32, device)
             inputs["x"].requires_grad_(depth > 1)
-            modules = {"fused": ops, "peer": peer}
+            modules = {"fused": ops, "KeOps": peer}
             contenders = {
                 key: operators.contender(problem, each, inputs)._replace(graphed=None)
                 for key, each in modules.items()
             }
             yield {
-                "peer": "KeOps",
-                "case": f"{problem.operator}, {name} layer {depth}",
+                "name": f"{problem.operator}, {case.name} layer {depth}",
+                "batch": problem.images[0],
                 "results": race(contenders, device),
             }
 
@@ -56,15 +56,14 @@ def gpflow(suite: Suite, device: torch.device) -> Iterator[Record]:
     import gpflow
     import tensorflow as tf
 
-    case = MODELS["mnist1"]
-    settings = case.settings.updated(likelihood="robust-max")
+    case = named("paper-mnist-1")
     ours = {
-        bits: steps.classifier_of(case, settings, "fused").to(device, dtype)
+        bits: case.classifier().to(device, dtype)
         for bits, dtype in ((32, torch.float32), (64, torch.float64))
     }
-    layer, data = ours[64].model.output, steps.random_data(case.image)
-    x = ours[64].standardise(torch.from_numpy(data.images[: case.batch]).to(device))
-    y = torch.from_numpy(data.labels[: case.batch]).to(device)
+    layer, data, size = ours[64].model.output, case.data(), case.settings.batch_size
+    x = ours[64].standardise(torch.from_numpy(data.images[:size]).to(device))
+    y = torch.from_numpy(data.labels[:size]).to(device)
 
     def array(tensor: Tensor) -> object:
         return tensor.detach().cpu().numpy()
@@ -90,11 +89,7 @@ def gpflow(suite: Suite, device: torch.device) -> Iterator[Record]:
     step = tf.function(lambda: adam.minimize(loss, model.trainable_variables))
     step()
     for bits, classifier in ours.items():
-        fused = steps.stepping(classifier, case, settings)
+        fused = steps.stepping(steps.our_step(case, classifier))
         fused.run()
-        times = interleaved({"fused": fused.run, "peer": step}, device)
-        yield {
-            "peer": "GPflow, float64",
-            "case": f"a step of mnist1; ours in float{bits}",
-            "results": times,
-        }
+        times = interleaved({"fused": fused.run, "GPflow": step}, device)
+        yield case.record() | {"name": f"{case.name}, ours in float{bits}", "results": times}

@@ -1,259 +1,191 @@
-"""Tables and a chart from the benchmark's JSON."""
+"""Fills a page with the tables and the chart of a benchmark's JSON."""
 
+import argparse
 import json
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 
 from ..markdown import publish, table
-from .measure import Record
+from .measure import Record, fastest_baseline
 
-EAGER, OURS = ("reference", "unfold", "conv2d"), ("fused", "default")
-
-
-def _fused(record: Record) -> Record:
-    return record["results"].get("fused graph") or record["results"]["fused"]
+KEPT = Path("bench/results/speed.json")  # what docs/speed.md shows
+_RACES = "recipes", "avx2", "training", "prediction", "operators", "scaling", "keops", "gpflow"
 
 
-def _fastest(
-    record: Record, among: Callable[[str], bool] = lambda name: True
-) -> tuple[str, Record]:
-    rivals = [
-        (name, result)
-        for name, result in record["results"].items()
-        if not name.startswith(OURS) and among(name)
-    ]
-    return min(rivals, key=lambda item: item[1]["ms"])
+def _ours(record: Record, name: str = "fused") -> Record:
+    return record["results"].get(f"{name} graph") or record["results"][name]
 
 
-def _eager(record: Record) -> Record:
-    return _fastest(record, EAGER.__contains__)[1]
+def _rival(record: Record) -> Record:
+    return record["results"][fastest_baseline(record["results"])]
 
 
-def _ratio(record: Record) -> float:
-    return _fastest(record)[1]["ms"] / _fused(record)["ms"]
+def _gain(record: Record) -> float:
+    return _rival(record)["ms"] / _ours(record)["ms"]
 
 
-def _time(result: Record) -> str:
-    ms, spread = result["ms"], (result["most_ms"] - result["least_ms"]) / result["ms"] / 2
-    return f"{ms:,.{0 if ms >= 100 else 1 if ms >= 1 else 3}f}" + (
-        f" ±{spread:.0%}" if spread else ""
-    )
-
-
-def _share(record: Record, gflops: float) -> float:
-    return record["flops"] / _fused(record)["ms"] / 1e6 / gflops
-
-
-def _label(record: Record) -> str:
-    if "operator" in record:
-        return "{operator}, {model} layer {layer}, N = {images}".format(**record)
-    if "," not in record["layers"]:
-        return record["name"]
-    return "{name}, {covariance}, {draws} draw".format(**record) + "s" * (record["draws"] > 1)
-
-
-def _comparison(
-    records: list[Record], gflops: float, label: Callable[[Record], str] = _label
-) -> str:
-    rows = []
-    for record in records:
-        (name, best), fused, eager = _fastest(record), _fused(record), _eager(record)
-        ours = _time(fused) + " (graph)" * ("fused graph" in record["results"])
-        times = ours, _time(eager), f"{_time(best)} ({name})", f"**{_ratio(record):.2f}×**"
-        memory = " / ".join(
-            f"{each['mb']:,.{int(each['mb'] < 10)}f}" for each in (fused, eager, best)
-        )
-        rows.append([label(record), *times, memory, f"{_share(record, gflops):.0%}"])
-    return table(
-        "Case|Fused, ms|Eager, ms|Fastest baseline, ms|Speed-up|MB of the three|Of peak",
-        rows,
-    )
-
-
-def _summary(values: list[float]) -> str:
-    return f"{geometric_mean(values):.2f}× ({min(values):.2f}× to {max(values):.2f}×)"
-
-
-def _shares(values: list[float]) -> str:
-    return f"{geometric_mean(values):.0%} of peak ({min(values):.0%} to {max(values):.0%})"
-
-
-def _memory(records: list[Record]) -> str:
-    last = records[-1]
-    fused, fastest, eager = (each["mb"] for each in (_fused(last), _fastest(last)[1], _eager(last)))
-    return (
-        f"{fused:,.0f} MB: {fused / fastest:.1%} of the fastest baseline's, "
-        f"{fused / eager:.1%} of eager's"
-    )
-
-
-def _headline(found: Record) -> list[tuple[str, str]]:
-    """The rows for which there are cases so far."""
-    operators, steps = found.get("operators", []), found.get("training", [])
-    cifar = [r for r in operators if "reference" in r["results"] and "cifar" in r["model"]]
-    large = [r for r in operators if r["operator"].startswith("cond") and r["inducing"] == 384]
-    rows: list[tuple[str, Callable[[list], str], list]] = [
-        ("Operators against the fastest baseline", _summary, [*map(_ratio, operators)]),
-        (
-            "Operators against `reference`, CIFAR-10 shapes",
-            _summary,
-            [r["results"]["reference"]["ms"] / _fused(r)["ms"] for r in cifar],
-        ),
-        (
-            "`patch_conditional` at M = 384",
-            _shares,
-            [_share(record, found["gflops"]) for record in large],
-        ),
-        *(
-            (
-                f"Step against the fastest baseline, {kind} covariance",
-                _summary,
-                [_ratio(record) for record in steps if record["covariance"] == kind],
-            )
-            for kind in ("diagonal", "full")
-        ),
-        (
-            "Step against eager PyTorch",
-            _summary,
-            [_eager(r)["ms"] / _fused(r)["ms"] for r in steps],
-        ),
-        *((f"Peak memory of a step: {_label(last)}", _memory, [last]) for last in steps[-1:]),
-        (
-            "Step on two threads against one",
-            _summary,
-            [_thread_gain(record) for record in found.get("threads", []) if "results" in record],
-        ),
-    ]
-    return [(what, summarise(values)) for what, summarise, values in rows if values]
+def _memory_share(record: Record) -> float:
+    return _ours(record)["mb"] / _rival(record)["mb"]
 
 
 def _thread_gain(record: Record) -> float:
     return record["results"]["1"]["ms"] / record["results"]["2"]["ms"]
 
 
-def _thread_row(record: Record) -> tuple[str, ...]:
-    if "results" in record:
-        times = map(_time, record["results"].values())
-        return _label(record), *times, f"{_thread_gain(record):.2f}×"
-    one, two = record["rates"]
-    return (
-        "The best matrix product",
-        f"{one:.0f} GFLOP/s",
-        f"{two:.0f} GFLOP/s",
-        f"{two / one:.2f}×",
-    )
+def _time(result: Record) -> str:
+    ms, spread = result["ms"], (result["most_ms"] - result["least_ms"]) / result["ms"] / 2
+    digits = 0 if ms >= 100 else 1 if ms >= 1 else 3
+    return f"{ms:,.{digits}f}" + (f" ±{spread:.0%}" if spread else "")
+
+
+def _megabytes(result: Record) -> str:
+    return f"{result['mb']:,.{int(result['mb'] < 10)}f}" if "mb" in result else "–"
+
+
+def _race_row(record: Record) -> dict[str, object]:
+    results, ours, rival = record["results"], _ours(record), _rival(record)
+    row = {
+        "Case": record["name"],
+        "Images": record["batch"],
+        "Fused, ms": _time(ours) + " (graph)" * ("fused graph" in results),
+        "Images a second": f"{1e3 * record['batch'] / ours['ms']:,.0f}",
+        "Fastest baseline, ms": f"{_time(rival)} ({fastest_baseline(results)})",
+        "Speed-up": f"**{_gain(record):.1f}×**",
+        "MB of both": f"{_megabytes(ours)} / {_megabytes(rival)}",
+    }
+    if "fused bfloat16" in results:
+        row["Fused with bfloat16, ms"] = _time(_ours(record, "fused bfloat16"))
+    return row
+
+
+def _thread_row(record: Record) -> dict[str, object]:
+    one, two = (_time(record["results"][count]) for count in "12")
+    case = {"Case": record["name"], "Images": record["batch"]}
+    return case | {"One thread, ms": one, "Two, ms": two, "Gain": f"{_thread_gain(record):.2f}×"}
+
+
+def _anatomy_row(record: Record) -> dict[str, object]:
+    return {
+        "Case": record["name"],
+        "Layers": f"`{record['layers']}`",
+        "Torch operators": record["torch_operators"],
+        "Allocations": record["allocations"],
+        "Calls of our kernels": record["native_calls"],
+        "Time in those": f"{record['native_share']:.0%}",
+    }
+
+
+def _workspace_row(record: Record) -> dict[str, object]:
+    passes = "both" if record["backward"] else "`no_grad`"
+    return {"Operator": record["name"], "Passes": passes, "MB": record["mb"]}
+
+
+_ROWS: dict[str, Callable[[Record], dict[str, object]]] = dict.fromkeys(_RACES, _race_row) | {
+    "anatomy": _anatomy_row,
+    "threads": _thread_row,
+    "workspace": _workspace_row,
+}
+
+
+def _summary(values: list[float], form: str) -> str:
+    figures = geometric_mean(values), min(values), max(values)
+    return (form + f" ({form} to {form})" * (len(values) > 1)).format(*figures)
+
+
+def _headline(found: Record) -> Iterator[tuple[str, str]]:
+    """The rows for which there are cases so far."""
+    recipes, paper = found.get("recipes", []), found.get("training", [])
+    *anatomy, three = found.get("anatomy") or [None]
+    if three and three["name"] != "three layers":
+        anatomy, three = [*anatomy, three], None
+    compiled = [r for r in recipes if "compiled" in r["results"]]
+    times, share = "{:.1f}×", "{:.0%}"
+    rows = [
+        ("A step of the recipes, against the fastest baseline", _gain, recipes, times),
+        ("The same with AVX2 alone, on both sides", _gain, found.get("avx2", []), times),
+        (
+            f"Against the compiled whole step, in {len(compiled)} of those {len(recipes)} cases",
+            lambda r: _ours(r, "compiled")["ms"] / _ours(r)["ms"],
+            compiled,
+            times,
+        ),
+        ("A step of the paper's models, against the fastest baseline", _gain, paper, times),
+        ("Prediction, against the fastest baseline", _gain, found.get("prediction", []), times),
+        ("Peak memory of the recipes, of the fastest baseline's", _memory_share, recipes, share),
+        *((f"The same for {r['name']}", _memory_share, [r], "{:.1%}") for r in paper[-1:]),
+        ("Torch operators in a step", lambda r: r["torch_operators"], anatomy, "{:.0f}"),
+        (
+            "The same for three layers",
+            lambda r: r["torch_operators"],
+            [three] * bool(three),
+            "{:.0f}",
+        ),
+        ("Share of a step inside our kernels", lambda r: r["native_share"], anatomy, share),
+        ("A step on two threads, against one", _thread_gain, found.get("threads", []), "{:.2f}×"),
+    ]
+    for what, figure, records, form in rows:
+        if records:
+            yield what, _summary([figure(record) for record in records], form)
 
 
 def parts(found: Record) -> dict[str, str]:
-    machine, gflops = found["machine"], found["gflops"]
-    made = {
-        "machine": "Measured on {device}: {cpu}, {backend} kernels, torch {torch}. ".format(
-            **machine
-        )
-        + f"The best matrix-multiply rate, called peak below, was {gflops:,.0f} GFLOP/s.",
-        "headline": table("What|Geometric mean (range)", _headline(found)),
-    }
-    for name in "operators", "training", "prediction":
-        made[name] = _comparison(found.get(name, []), gflops)
-    made["scaling"] = _comparison(
-        found.get("scaling", []),
-        gflops,
-        lambda r: f"batch {r['batch']}, {r['image'][1]}×{r['image'][2]}, M = {r['inducing']}",
-    )
-    made["workspace"] = table(
-        "Operator|Passes|MB",
-        [
-            (r["operator"], "both" if r["backward"] else "`no_grad`", r["mb"])
-            for r in found.get("workspace", [])
-        ],
-    )
-    made["recipes"] = table(
-        "Model|The paper's, eager, ms|The paper's, fused, ms|Ours, ms|Against eager",
-        [
-            (
-                r["name"],
-                _time(_eager(r)),
-                _time(_fused(r)),
-                _time(ours),
-                f"{_eager(r)['ms'] / ours['ms']:.0f}×",
-            )
-            for r in found.get("recipes", [])
-            for ours in [r["results"].get("default graph") or r["results"]["default"]]
-        ],
-    )
-    for name in "keops", "gpflow":
-        made[name] = table(
-            "Case|Fused, ms|Peer|Peer, ms|Speed-up",
-            [
-                (
-                    r["case"],
-                    _time(_fused(r)),
-                    r["peer"],
-                    _time(r["results"]["peer"]),
-                    f"{_ratio(r):.1f}×",
-                )
-                for r in found.get(name, [])
-            ],
-        )
-    made["threads"] = table(
-        "Case|One thread, ms|Two, ms|Gain", map(_thread_row, found.get("threads", []))
-    )
-    found = found | {"headline": _headline(found)}
-    return {name: text for name, text in made.items() if found.get(name)}
+    text = "Measured on {device}: {cpu}, {backend} kernels, torch {torch}."
+    made = {"machine": text.format(**found["machine"])}
+    if headline := list(_headline(found)):
+        made["headline"] = table("What|Geometric mean (range)", headline)
+    for name, row in _ROWS.items():
+        if rows := [row(record) for record in found.get(name, [])]:
+            columns = dict.fromkeys(column for each in rows for column in each)
+            made[name] = table("|".join(columns), ([r.get(c, "–") for c in columns] for r in rows))
+    return made
 
 
 def chart(steps: list[Record], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((10, 5), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    pickers = {
-        "eager PyTorch": _eager,
-        "fastest baseline": lambda r: _fastest(r)[1],
-        "fused": _fused,
-    }
-    for axes, key, title in zip(
-        panels, ("ms", "mb"), ("Time of a step", "Peak memory"), strict=True
-    ):
-        for offset, ((name, pick), colour) in enumerate(
-            zip(pickers.items(), ("0.75", "0.45", "C0"), strict=True)
-        ):
-            places = [row + 0.28 * (offset - 1) for row in range(len(steps))]
-            bars = axes.barh(
-                places,
-                [pick(r)[key] / _eager(r)[key] for r in steps],
-                0.28,
-                color=colour,
-                label=name,
-            )
-            axes.bar_label(
-                bars,
-                [f"{pick(r)[key]:,.0f} {'ms' if key == 'ms' else 'MB'}" for r in steps],
-                fontsize=6,
-                padding=2,
-            )
-        axes.set(title=title, xlabel="as a share of eager PyTorch's", xlim=(0, 1.2))
-    panels[0].set_yticks(range(len(steps)), [_label(record) for record in steps])
+    figure = Figure((10, 1.3 + 0.4 * len(steps)), layout="constrained")
+    panels, rows = figure.subplots(1, 2, sharey=True), range(len(steps))
+    sides = ("fastest baseline", _rival, "0.65", -0.2), ("fused", _ours, "C0", 0.2)
+    measures = ("ms", "ms", "Time of a step"), ("mb", "MB", "Peak memory")
+    for axes, (key, unit, title) in zip(panels, measures, strict=True):
+        for name, pick, colour, offset in sides:
+            shares = [pick(r)[key] / _rival(r)[key] for r in steps]
+            bars = axes.barh([row + offset for row in rows], shares, 0.4, color=colour, label=name)
+            labels = [f"{pick(r)[key]:,.{int(pick(r)[key] < 10)}f} {unit}" for r in steps]
+            axes.bar_label(bars, labels, fontsize=7, padding=2)
+        axes.set(title=title, xlabel="as a share of the baseline's")
+        axes.margins(x=0.2, y=0.02)
+    panels[0].set_yticks(rows, [f"{r['name']}, batch {r['batch']}" for r in steps])
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=120)
 
 
 def write_tables(found: Record, page: Path) -> None:
-    publish(page, parts(found))
+    """A part of the page that has no results says so, rather than keep another run's."""
+    absent = {name: f"Not measured. `python -m bench.run {name}` does that." for name in _ROWS}
+    publish(page, absent | parts(found) if page.exists() else parts(found))
 
 
 def write_chart(found: Record, page: Path) -> None:
-    if found.get("training") and find_spec("matplotlib"):
-        chart(found["training"], page.with_suffix(".png"))
-    elif found.get("training"):
+    steps = found.get("recipes", []) + found.get("training", [])
+    if steps and find_spec("matplotlib"):
+        chart(steps, page.with_suffix(".png"))
+    elif steps:
         print("Skipped the chart, which needs matplotlib")
 
 
 def main() -> None:
-    found, page = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
-    write_tables(found, page)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="?", default=Path("reports/speed.json"))
+    parser.add_argument("page", type=Path, nargs="?", help=f"default: docs/speed.md, with {KEPT}")
+    arguments = parser.parse_args()
+    if not arguments.results.is_file():
+        parser.error(f"there is no {arguments.results}; `python -m bench.run` makes one")
+    text, page = arguments.results.read_text(), arguments.page or Path("docs/speed.md")
+    write_tables(found := json.loads(text), page)
     write_chart(found, page)
+    if not arguments.page:
+        KEPT.write_text(text)

@@ -1,27 +1,58 @@
 """Runs the speed benchmark, and rewrites its JSON and its tables after each case."""
 
 import argparse
+import contextlib
 import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from dcgp_cuda import backends
+from dcgp_cuda import Settings, backends
+from dcgp_cuda.errors import BackendError, InputError
+from dcgp_cuda.images.presets import preset
 
-from . import cases, measure, operators, peers, report, steps
+from . import anatomy, cases, measure, operators, peers, report, steps
+
+_ONLY_AVX2 = {  # torch's own kernels, and its two libraries. Each reads this once, as it starts.
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+def avx2(suite: cases.Suite, device: torch.device) -> Iterator[measure.Record]:
+    """The section `recipes`, in a process where neither side uses AVX-512."""
+    with tempfile.TemporaryDirectory() as folder:
+        out, compiles = Path(folder, "avx2.json"), "all" if suite.compiles == "all" else "none"
+        options = f"recipes --device cpu --backend avx2 --compile {compiles} --out".split()
+        command = [sys.executable, "-m", "bench.run", *options, out]
+        subprocess.run(command, env=os.environ | _ONLY_AVX2, check=True, stdout=subprocess.DEVNULL)
+        yield from json.loads(out.read_text())["recipes"]
+
 
 SECTIONS = {
+    "recipes": steps.recipes,
+    "anatomy": anatomy.anatomy,
+    "threads": steps.threads,
+    "prediction": steps.prediction,
+    "training": steps.paper,
+}
+OPTIONAL = {
+    "avx2": avx2,
     "workspace": operators.workspace,
     "operators": operators.speed,
-    "training": steps.training,
-    "prediction": steps.prediction,
     "scaling": steps.scaling,
-    "recipes": steps.recipes,
-    "threads": steps.threads,
+    "keops": peers.keops,
+    "gpflow": peers.gpflow,
 }
-OPTIONAL = {"keops": peers.keops, "gpflow": peers.gpflow}
 
 
 def _fill(
@@ -29,7 +60,6 @@ def _fill(
 ) -> Iterator[tuple[str, measure.Record]]:
     """Adds the sections to `found`, and yields after each of their records."""
     for name in names:
-        found["gflops"] = max(found["gflops"], measure.matmul_rate(suite, device))
         found[name] = []
         for record in (SECTIONS | OPTIONAL)[name](suite, device):
             found[name].append(record)
@@ -38,23 +68,23 @@ def _fill(
 
 def rehearse(names: list[str], device: torch.device) -> None:
     """Everything is checked, timed and tabulated as usual, but the figures mean nothing."""
-    found = {"machine": measure.machine(device), "gflops": 0.0}
-    for name, record in _fill(found, names, cases.MINIATURE, device):
+    found = {"machine": measure.machine(device)}
+    for name, record in _fill(found, names, cases.miniature(), device):
         report.parts(found)
         print(f"{name}: checked {', '.join(record.get('results', ['fused']))}", flush=True)
 
 
-def run(names: list[str], device: torch.device, out: Path) -> None:
+def run(names: list[str], suite: cases.Suite, device: torch.device, out: Path) -> None:
     began, page = time.monotonic(), out.with_suffix(".md")
-    found = {"machine": measure.machine(device), "gflops": 0.0}
+    found = {"machine": measure.machine(device)}
     if set(names) != set(SECTIONS) and out.exists():  # keep this machine's other sections
         earlier = json.loads(out.read_text())
         found = earlier if earlier["machine"] == found["machine"] else found
     out.parent.mkdir(parents=True, exist_ok=True)
-    for name, record in _fill(found, names, cases.FULL, device):
-        times = {who: round(each["ms"], 1) for who, each in record.get("results", {}).items()}
-        case = list(record.values())[:6]
-        print(f"{time.monotonic() - began:4.0f} s", name, *case, times or "", flush=True)
+    for name, record in _fill(found, names, suite, device):
+        times = (f"{who} {each['ms']:.4g} ms" for who, each in record.get("results", {}).items())
+        case = f"{record['name']}, batch {record['batch']}" if "batch" in record else record["name"]
+        print(f"{time.monotonic() - began:4.0f} s {name}: {case}", *times, sep="; ", flush=True)
         out.write_text(json.dumps(found, indent=1) + "\n")
         page.unlink(missing_ok=True)
         report.write_tables(found, page)
@@ -62,26 +92,76 @@ def run(names: list[str], device: torch.device, out: Path) -> None:
     print(f"The tables are in {page}")
 
 
-def main() -> None:
+def _image(text: str) -> cases.Image:
+    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"expected CxHxW, as in 3x32x32; found {text!r}")
+    return int(match[1]), int(match[2]), int(match[3])
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "sections",
-        nargs="*",
-        help=f"any of {', '.join(SECTIONS)} (the default is all), {', '.join(OPTIONAL)}",
-    )
-    parser.add_argument("--out", type=Path, default=Path("reports/speed.json"))
+    names = f"any of {', '.join(SECTIONS)} (the default is these), {', '.join(OPTIONAL)}"
+    parser.add_argument("sections", nargs="*", help=names)
+    parser.add_argument("--out", type=Path, help="default: reports/speed.json, or own.json there")
     parser.add_argument("--device")
+    parser.add_argument("--backend", help="default: the device's fastest")
+    parser.add_argument(
+        "--compile",
+        choices=("none", "some", "all"),
+        help="the cases that have torch.compile as a baseline; default: some, or none of your own",
+    )
+    parser.add_argument("--batch-size", type=int, nargs="+", help="default: 64 512")
     parser.add_argument("--miniature", action="store_true", help="tiny cases, and no figures")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - set(SECTIONS | OPTIONAL):
-        parser.error(f"there is no section {unknown.pop()!r}")
-    names, device = arguments.sections or list(SECTIONS), backends.choose_device(arguments.device)
-    torch.backends.cudnn.allow_tf32 = False  # the same maths: plain TF32 errs by up to 44% here
-    torch.backends.cudnn.benchmark = True
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
-    with backends.selected(device):
+    own = parser.add_argument_group("your own model in place of ours, set as in `dcgp train`")
+    own.add_argument("--image", type=_image, metavar="CxHxW", help="default: 1x28x28")
+    own.add_argument("--count", type=int, help="of training images; default: 50000")
+    for name in "preset", "layers", "covariance":
+        own.add_argument(f"--{name}")
+    for name in "inducing", "channels", "samples":
+        own.add_argument(f"--{name}", type=int)
+    return parser
+
+
+def _own_case(arguments: argparse.Namespace) -> cases.Case | None:
+    names = "image", "count", "preset", "layers", "covariance", "inducing", "channels", "samples"
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    if not given:
+        return None
+    image, count = given.pop("image", cases.MNIST), given.pop("count", 50_000)
+    settings = preset(given.pop("preset")) if "preset" in given else Settings()
+    case = cases.Case.of("", image, max(count, cases.CLASSES), settings, **given)
+    return replace(case, name=f"{case.settings.architecture.layers} on {'×'.join(map(str, image))}")
+
+
+def _start(arguments: argparse.Namespace) -> None:
+    device, own = backends.choose_device(arguments.device), _own_case(arguments)
+    names, suite = arguments.sections or (["recipes"] if own else list(SECTIONS)), cases.full()
+    if own:
+        suite = replace(suite, recipes=[own], operators=[own], compiles="none")
+    suite = replace(suite, compiles=arguments.compile or suite.compiles)
+    suite = replace(suite, batches=tuple(arguments.batch_size or suite.batches))
+    chosen = backends.use(arguments.backend) if arguments.backend else contextlib.nullcontext()
+    with backends.selected(device), chosen:
         if arguments.miniature:
             measure.ROUNDS = 1, 1
             rehearse(names, device)
         else:
-            run(names, device, arguments.out)
+            out = arguments.out or Path("reports", "own.json" if own else "speed.json")
+            run(names, suite, device, out)
+
+
+def _fair_settings() -> None:
+    torch.backends.cudnn.allow_tf32 = False  # the same maths: plain TF32 errs by up to 44% here
+    torch.backends.cudnn.benchmark = True
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
+
+
+def main() -> None:
+    arguments = (parser := _parser()).parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS | OPTIONAL):
+        parser.error(f"there is no section {unknown.pop()!r}")
+    _fair_settings()
+    try:
+        _start(arguments)
+    except (InputError, BackendError) as error:
+        parser.error(str(error))

@@ -1,156 +1,158 @@
-"""Whole training steps, Adam included, and prediction. Every contender runs in our own trainer."""
+"""Whole training steps and prediction: ours as `dcgp train` runs them, beside the twin's."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from dcgp_cuda import Classifier, Settings
-from dcgp_cuda.data import Split
-from dcgp_cuda.ops import linalg
+from dcgp_cuda import Classifier
+from dcgp_cuda.models.convolutional import PREDICTION_SAMPLES
 from dcgp_cuda.training.step import Step
 
-from . import baselines
-from .cases import CLASSES, RECIPE, Case, Suite, flops
-from .measure import Contender, Record, captured, matmul_rate, race
+from .baselines import FORMS, Form
+from .cases import CLASSES, Case, Suite, random_data
+from .measure import Contender, Record, captured, race
+from .twin import Twin, below_diagonal
+from .twin_step import TwinStep
 
 
-@functools.cache
-def random_data(image: tuple[int, int, int]) -> Split:
-    """Speed does not depend on the pixels."""
-    pixels = np.random.default_rng(0).integers(0, 256, (320, *image), np.uint8)
-    return Split(pixels, labels=np.arange(len(pixels)) % CLASSES)
+class _Drawn(TorchDispatchMode):
+    """Keeps the random tensors that torch is asked for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.tensors.append(result.clone())
+        return result
 
 
-@functools.cache
-def _start(image: tuple[int, int, int], settings: Settings) -> Classifier:
-    """The usual start, moved a little so that no gradient is zero."""
-    classifier = Classifier.from_data(random_data(image)[:64], settings)
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for layer in classifier.model.layers:
-            layer.q_mu += 0.1 * torch.randn(layer.q_mu.shape, generator=generator)
-    return classifier
+def _effects(state: dict[str, Tensor], start: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The ELBO, the gradients (from the first moments), and how the model moved.
+
+    Adam's first move is the gradient's sign, so a move counts in proportion to its gradient.
+    """
+    found, scalars = {"elbo": state["elbo_sum"].clone()}, {"gradient": [], "move": []}
+    for name in sorted(name for name in state if name.startswith("model.")):
+        parts = {"move": state[name].detach() - start[name]}
+        for prefix in "adam.first.", "muon.", "first.":
+            if (first := state.get(prefix + name)) is not None:
+                parts = {"gradient": first.clone(), "move": parts["move"] * first.abs()}
+        for kind, t in parts.items():
+            if name.endswith("raw_q_lower") and t.ndim == 3:
+                t = t.flatten(1).index_select(1, below_diagonal(t, t.shape[1]))
+            if t.numel() == 1:  # together, as some are zero
+                scalars[kind].append(t.flatten())
+            else:
+                found[f"{kind} of {name}"] = t
+    return found | {f"{kind} of the scalars": torch.cat(each) for kind, each in scalars.items()}
 
 
-def classifier_of(case: Case, settings: Settings, form: str, compiled: bool = False) -> Classifier:
-    classifier = copy.deepcopy(
-        _start(case.image, replace(RECIPE, architecture=settings.architecture))
-    )
-    if form != "fused":
-        classifier.model = baselines.Model(classifier.model, baselines.Operators(form, compiled))
-    return classifier
-
-
-def _moments(step: Step) -> dict[str, Tensor]:
-    """The ELBO, and Adam's first moments, which after one step are the gradients."""
-    first = step.optimiser.first
-    scalars = torch.stack([t for t in first.values() if t.ndim == 0])  # together, as some are 0
-    found = {"elbo": step.elbo_sum.clone(), "scalars": scalars}
-    for name, t in first.items():
-        if t.ndim:
-            found[name] = linalg.split_factor(t)[1] if t.ndim == 3 else t.clone()
-    return found
-
-
-def stepping(classifier: Classifier, case: Case, settings: Settings) -> Contender:
-    step = Step(classifier, random_data(case.image), settings)
-    start = {name: tensor.clone() for name, tensor in step.state().items()}
+def stepping(step: Step | TwinStep) -> Contender:
+    start = {name: tensor.detach().clone() for name, tensor in step.state().items()}
     numbers = itertools.count()
 
-    def taking(advance: Callable[[], None]) -> Contender:
+    def taking(advance: Callable[[], None], checked: Callable[[], None]) -> Contender:
         def run() -> None:
             step.prepare(next(numbers))
             advance()
 
         def outcome() -> dict[str, Tensor]:
             for name, tensor in step.state().items():
-                tensor.copy_(start[name])
+                tensor.detach().copy_(start[name])
             step.prepare(0)
-            advance()
-            return _moments(step)
+            checked()
+            return _effects(step.state(), start)
 
         return Contender(run, outcome)
 
-    return taking(step)._replace(graphed=lambda: taking(captured(step, step.device)))
+    def graphed() -> Contender:
+        replay = captured(step, step.device)
+        # The twin's timed graph draws its own noise, so the check takes a graph with ours.
+        return taking(replay, replay if work is step else captured(work, step.device))
+
+    work = step.with_given_draws if isinstance(step, TwinStep) else step
+    return taking(step, work)._replace(graphed=graphed)
 
 
-def _race(entry: Callable[..., Contender], device: torch.device, compiles: bool) -> Record:
-    compiled = functools.partial(entry, compiled=True) if compiles else None
-    return race({form: entry(form) for form in ("unfold", "conv2d", "fused")}, device, compiled)
+def our_step(case: Case, classifier: Classifier) -> Step:
+    step = Step(classifier, case.data(), case.settings)
+    step.plan(0, 1, 1 / case.settings.total_steps)
+    return step
 
 
-def _training(case: Case, device: torch.device, compiles: bool) -> Record:
-    def entry(form: str, compiled: bool = False) -> Contender:
-        classifier = classifier_of(case, case.settings, form, compiled).to(device)
-        return stepping(classifier, case, case.settings)
+def entrants(
+    case: Case, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Callable[..., Contender]:
+    """Makes the contender of a name. The twins are checked with the draws that ours takes."""
+    with _Drawn() as drawn:
+        step = our_step(case, case.classifier().to(device, dtype))
+        drawn.tensors.clear()
+        step.prepare(0)
+        step()
 
-    work = sum(flops(problem, 2 if depth == 1 else 3) for depth, problem in case.operators())
-    return asdict(case) | {"flops": work, "results": _race(entry, device, compiles)}
+    def entry(form: str, compiles: bool = False) -> Contender:
+        classifier = case.classifier().to(device, dtype)
+        if form == "fused":
+            return stepping(our_step(case, classifier))
+        twin = TwinStep(classifier, case.data(), case.settings, form, compiles)
+        twin.give(iter(drawn.tensors))
+        return stepping(twin)
+
+    return entry
 
 
-def training(suite: Suite, device: torch.device) -> Iterator[Record]:
-    return (_training(case, device, suite.compiles) for case in suite.training)
-
-
-def scaling(suite: Suite, device: torch.device) -> Iterator[Record]:
-    return (_training(case, device, compiles=False) for case in suite.scaling)
-
-
-def prediction(suite: Suite, device: torch.device) -> Iterator[Record]:
-    for case in suite.prediction:
-
-        def entry(form: str, compiled: bool = False, case: Case = case) -> Contender:
-            classifier = classifier_of(case, case.settings, form, compiled).to(device)
-            images = random_data(case.image).images[: case.batch]
-
-            def run() -> dict[str, Tensor]:
-                probs = classifier.predict_quietly([images], case.draws).probs
-                return {"probabilities": probs - 1 / CLASSES}
-
-            return Contender(run, run)
-
-        yield asdict(case) | {
-            "flops": sum(flops(problem, 1) for _, problem in case.operators()),
-            "results": _race(entry, device, suite.compiles),
-        }
+def timed(case: Case, device: torch.device, compiles: bool) -> Record:
+    entry = entrants(case, device)
+    compiled = functools.partial(entry, compiles=True) if compiles else None
+    contenders = {form: entry(form) for form in ("fused", *FORMS)}
+    return case.record() | {"results": race(contenders, device, compiled)}
 
 
 def recipes(suite: Suite, device: torch.device) -> Iterator[Record]:
-    """Not the same maths: our recipe, against the paper's formulation in float64."""
+    for index, (case, batch) in enumerate(itertools.product(suite.recipes, suite.batches)):
+        yield timed(case.changed(batch_size=batch), device, suite.compiling(index == 0))
+
+
+def paper(suite: Suite, device: torch.device) -> Iterator[Record]:
+    return (timed(case, device, suite.compiling(case is suite.paper[-1])) for case in suite.paper)
+
+
+def scaling(suite: Suite, device: torch.device) -> Iterator[Record]:
+    return (timed(case, device, suite.compiling(False)) for case in suite.scaling)
+
+
+def prediction(suite: Suite, device: torch.device) -> Iterator[Record]:
+    def contender(probabilities: Callable[[], Tensor]) -> Contender:
+        return Contender(probabilities, lambda: {"probabilities": probabilities() - 1 / CLASSES})
+
     for case in suite.recipes:
-        paper = case.settings.updated(covariance="full", samples=10, likelihood="robust-max")
-
-        def entry(form: str, case: Case = case, paper: Settings = paper) -> Contender:
-            classifier = classifier_of(case, paper, form).to(device, torch.float64)
-            return stepping(classifier, case, paper)._replace(graphed=None)
-
-        ours = stepping(classifier_of(case, case.recipe, "fused").to(device), case, case.recipe)
-        # Ours has no unfused twin here: its kernels are the ones that `training` checks.
-        results = _race(entry, device, compiles=False) | race({"default": ours}, device)
-        yield asdict(case) | {"results": results}
+        ours, images = case.classifier().to(device), random_data(case.image, suite.predicted).images
+        runs = {"fused": lambda c=ours, images=images: c.predict_quietly([images]).probs}
+        for form in FORMS:
+            predict = Twin(ours, Form(form)).probabilities
+            runs[form] = functools.partial(predict, torch.from_numpy(images), PREDICTION_SAMPLES)
+        results = race({name: contender(run) for name, run in runs.items()}, device)
+        yield case.record() | {"batch": len(images), "results": results}
 
 
 def threads(suite: Suite, device: torch.device) -> Iterator[Record]:
-    """The fused step on one thread and on two. The matrix product shows what the machine allows."""
-    if device.type != "cpu":
-        return
+    """Our step on one thread and on two."""
     before = torch.get_num_threads()
 
     def on(count: int, work: Callable) -> Callable:
         return lambda: (torch.set_num_threads(count), work())[1]
 
-    for case in (case for case in suite.training if case.covariance == "diagonal"):
-        step = stepping(classifier_of(case, case.settings, "fused"), case, case.settings)
+    for case, batch in itertools.product(suite.recipes * (device.type == "cpu"), suite.batches):
+        case = case.changed(batch_size=batch)
+        step = stepping(our_step(case, case.classifier()))
         contenders = {str(n): Contender(on(n, step.run), on(n, step.outcome)) for n in (1, 2)}
-        yield asdict(case) | {"results": race(contenders, device)}
-    yield {
-        "name": "matrix product",
-        "rates": [on(n, lambda: matmul_rate(suite, device))() for n in (1, 2)],
-    }
-    torch.set_num_threads(before)
+        results = race(contenders, device)
+        torch.set_num_threads(before)
+        yield case.record() | {"results": results}

@@ -1,39 +1,57 @@
 """The benchmark's baselines are right, and its checks can fail. Nothing here is about speed."""
 
 import json
-from pathlib import Path
+import sys
 
 import pytest
 import torch
 
 from bench import markdown
-from bench.speed import baselines, cases, measure, operators, report, run, steps
+from bench.speed import anatomy, baselines, cases, measure, operators, report, run, steps
 from bench.speed.problems import OPERATORS, Problem
-from dcgp_cuda import reference
+from dcgp_cuda import backends, reference
 
 CPU = torch.device("cpu")
-each_form = pytest.mark.parametrize("form", ["unfold", "conv2d"])
+TINY = cases.miniature()
+FEATURES = {
+    "recipe": TINY.recipes[0].changed(layers="3:1:same:max2,2:1,2:1", smoothing=0.1, shift=2),
+    "paper": TINY.paper[0].changed(layers="3:2,2:1,2:1"),
+    "others": TINY.recipes[0].changed(layers="2x3:1:pool2,2:1:same", mean="linear", samples=2),
+    "one layer": TINY.recipes[0].changed(layers="3:2", flip=False, shift=0, whiten=False),
+}
 
 
-@each_form
+@pytest.mark.parametrize("form", baselines.FORMS)
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_a_baseline_operator_is_the_reference(operator, form):
-    problem = Problem(operator, patch=(3, 2), stride=(2, 1))
+    problem = Problem(operator, patch=(3, 2), stride=(2, 1), padding=(1, 0))
     inputs = problem.inputs(torch.float64)
     modules = baselines.Operators(form), reference
     torch.testing.assert_close(*(operators.contender(problem, m, inputs).run() for m in modules))
 
 
-@each_form
-@pytest.mark.parametrize("covariance", ["diagonal", "full"])
-def test_a_baseline_step_is_the_fused_one(form, covariance):
-    case = cases.Case("tiny", (2, 9, 9), "3:2,2:1,2:1", 6, covariance, draws=2, batch=4)
-    classifiers = (
-        steps.classifier_of(case, case.settings, each).double() for each in (form, "fused")
-    )
-    torch.testing.assert_close(
-        *(steps.stepping(c, case, case.settings).outcome() for c in classifiers)
-    )
+@pytest.mark.parametrize("name", FEATURES)
+def test_the_twin_takes_our_step_without_our_kernels(name):
+    entry = steps.entrants(FEATURES[name], CPU, torch.float64)
+    expected, twins = entry("fused").outcome(), [entry(form) for form in baselines.FORMS]
+    assert all(tensor.any() for key, tensor in expected.items() if "mean_filter" not in key)
+    with anatomy.around_kernels(backends.current(CPU), lambda *_: pytest.fail("ours ran")):
+        for twin in twins:
+            torch.testing.assert_close(twin.outcome(), expected, rtol=1e-5, atol=1e-9)
+
+
+def test_the_recipes_are_those_of_the_trainer_and_none_is_timed_twice():
+    recipes = cases.full().recipes
+    names = [name for case in recipes for name in case.name.split(" = ")]
+    assert {"default on MNIST", "mnist", "cifar"} <= set(names)
+    assert len(cases.distinct(recipes * 2)) == len(recipes)
+    assert recipes[-1].settings.whiten
+
+
+def test_only_operators_that_do_work_are_counted():
+    with anatomy.Counted() as counted:
+        torch.empty(4, 4).view(16)[:3].zero_().exp()
+    assert (dict(counted.operators), counted.allocations) == ({"zero_": 1, "exp": 1}, 1)
 
 
 @pytest.mark.parametrize("wrong", [1.02, torch.nan])
@@ -74,34 +92,54 @@ def one_round(monkeypatch):
     monkeypatch.setattr(measure, "ROUNDS", (1, 1))
 
 
-@pytest.mark.parametrize("section", [operators.speed, steps.training])
-def test_on_a_gpu_every_contender_is_graphed_and_weighed(gpu, one_round, section):
-    results = next(section(cases.MINIATURE, gpu))["results"]
-    for name in "unfold", "conv2d", "fused":
-        assert results[f"{name} graph"]["mb"] >= results[name]["mb"] / 2 > 0
+@pytest.mark.parametrize("section", [operators.speed, steps.recipes])
+def test_on_a_gpu_every_contender_is_graphed(gpu, one_round, section):
+    results = next(section(TINY, gpu))["results"]
+    assert {f"{name} graph" for name in ("fused", *baselines.FORMS)} <= results.keys()
+    assert results["fused graph"]["mb"] >= results["fused"]["mb"] / 2 > 0
 
 
 def test_a_failed_capture_leaves_the_eager_tables(
     machine, one_round, monkeypatch, tmp_path, capsys
 ):
-    cholesky = torch.linalg.cholesky_ex
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda a: cholesky(a, check_errors=True))
-    monkeypatch.setattr(cases, "FULL", cases.MINIATURE)
+    def refuse(work, device):
+        raise measure.cuda_graph.NoGraph("it waits")
+
+    monkeypatch.setattr(measure.cuda_graph, "record", refuse)
     monkeypatch.setattr(report, "find_spec", lambda name: None)
-    run.run(["training", "recipes"], torch.device("cuda:0"), tmp_path / "steps.json")
+    run.run(["training"], TINY, torch.device("cuda:0"), tmp_path / "steps.json")
     tables, output = (tmp_path / "steps.md").read_text(), capsys.readouterr().out
-    assert "| tiny, full, 2 draws |" in tables
-    assert "| tiny |" in tables
+    assert "| tiny paper | 4 |" in tables
     assert "graph" not in tables
     assert "No graph for fused" in output
     assert "needs matplotlib" in output
 
 
-def test_a_benchmark_that_is_cut_short_anywhere_has_tables():
-    stored = json.loads((Path(report.__file__).parents[1] / "results" / "speed.json").read_text())
+def test_the_page_is_filled_from_a_run_and_keeps_no_older_table(one_round, tmp_path, monkeypatch):
+    page = tmp_path / "speed.md"
+    page.write_text((report.KEPT.parents[2] / "docs" / "speed.md").read_text())
+    monkeypatch.setattr(report, "find_spec", lambda name: None)
+    run.run([*run.SECTIONS, "workspace"], TINY, CPU, tmp_path / "run.json")
+    found = json.loads((tmp_path / "run.json").read_text())
+    report.write_tables(found, page)
     for name in run.SECTIONS:
-        for count in range(1, len(stored[name]) + 1):
-            so_far = {key: stored[key] for key in ("machine", "gflops")} | {
-                name: stored[name][:count]
-            }
-            assert len(report.parts(so_far)[name].splitlines()) == 2 + count
+        assert f"<!-- {name} -->\n| Case" in page.read_text()
+        assert name in report.parts({"machine": found["machine"], name: found[name][:1]})
+    assert "<!-- avx2 -->\nNot measured" in page.read_text()
+    assert len(report.parts(found)["headline"].splitlines()) == 2 + 9
+
+
+def test_a_user_can_time_their_own_layers(one_round, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(report, "find_spec", lambda name: None)
+    monkeypatch.setattr(run, "_fair_settings", lambda: None)
+
+    def main(layers):
+        options = f"--layers {layers} --image 2x6x9 --inducing 5 --batch-size 3 --device cpu --out"
+        monkeypatch.setattr(sys, "argv", ["run", *options.split(), str(tmp_path / "own.json")])
+        run.main()
+
+    main("3:1,2:1")
+    assert "| 3:1,2:1 on 2×6×9 | 3 |" in (tmp_path / "own.md").read_text()
+    with pytest.raises(SystemExit):
+        main("7:1")
+    assert "shrink the image to nothing" in capsys.readouterr().err

@@ -1,0 +1,149 @@
+"""A training step of the twin: the batch, the gradient, and torch's fused Adam beside Muon."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from dcgp_cuda import Classifier, Settings, reference
+from dcgp_cuda.data import Split
+
+from .baselines import Form, compiled
+from .twin import Twin
+
+_SOFTMAX_PAIRS = 4
+
+
+class Draws(NamedTuple):
+    """All that is random in a step."""
+
+    moves: Tensor | None  # (2, N, 1)
+    coins: Tensor | None  # (N, 1): under a half is a flip
+    noises: list[Tensor]
+
+
+def _augmented(images: Tensor, draws: Draws) -> Tensor:
+    if draws.moves is None:
+        return images
+    n, channels, height, width = images.shape
+    rows, columns = (
+        (torch.arange(side, device=images.device) + move).clamp(0, side - 1)
+        for side, move in zip((height, width), draws.moves, strict=True)
+    )
+    if draws.coins is not None:
+        columns = columns.where(draws.coins >= 0.5, width - 1 - columns)
+    sources = (rows[:, :, None] * width + columns[:, None]).view(n, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, sources).view_as(images)
+
+
+def _muon(parameter: Tensor, gradient: Tensor, momentum: Tensor, rate: Tensor) -> None:
+    """In float32, as ours is. torch's own works in bfloat16, which most CPUs emulate."""
+    x = gradient.lerp(momentum.lerp_(gradient, 0.2), 0.8).flatten(1)
+    tall = x.shape[0] > x.shape[1]
+    x = (x.T if tall else x) / (x.norm() + 1e-20)
+    for _ in range(4):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    direction = (x.T if tall else x).reshape(parameter.shape)
+    parameter.addcmul_(direction, rate, value=-(max(x.shape) ** 0.5))
+
+
+class TwinStep:
+    """It is driven like our `Step`. With `compiles`, torch.compile has all but the fused Adam."""
+
+    def __init__(
+        self, classifier: Classifier, data: Split, settings: Settings, form: str, compiles: bool
+    ) -> None:
+        self.twin, self.settings = Twin(classifier, Form(form)), settings
+        self.parameters = parameters = self.twin.parameters
+        self.device = device = self.twin.layers[0].z.device
+        self.images = torch.from_numpy(data.images).to(device)
+        self.labels = torch.from_numpy(data.labels).to(device)
+        order = np.random.default_rng([settings.seed, 0, 0]).permutation(len(data))
+        self.order = torch.from_numpy(order).to(device).view(-1, settings.batch_size)
+        self.rows = self.order[0].clone()
+
+        paces = {name: classifier.pace(name, settings) for name in parameters}
+        self.groups = {
+            pace: [name for name in paces if paces[name] == pace] for pace in paces.values()
+        }
+        self.peaks, self.warm_ups = torch.tensor(
+            [(settings.learning_rate * pace.scale, pace.warm_up) for pace in self.groups]
+        ).T.to(device)
+        self.first = {name: torch.zeros_like(p) for name, p in parameters.items()}
+        self.second = {name: torch.zeros_like(p) for name, p in parameters.items()}
+        self.ages = {name: torch.zeros((), device=device) for name in parameters}
+        self.done = torch.zeros((), device=device)  # the share of the run
+        self.elbo_sum = torch.zeros((), dtype=torch.float64, device=device)
+        if compiles:
+            self._elbo, self._muons = compiled(self._elbo), compiled(self._muons)
+
+    def state(self) -> dict[str, Tensor]:
+        kinds = {"first": self.first, "second": self.second, "age": self.ages}
+        moments = {f"{kind}.{name}": t for kind in kinds for name, t in kinds[kind].items()}
+        return self.twin.tensors | moments | {"done": self.done, "elbo_sum": self.elbo_sum}
+
+    def prepare(self, step: int) -> None:
+        self.rows.copy_(self.order[step % len(self.order)])
+
+    def draw(self) -> Draws:
+        settings, n, on = self.settings, len(self.rows), {"device": self.device}
+        shift, moves, coins = settings.shift, None, None
+        if shift or settings.flip:
+            moves = torch.randint(-shift, shift + 1, (2, n, 1), **on)
+            coins = torch.rand(n, 1, **on) if settings.flip else None
+        shapes = [(settings.samples, n, *cell) for cell in self.twin.cells()]
+        if self.twin.architecture.likelihood == "softmax":
+            classes = self.twin.layers[-1].plan.outputs
+            shapes.append((_SOFTMAX_PAIRS, settings.samples if shapes else 1, n, classes))
+        dtype = self.twin.layers[0].z.dtype
+        return Draws(moves, coins, [torch.randn(shape, dtype=dtype, **on) for shape in shapes])
+
+    def give(self, drawn: Iterator[Tensor]) -> None:
+        """For the check: the random tensors that our step asked torch for, in their order."""
+        own = self.draw()
+        moves, coins = (None if t is None else next(drawn).view_as(t).to(t) for t in own[:2])
+        for noise in own.noises:
+            ours = next(drawn)
+            if ours.shape == (2,):  # a key, from which a layer's kernel makes its noise
+                ours = reference.normal(ours, noise[..., 0, 0, 0].numel(), noise[0, 0].numel())
+            elif noise.ndim == 5:
+                ours = ours.movedim(-3, -1)
+            noise.copy_(ours.reshape(noise.shape))
+        self.given = Draws(moves, coins, own.noises)
+
+    def _elbo(self, draws: Draws) -> Tensor:
+        x = self.twin.standardised(_augmented(self.images.index_select(0, self.rows), draws))
+        kl_share = self.settings.kl_weight / len(self.images)
+        return self.twin.elbo(x, self.labels[self.rows], draws.noises, kl_share)
+
+    def _muons(self, gradients: dict[str, Tensor], rates: dict[str, Tensor]) -> None:
+        for name, rate in rates.items():
+            _muon(self.parameters[name], gradients[name], self.first[name], rate)
+
+    def with_given_draws(self) -> None:
+        self(self.given)
+
+    def __call__(self, draws: Draws | None = None) -> None:
+        elbo = self._elbo(draws or self.draw())
+        found = torch.autograd.grad(-elbo, [*self.parameters.values()])
+        gradients = {name: g.contiguous() for name, g in zip(self.parameters, found, strict=True)}
+        with torch.no_grad():
+            warm = (self.done / self.warm_ups).nan_to_num(1).clamp(0.1, 1)
+            rates, muons = self.peaks * warm * ((1 - self.done) / 0.8).clamp(0, 1), {}
+            for (pace, names), rate in zip(self.groups.items(), rates, strict=True):
+                if pace.muon:
+                    muons |= dict.fromkeys(names, rate)
+                    continue
+                kinds = self.parameters, gradients, self.first, self.second, self.ages
+                *tensors, ages = ([kind[name] for name in names] for kind in kinds)
+                options = {"beta1": 0.9, "beta2": pace.beta2, "eps": 1e-8, "weight_decay": 0.0}
+                options |= {"amsgrad": False, "maximize": False, "capturable": rate.is_cuda}
+                adam(*tensors, [], ages, fused=True, lr=rate, **options)
+            if muons:
+                self._muons(gradients, muons)
+            self.elbo_sum += elbo
+            self.done += 1 / self.settings.total_steps

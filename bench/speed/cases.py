@@ -18,7 +18,7 @@ from .problems import Problem
 Image = tuple[int, int, int]
 CLASSES = 10
 MNIST, CIFAR = (1, 28, 28), (3, 32, 32)
-BATCHES = 64, 512
+THREE = "three layers"
 GRAM_IMAGES = 8  # on each side: unfused, a batch of 32 would need gigabytes
 
 
@@ -115,13 +115,14 @@ class Suite:
         return self.compiles == "all" or (self.compiles == "some" and among_some)
 
 
-DEFAULT = Case.of("default on MNIST", MNIST, 60_000, Settings())
+def default() -> Case:
+    return Case.of("default on MNIST", MNIST, 60_000, Settings())
 
 
 def full() -> Suite:
     recipes = distinct(
         [
-            DEFAULT,
+            default(),
             named("mnist"),
             Case.of("default on 2,000 colour images", CIFAR, 2000, Settings()),
             Case.of("default on CIFAR-10", CIFAR, 50_000, Settings()),
@@ -135,9 +136,9 @@ def full() -> Suite:
     sizes += [(side, "batch_size", 32) for side in (50, 89)]
     return Suite(
         recipes=recipes,
-        batches=BATCHES,
+        batches=(64, 512),
         paper=[*paper, last],
-        three_layers=Case.of("three layers", MNIST, 60_000, Settings(), layers="4:2,5:1,5:1"),
+        three_layers=Case.of(THREE, MNIST, 60_000, Settings(), layers="4:2,5:1,5:1"),
         operators=[paper[0], last.changed(covariance="diagonal", samples=1)],
         scaling=[
             Case.of(
@@ -154,4 +155,5 @@ def miniature() -> Suite:
     sizes = {"inducing": 6, "channels": 3, "batch_size": 4, "layers": "3:1:same:max2,2:1"}
     tiny = Case.of("tiny", (2, 7, 7), 50_000, preset("cifar"), **sizes)
     paper = Case.of("tiny paper", (2, 7, 7), 50_000, preset("paper-cifar-2"), **sizes, samples=2)
-    return Suite([tiny], (4,), [paper], tiny, [tiny], [tiny], Problem("sum"), 4, "none")
+    three = replace(tiny.changed(layers="3:1,2:1,2:1"), name=THREE)
+    return Suite([tiny], (4,), [paper], three, [tiny], [tiny], Problem("sum"), 4, "none")

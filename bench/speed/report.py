@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from ..markdown import publish, table
+from .cases import THREE
 from .measure import Record, fastest_baseline
 
 KEPT = Path("bench/results/speed.json")  # what docs/speed.md shows
@@ -97,9 +98,8 @@ def _summary(values: list[float], form: str) -> str:
 def _headline(found: Record) -> Iterator[tuple[str, str]]:
     """The rows for which there are cases so far."""
     recipes, paper = found.get("recipes", []), found.get("training", [])
-    *anatomy, three = found.get("anatomy") or [None]
-    if three and three["name"] != "three layers":
-        anatomy, three = [*anatomy, three], None
+    three = [r for r in found.get("anatomy", []) if r["name"] == THREE]
+    anatomy = [r for r in found.get("anatomy", []) if r["name"] != THREE]
     compiled = [r for r in recipes if "compiled" in r["results"]]
     times, share = "{:.1f}×", "{:.0%}"
     rows = [
@@ -119,7 +119,7 @@ def _headline(found: Record) -> Iterator[tuple[str, str]]:
         (
             "The same for three layers",
             lambda r: r["torch_operators"],
-            [three] * bool(three),
+            three,
             "{:.0f}",
         ),
         ("Share of a step inside our kernels", lambda r: r["native_share"], anatomy, share),

@@ -44,6 +44,14 @@ const Fields kSizes = {
     FIELD(max_w),
     FIELD(by_batch),
     FIELD(rounded),
+    FIELD(cutout),
+    FIELD(points),
+    FIELD(share),
+    FIELD(rate),
+    FIELD(held),
+    FIELD(warm_up),
+    FIELD(beta2),
+    FIELD(longest),
     // clang-format on
 };
 #undef FIELD
@@ -77,6 +85,19 @@ const Fields kTensors = {
     FIELD(running_var),
     FIELD(statistics),
     FIELD(level),
+    FIELD(deviation),
+    FIELD(flips),
+    FIELD(cuts),
+    FIELD(quadrature),
+    FIELD(first),
+    FIELD(second),
+    FIELD(bytes),
+    FIELD(moves),
+    FIELD(labels),
+    FIELD(steps),
+    FIELD(age),
+    FIELD(left),
+    FIELD(elbo_sum),
     FIELD(saved),
     // clang-format on
 };

@@ -67,6 +67,11 @@ struct Shape {
   Index by_batch;                      // whether a layer normalises by its own statistics
   Index rounded;                       // whether x and z are rounded to bfloat16 first
 
+  Index cutout;                                // the side of the square that a batch loses
+  Index points;                                // a likelihood's pairs of draws, or its nodes
+  double share;                                // its smoothing, or its ε
+  double rate, held, warm_up, beta2, longest;  // see update.h
+
   DCGP_INLINE Index padded_h() const { return height + 2 * pad_h; }
   DCGP_INLINE Index padded_w() const { return width + 2 * pad_w; }
   DCGP_INLINE Index out_h() const { return (padded_h() - patch_h) / stride_h + 1; }
@@ -100,6 +105,13 @@ struct Tensors {
   // A layer's parameters as it stores them, and what else layer.h describes.
   T *log_lengthscale, *log_variance, *log_q_diag, *raw_q_lower;
   T *filter, *key, *running_mean, *running_var, *statistics, *level;
+
+  // See batch.h, classes.h and update.h.
+  T *deviation, *flips, *cuts, *quadrature, *first, *second;
+  uint8_t* bytes;
+  int64_t *moves, *labels, *steps;
+  float* age;
+  double *left, *elbo_sum;
 
   T* saved;  // as many values as Operator::saved asks for, or null
 };

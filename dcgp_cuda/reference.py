@@ -4,6 +4,7 @@ Each function has the signature and meaning of its namesake in `dcgp_cuda.ops`.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from .ops.arguments import (
     Scalar,
     absolute_jitter,
     centre_of,
+    check_batch,
+    check_classes,
     check_draw,
     check_packed,
     check_posterior,
@@ -25,6 +28,7 @@ from .ops.arguments import (
     patches_of,
     scalar,
 )
+from .ops.update import DECAY_SHARE, Clock, Moved, Update
 
 
 def _unfold(x: Tensor, patches: Patches) -> Tensor:
@@ -250,3 +254,102 @@ def hidden_layer(
         running = statistics if statistics is not None else normalise
         y = functional.batch_norm(y, running[0], running[1], None, None, normalise is True, 1, 1e-8)  # type: ignore[index]
     return y, statistics, var.detach().mean(1) if level else None
+
+
+def prepare_batch(
+    pixels: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    zca: Tensor | None = None,
+    moves: Tensor | None = None,
+    flips: Tensor | None = None,
+    cuts: Tensor | None = None,
+    cutout: int = 0,
+) -> Tensor:
+    check_batch(pixels, mean, std, zca, moves, flips, cuts)
+    x, (height, width) = (pixels.to(mean.dtype) - mean) / std, pixels.shape[2:]
+    rows, columns = (torch.arange(side, device=x.device) for side in (height, width))
+    if flips is not None:
+        x = x.flip(3).where(flips[..., None, None] < 0.5, x)
+    if moves is not None:
+        x = x.take_along_dim((rows + moves[0]).clamp(0, height - 1)[:, None, :, None], 2)
+        x = x.take_along_dim((columns + moves[1]).clamp(0, width - 1)[:, None, None], 3)
+    if zca is not None:
+        x = functional.conv2d(functional.pad(x, (2,) * 4, "replicate"), zca)
+    if cuts is not None:
+        down = rows - (cuts[0, :, None] * height).long() + cutout // 2
+        across = columns - (cuts[1, :, None] * width).long() + cutout // 2
+        down, across = ((place >= 0) & (place < cutout) for place in (down, across))
+        x = x.masked_fill(down[:, None, :, None] & across[:, None, None], 0)
+    return x
+
+
+def softmax_log_prob(
+    mean: Tensor, var: Tensor, y: Tensor, noise: Tensor, smoothing: float = 0.0
+) -> Tensor:
+    check_classes(mean, var, y, "noise", noise, ("pairs", *mean.shape))
+    f = torch.addcmul(mean, (var + 1e-10).sqrt(), torch.cat([noise, -noise]))
+    log_probs, known = f.log_softmax(-1).mean(0), y.clamp(0, mean.shape[-1] - 1)
+    own = log_probs.take_along_dim(known[None, :, None], -1)[..., 0]
+    return (own.lerp(log_probs.mean(-1), smoothing) if smoothing else own).where(
+        known == y, math.nan
+    )
+
+
+def chance_largest(mean: Tensor, var: Tensor, y: Tensor, quadrature: Tensor) -> Tensor:
+    """P(f_y > f_r for all other r), by quadrature over f_y."""
+    (nodes, weights), squash = quadrature, 1e-6  # it keeps each CDF off 0 and 1, as in GPflow
+    mean, sd = mean[..., None], var.clamp_min(1e-10).sqrt()[..., None]
+    chosen = (y[..., None] == torch.arange(mean.shape[-2], device=y.device))[..., None]
+    f = ((mean + sd * nodes) * chosen).sum(-2, keepdim=True)
+    below = (1 - 2 * squash) * torch.special.ndtr((f - mean) / sd) + squash
+    # The backward pass of `prod` would synchronise a GPU.
+    return (below.log() * ~chosen).sum(-2).exp() @ weights
+
+
+def robust_max_log_prob(
+    mean: Tensor, var: Tensor, y: Tensor, quadrature: Tensor, epsilon: float
+) -> Tensor:
+    check_classes(mean, var, y, "quadrature", quadrature, (2, "points"))
+    chance, classes = chance_largest(mean, var, y, quadrature), mean.shape[-1]
+    found = chance * math.log(1 - epsilon) + (1 - chance) * math.log(epsilon / (classes - 1))
+    return found.where((y >= 0) & (y < classes), math.nan)
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values all moved to about one, by Newton–Schulz steps."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    x = matrix / (matrix.norm() + 1e-15)
+    for _ in range(4):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return x
+
+
+def _move(moved: Moved, gradient: Tensor, rate: float) -> None:
+    pace, value, first, second, age = moved
+    if second is None or age is None:
+        first.lerp_(gradient, 0.2)
+        direction = orthogonalised(gradient.lerp(first, 0.8).flatten(1))
+        value -= rate * max(direction.shape) ** 0.5 * direction.reshape(value.shape)
+        return
+    steps = int(age.add_(1))
+    first.lerp_(gradient, 0.1)
+    second.lerp_(gradient.square(), 1 - pace.beta2)
+    value -= rate / (1 - 0.9**steps) * first / ((second / (1 - pace.beta2**steps)).sqrt() + 1e-8)
+
+
+def updater(moved: Sequence[Moved], clock: Clock, rate: float, longest: float = 0) -> Update:
+    @torch.no_grad()
+    def update(gradients: Sequence[Tensor], elbo: Tensor) -> None:
+        left = float(clock.left[0] + clock.steps * clock.left[1])
+        clock.steps.add_(1), clock.elbo_sum.add_(elbo)
+        clip = (longest / torch.nn.utils.get_total_norm(gradients)).clamp_max(1) if longest else 1
+        for each, gradient in zip(moved, gradients, strict=True) if elbo.isfinite() else ():
+            pace = each.pace
+            share = min(max(left / DECAY_SHARE, 0), 1) * (not pace.held or left <= 1 - pace.held)
+            share *= min(max((1 - left) / pace.warm_up, 0.1), 1) if pace.warm_up else 1
+            _move(each, gradient * clip, share * rate * pace.scale)
+
+    return update

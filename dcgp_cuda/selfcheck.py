@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from . import backends, ops, reference
 from .errors import BackendError
 from .ops import functions, native, operators
+from .ops.update import Clock, Moved, Pace
 
 Tensors = dict[str, Tensor]
 Call = Callable[[Any, Tensors], Sequence[Tensor]]  # of an operator in `ops` or in `reference`
@@ -108,6 +109,47 @@ def _examples() -> Iterator[tuple[str, Call, Tensors]]:
         return [module.pooled_draw(**inputs, noise=noise.to(inputs["mean"]), max_pool=(2, 3))]
 
     yield "pooled_draw", draw, moments
+    yield from _step_examples(normal)
+
+
+def _step_examples(normal: Callable[..., Tensor]) -> Iterator[tuple[str, Call, Tensors]]:
+    """The batch, the likelihoods and the update."""
+    shares = torch.tensor([[0.1, 0.6, 0.95], [0.8, 0.3, 0.05]])
+    fixed = normal(3, 1, 1), normal(3, 1, 1).exp(), normal(3, 3, 5, 5), shares[0, :, None], shares
+    moves = torch.tensor([[-2, 0, 3], [1, -1, 0]])[..., None]
+
+    def batch(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
+        mean, std, zca, flips, cuts = (tensor.to(x := inputs["x"]) for tensor in fixed)
+        kinds = x, (40 * x.detach().float()).clamp(0, 255).to(torch.uint8)
+        rest = mean, std, zca, moves.to(x.device), flips, cuts, 4
+        return [module.prepare_batch(pixels, *rest) for pixels in kinds]
+
+    yield "prepare_batch", batch, {"x": normal(3, 3, 11, 17)}
+
+    y, noise, rule = torch.arange(5) * 9, normal(2, 3, 5, 37), normal(2, 4).abs()
+
+    def likelihoods(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
+        given = (mean := inputs["mean"]), inputs["var"], y.to(mean.device)
+        softmax = module.softmax_log_prob(*given, noise.to(mean), 0.1)
+        return softmax, module.robust_max_log_prob(*given, rule.to(mean), 1e-3)
+
+    moments = {"mean": normal(3, 5, 37) + 2 * torch.eye(37)[y], "var": normal(3, 5, 37).exp()}
+    yield "the likelihoods", likelihoods, moments
+
+    def update(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
+        gradients, moved = [tensor.detach() for tensor in inputs.values()], []
+        for g in gradients:
+            value, first, second = (torch.zeros_like(g) for _ in range(3))
+            adam = (second, g.new_zeros((), dtype=torch.float32)) if g.ndim == 1 else (None, None)
+            moved.append(Moved(Pace(warm_up=0.5, muon=g.ndim > 1), value, first, *adam))
+        left = torch.tensor([0.75, -0.25], dtype=torch.float64, device=g.device)
+        clock = Clock(left.new_zeros(1, dtype=torch.long), left, left.new_zeros(()))
+        step = module.updater(moved, clock, 0.1, 10)
+        for turn in range(2):
+            step([g.roll(turn) for g in gradients], g.new_ones(()))
+        return [each.value for each in moved]
+
+    yield "the update", update, {"a": normal(1500), "b": normal(35, 70), "c": normal(50, 7)}
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from dcgp_cuda import RegressionSettings, Table
 from dcgp_cuda.models.clustering import cluster_centres
+from dcgp_cuda.ops.update import DECAY_SHARE
 from dcgp_cuda.tables.regressor import DRAWS
-from dcgp_cuda.training.optimiser import DECAY_SHARE
 
 
 class Layer(DeepGPLayer):

@@ -7,6 +7,7 @@ and calibrate its best model on, and the same processor time on as many threads.
 
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,10 +15,10 @@ from torch import Tensor
 from dcgp_cuda import Prediction, Settings, Softmax
 from dcgp_cuda.data import Split
 from dcgp_cuda.images import fit
-from dcgp_cuda.images.preprocessing import Standardise, augment
+from dcgp_cuda.images.preprocessing import Standardise
 from dcgp_cuda.models import calibration, metrics
 from dcgp_cuda.models.predictions import entropy
-from dcgp_cuda.training.optimiser import DECAY_SHARE
+from dcgp_cuda.ops.update import DECAY_SHARE
 from dcgp_cuda.training.validation import Validation, Verdict
 
 from . import experiments, unfamiliar
@@ -42,8 +43,8 @@ class Rival:
         self.network, y = validation.kept, torch.from_numpy(held_out.labels)
         self.temperature = calibration.best_temperature(self.predict(held_out.images), y)
 
-    def _inputs(self, images: Tensor) -> Tensor:
-        return self.standardise(images).contiguous(memory_format=torch.channels_last)
+    def _inputs(self, images: Tensor, *moves: Any) -> Tensor:
+        return self.standardise(images, *moves).contiguous(memory_format=torch.channels_last)
 
     def _train(self, network: Network, data: Split, validation: Validation, seconds: float) -> int:
         images, labels = torch.from_numpy(data.images), torch.from_numpy(data.labels)
@@ -60,7 +61,7 @@ class Rival:
                 for group, peak in zip(optimiser.param_groups, peaks, strict=True):
                     group["lr"] = peak * min(1, done / _WARM_UP + 0.01, (1 - done) / DECAY_SHARE)
                 optimiser.zero_grad()
-                x = self._inputs(augment(images[rows], settings.flip, settings.shift))
+                x = self._inputs(images[rows], settings.flip, settings.shift, settings.cutout)
                 network.train().loss(x, labels[rows], len(data)).backward()
                 optimiser.step()
                 step += 1

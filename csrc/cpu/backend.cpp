@@ -1,11 +1,14 @@
 // The CPU back end. It is compiled once for each instruction set, each time in the namespace that
 // DCGP_ISA names, so that the linker cannot mix their code.
+#include "batch.h"
+#include "classes.h"
 #include "conditional.h"
 #include "draw.h"
 #include "pairs.h"
 #include "rbf.h"
 #include "spread.h"
 #include "sum.h"
+#include "update.h"
 #include "whitener.h"
 
 namespace dcgp::DCGP_ISA {
@@ -20,6 +23,10 @@ constexpr Operator<T> kOperators[] = {
     {"whitener", whitener_forward<T>, whitener_backward<T>, whitener_saved},
     {"spread", spread_forward<T>, spread_backward<T>, nullptr},
     {"draw", draw_forward<T>, draw_backward<T>, draw_saved<T>},
+    {"batch", batch_forward<T>, batch_backward<T>, nullptr},
+    {"softmax", softmax_forward<T>, classes_backward<T>, classes_saved},
+    {"robust_max", robust_max_forward<T>, classes_backward<T>, classes_saved},
+    {"update", nullptr, update<T>, nullptr},
     {},
 };
 

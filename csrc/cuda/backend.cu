@@ -1,10 +1,13 @@
 // The CUDA back ends. They run on the caller's stream and device, read scalars from device memory
 // and never synchronise, so a call can be captured in a graph.
+#include "batch.cuh"
+#include "classes.cuh"
 #include "conditional.cuh"
 #include "draw.cuh"
 #include "pairs.cuh"
 #include "rbf.cuh"
 #include "sum.cuh"
+#include "update.cuh"
 
 namespace dcgp {
 namespace cuda {
@@ -40,6 +43,12 @@ const Operator<T>* operators() {
       {"conditional", on_device<T, conditional_forward<Policy>>,
        on_device<T, conditional_backward<Policy>>, conditional_saved},
       {"draw", on_device<T, draw_forward<T>>, on_device<T, draw_backward<T>>, Draw<T>::saved},
+      {"batch", on_device<T, batch_forward<T>>, on_device<T, batch_backward<T>>, nullptr},
+      {"softmax", on_device<T, classes_forward<T, Softmax>>, on_device<T, classes_backward<T>>,
+       ClassRows<T>::count_saved},
+      {"robust_max", on_device<T, classes_forward<T, RobustMax>>, on_device<T, classes_backward<T>>,
+       ClassRows<T>::count_saved},
+      {"update", nullptr, on_device<T, updating::update<T>>, nullptr},
       {},
   };
   return list;

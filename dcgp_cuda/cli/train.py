@@ -48,6 +48,7 @@ def train(
     whiten: Annotated[bool | None, _setting("whiten", "ZCA whitening")] = None,
     flip: Annotated[bool | None, _setting("flip", "Mirror images at random")] = None,
     shift: Annotated[int | None, _setting("shift", "Move them by up to so many pixels")] = None,
+    cutout: Annotated[int | None, _setting("cutout", "Blank a square of this side")] = None,
     balance: Annotated[bool | None, _setting("balance", "Repeat rare classes")] = None,
     validation: Annotated[float | None, _setting("validation", "A share to hold out")] = None,
     seed: Annotated[int | None, _setting("seed", "For the start, batches and draws")] = None,

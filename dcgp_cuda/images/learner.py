@@ -25,7 +25,7 @@ from ..training.trainable import Columns, Learner, Progress
 from . import initialise
 from .architecture import Architecture
 from .intake import Intake
-from .preprocessing import Standardise, augment
+from .preprocessing import Standardise
 from .settings import Settings
 
 _BATCH_VALUES = 1 << 23  # in the largest layer of a prediction
@@ -124,8 +124,8 @@ class ImageModel(Learner):
             )
 
     def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Settings) -> Tensor:
-        x = self.standardise(augment(x, settings.flip, settings.shift))
-        return self.model.elbo(x, y, num_data, settings.samples, settings.kl_weight)
+        x = self.standardise(x, settings.flip, settings.shift, settings.cutout)
+        return self.model.elbo_per_datum(x, y, num_data, settings.samples, settings.kl_weight)
 
     def pace(self, name: str, settings: Settings) -> Pace:
         # Where a layer's σ² starts smaller, its means must be larger; see `initialise.from_data`.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..models.layers import convolve
+from .. import ops
 
 _ZCA_SIDE, _ZCA_RIDGE = 5, 0.1  # the ridge is a share of the mean eigenvalue
 
@@ -29,13 +29,20 @@ class Standardise(nn.Module):
         zca = torch.zeros(channels, channels, _ZCA_SIDE, _ZCA_SIDE) if whiten else None
         self.register_buffer("zca", zca)
 
-    def _scaled(self, images: Tensor) -> Tensor:
-        x = (images.to(self.mean.dtype) - self.mean) / self.std
-        return x if self.zca is None else functional.pad(x, (_ZCA_SIDE // 2,) * 4, "replicate")
-
-    def forward(self, images: Tensor) -> Tensor:
-        x = self._scaled(images)
-        return x if self.zca is None else convolve(x, self.zca)
+    def forward(
+        self, images: Tensor, flip: bool = False, shift: int = 0, cutout: int = 0
+    ) -> Tensor:
+        """For training, it also mirrors half of the images, moves each by up to `shift` pixels, and
+        sets a square of side `cutout` to zero."""
+        moves = flips = cuts = None
+        n, device = images.shape[0], images.device
+        if flip or shift:
+            moves = torch.randint(-shift, shift + 1, (2, n, 1), device=device)
+        if flip:
+            flips = torch.rand(n, 1, device=device).to(self.mean.dtype)
+        if cutout:
+            cuts = torch.rand(2, n, device=device).to(self.mean.dtype)
+        return ops.prepare_batch(images, self.mean, self.std, self.zca, moves, flips, cuts, cutout)
 
     def fit(self, images: Tensor) -> None:
         std, mean = torch.std_mean(images.double(), (0, 2, 3), correction=0)
@@ -44,28 +51,12 @@ class Standardise(nn.Module):
         if self.zca is None:
             return
         step = math.ceil(min(images.shape[2:]) / 8)
-        patches = (
-            functional.unfold(self._scaled(images), _ZCA_SIDE, stride=step)
-            .mT.flatten(0, 1)
-            .double()
-        )
+        x = ops.prepare_batch(images, self.mean, self.std)
+        x = functional.pad(x, (_ZCA_SIDE // 2,) * 4, "replicate")
+        patches = functional.unfold(x, _ZCA_SIDE, stride=step).mT.flatten(0, 1).double()
         covariance = patches.T @ patches / len(patches)
         values, vectors = torch.linalg.eigh(covariance)
         matrix = vectors / (values + _ZCA_RIDGE * values.mean() + 1e-12).sqrt() @ vectors.T
         rows = matrix[_ZCA_SIDE**2 // 2 :: _ZCA_SIDE**2]
         scale = float((rows @ covariance @ rows.T).diagonal().mean().sqrt()) or 1.0
         self.zca.copy_(rows.view_as(self.zca) / scale)
-
-
-def augment(images: Tensor, flip: bool, shift: int) -> Tensor:
-    """Mirror half of the images, and move each by up to `shift` pixels, repeating its edge."""
-    if not flip and not shift:
-        return images
-    (n, channels, height, width), device = images.shape, images.device
-    moves = torch.randint(-shift, shift + 1, (2, n, 1), device=device)
-    rows = (torch.arange(height, device=device) + moves[0]).clamp(0, height - 1)
-    columns = (torch.arange(width, device=device) + moves[1]).clamp(0, width - 1)
-    if flip:
-        columns = torch.where(torch.rand(n, 1, device=device) < 0.5, width - 1 - columns, columns)
-    sources = (rows[:, :, None] * width + columns[:, None]).view(n, 1, -1)
-    return images.flatten(2).gather(2, sources.expand(-1, channels, -1)).view(images.shape)

@@ -22,6 +22,7 @@ class Settings(RunSettings):
     flip: bool = False
     shift: Any = None  # pixels
     _: KW_ONLY
+    cutout: int = 0  # the side of the square of each image that is blanked, in pixels
     optimiser: Any = None
     balance: Any = None  # whether the images of rare classes are repeated
     batch_size: Any = None

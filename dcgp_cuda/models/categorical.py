@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import ops, reference
 from ..errors import InputError
+from ..ops.arguments import cast_up
 from . import calibration, metrics
 from .predictions import Probabilities, entropy
 from .task import Task
@@ -38,13 +40,17 @@ class Categorical(Task):
         """An index that is no class's is an error or, where a check would have to wait, NaN."""
         if y.shape != mean.shape[-2:-1]:
             raise ValueError(f"y must have shape ({mean.shape[-2]},); found {tuple(y.shape)}")
-        index = y.long().clamp(0, mean.shape[-1] - 1)
-        if y.device.type != "cpu" or torch.compiler.is_compiling():
-            return self._expected_log_prob(mean, var, index).where(index == y, torch.nan)
-        if not torch.equal(index, y):
-            wrong = y[index != y][0].item()
-            raise ValueError(f"y must hold classes from 0 to {mean.shape[-1] - 1}; found {wrong}")
-        return self._expected_log_prob(mean, var, index)
+        (mean, var), classes = cast_up(mean, var), mean.shape[-1]
+        readable = y.is_cpu and not torch.compiler.is_compiling()
+        if readable and (wrong := set(y.tolist()).difference(range(classes))):
+            raise ValueError(f"y must hold classes from 0 to {classes - 1}; found {min(wrong)}")
+        if y.dtype != torch.long:
+            y = y.long().where(y.long() == y, -1)
+        if mean.ndim == 3:
+            return self._expected_log_prob(mean, var, y)
+        shape = math.prod(mean.shape[:-2]), *mean.shape[-2:]
+        found = self._expected_log_prob(mean.reshape(shape), var.expand_as(mean).reshape(shape), y)
+        return found.view(mean.shape[:-1])
 
     def _expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
         raise NotImplementedError
@@ -111,9 +117,7 @@ class Softmax(Categorical):
 
     def _expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
         noise = torch.randn(self.training_pairs, *mean.shape, device=mean.device).to(mean.dtype)
-        log_probs = self._draw(mean, var, noise).log_softmax(-1).mean(0)
-        own = log_probs.gather(-1, y.expand(mean.shape[:-1])[..., None])[..., 0]
-        return own.lerp(log_probs.mean(-1), self.smoothing) if self.smoothing else own
+        return ops.softmax_log_prob(mean, var, y, noise, self.smoothing)
 
     def predict(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         # The same draws for every image, so that its result does not depend on its batch.
@@ -129,30 +133,23 @@ class Softmax(Categorical):
 class RobustMax(Categorical):
     """The paper's: the class with the largest f has probability 1 − ε, and the others share ε."""
 
-    _SQUASH = 1e-6  # keeps each normal CDF off 0 and 1, as GPflow does
     _MANY, _CELLS = 128, 256  # past so many classes, all share one grid of so many cells
-    nodes: Tensor
-    weights: Tensor
+    quadrature: Tensor  # Gauss–Hermite's nodes and weights
+    single_quadrature: Tensor  # the same in float32, so that a step need not convert it
 
     def __init__(self, epsilon: float = 1e-3, points: int = 20, names: Sequence[Any] = ()) -> None:
         super().__init__(names)
         self.epsilon = epsilon
         nodes, weights = np.polynomial.hermite.hermgauss(points)
-        self.register_buffer("nodes", torch.tensor(nodes * 2**0.5), persistent=False)
-        self.register_buffer("weights", torch.tensor(weights / math.pi**0.5), persistent=False)
+        rule = torch.tensor(np.array([nodes * 2**0.5, weights / math.pi**0.5]))
+        self.register_buffer("quadrature", rule, persistent=False)
+        self.register_buffer("single_quadrature", rule.float(), persistent=False)
 
-    def _chance_largest(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
-        """P(f_y > f_r for all other r), by Gauss–Hermite quadrature over f_y."""
-        mean, sd = mean[..., None], var.clamp_min(_VARIANCE_FLOOR).sqrt()[..., None]
-        chosen = (y[..., None] == torch.arange(mean.shape[-2], device=y.device))[..., None]
-        f = ((mean + sd * self.nodes) * chosen).sum(-2, keepdim=True)
-        below = (1 - 2 * self._SQUASH) * torch.special.ndtr((f - mean) / sd) + self._SQUASH
-        # The backward pass of `prod` would synchronise a GPU.
-        return (below.log() * ~chosen).sum(-2).exp() @ self.weights.to(below.dtype)
+    def _quadrature(self, like: Tensor) -> Tensor:
+        return (self.single_quadrature if like.dtype == torch.float32 else self.quadrature).to(like)
 
     def _expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
-        chance, other = self._chance_largest(mean, var, y), self.epsilon / (mean.shape[-1] - 1)
-        return chance * math.log(1 - self.epsilon) + (1 - chance) * math.log(other)
+        return ops.robust_max_log_prob(mean, var, y, self._quadrature(mean), self.epsilon)
 
     def _chances_on_a_grid(self, mean: Tensor, var: Tensor) -> Tensor:
         """Every class's chance, in a time that is linear in their number.
@@ -169,7 +166,7 @@ class RobustMax(Categorical):
         return (logs.diff() @ gains[..., None])[..., 0]
 
     def _nodes(self, classes: int) -> int:
-        return self._CELLS if classes > self._MANY else len(self.nodes)
+        return self._CELLS if classes > self._MANY else self.quadrature.shape[1]
 
     def predict(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         """By quadrature, so the probabilities sum to one only roughly."""
@@ -177,7 +174,10 @@ class RobustMax(Categorical):
         if len(classes) > self._MANY:
             chance = self._chances_on_a_grid(mean, var)
         else:
-            chance = torch.stack([self._chance_largest(mean, var, y) for y in classes], -1)
+            rule = self._quadrature(mean)
+            chance = torch.stack(
+                [reference.chance_largest(mean, var, y, rule) for y in classes], -1
+            )
         best, other = 1 - self.epsilon, self.epsilon / (len(classes) - 1)
         fixed_entropy = -best * math.log(best) - self.epsilon * math.log(other)
         return chance * best + (1 - chance) * other, mean.new_full(mean.shape[:-1], fixed_entropy)

@@ -65,5 +65,10 @@ class DeepModel(nn.Module, Generic[L]):
         self, x: Tensor, y: Tensor, num_data: int, samples: int | None = None, kl_weight: float = 1
     ) -> Tensor:
         """(num_data / N) Σ_n E[log p(y_n | f_n)] − Σ_layers KL"""
-        expected = num_data * self.expected_log_prob(x, y, samples or self.training_samples)
-        return expected.sub(self.kl(), alpha=kl_weight)
+        return num_data * self.elbo_per_datum(x, y, num_data, samples, kl_weight)
+
+    def elbo_per_datum(
+        self, x: Tensor, y: Tensor, num_data: int, samples: int | None = None, kl_weight: float = 1
+    ) -> Tensor:
+        expected = self.expected_log_prob(x, y, samples or self.training_samples)
+        return expected.add(self.kl(), alpha=-kl_weight / num_data)

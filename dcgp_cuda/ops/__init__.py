@@ -10,6 +10,7 @@ All tensors share one device and one dtype, float32 or float64, and all are diff
 Under autocast, float16 and bfloat16 tensors are cast to float32.
 """
 
+import torch
 from torch import Tensor
 
 from . import linalg, operators
@@ -18,8 +19,11 @@ from .arguments import (
     Patches,
     Scalar,
     absolute_jitter,
+    bits,
     cast_up,
     centre_of,
+    check_batch,
+    check_classes,
     check_draw,
     check_noise,
     check_packed,
@@ -32,6 +36,7 @@ from .arguments import (
     sides,
 )
 from .functions import fused
+from .update import updater as updater
 
 
 def _kernel(lengthscale: Scalar, variance: Scalar, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -254,3 +259,48 @@ def hidden_layer(
         level=int(level),
     )
     return results[0], results[1] if by_batch else None, results[-1] if level else None
+
+
+def prepare_batch(
+    pixels: Tensor,
+    mean: Tensor,
+    std: Tensor,
+    zca: Tensor | None = None,
+    moves: Tensor | None = None,
+    flips: Tensor | None = None,
+    cuts: Tensor | None = None,
+    cutout: int = 0,
+) -> Tensor:
+    """Raw (N, C, H, W) pixels as a model's input, in mean's dtype. Only they have a gradient.
+
+    Result (i, j) of image n is pixel (i + moves[0, n], j + moves[1, n]), or the nearest there is,
+    of the image or, where flips[n] < 0.5, of its mirror image. It is standardised by mean and std,
+    both (C, 1, 1), and filtered by zca, (C, C, 5, 5), with the edge repeated. Last, a square of
+    side `cutout` becomes zero. Its centre is at cuts[:, n], as shares of the height and the width.
+    """
+    check_batch(pixels, mean, std, zca, moves, flips, cuts)
+    given = (None, pixels) if pixels.dtype == torch.uint8 else (pixels.to(mean.dtype), None)
+    return fused(operators.BATCH, *given, mean, std, zca, moves, flips, cuts, cutout=cutout)[0]
+
+
+def softmax_log_prob(
+    mean: Tensor, var: Tensor, y: Tensor, noise: Tensor, smoothing: float = 0.0
+) -> Tensor:
+    """The average of log softmax(f)_y over f = mean ± √(var + 1e-10) · noise, as (draws, N).
+
+    mean and var are (draws, N, R), y is (N,), and noise is (pairs, draws, N, R). That share of a
+    label which is `smoothing` is spread evenly. A label that is no class's gives NaN.
+    """
+    check_classes(mean, var, y, "noise", noise, ("pairs", *mean.shape))
+    return fused(operators.SOFTMAX, mean, var, y, noise, **bits(share=smoothing))[0]
+
+
+def robust_max_log_prob(
+    mean: Tensor, var: Tensor, y: Tensor, quadrature: Tensor, epsilon: float
+) -> Tensor:
+    """As `softmax_log_prob`, where the class with the largest f has probability 1 − epsilon.
+
+    quadrature is (2, points): the nodes and weights for a standard normal.
+    """
+    check_classes(mean, var, y, "quadrature", quadrature, (2, "points"))
+    return fused(operators.ROBUST_MAX, mean, var, y, quadrature, **bits(share=epsilon))[0]

@@ -1,6 +1,7 @@
 """Checks on the operators' arguments, shared by `ops` and `reference`."""
 
 import math
+import struct
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -28,6 +29,11 @@ def pair(name: str, value: Pair, least: int) -> tuple[int, int]:
 def sides(**pairs: tuple[int, int]) -> dict[str, int]:
     """Pairs as an operator's options: pad=(1, 2) is pad_h=1 and pad_w=2."""
     return {f"{name}_{'hw'[i]}": both[i] for name, both in pairs.items() for i in (0, 1)}
+
+
+def bits(**reals: float) -> dict[str, int]:
+    """Real numbers as an operator's options, which C++ reads as doubles."""
+    return {name: struct.unpack("q", struct.pack("d", real))[0] for name, real in reals.items()}
 
 
 def cast_up(*arguments: Any) -> list[Any]:
@@ -158,6 +164,42 @@ def check_noise(noise: Tensor, x: Tensor, images: int, cells: tuple[int, ...]) -
     check_tensor("noise", noise, x, (2,) if is_key else ("groups", *cells))
     if not is_key and images and (not noise.shape[0] or images % noise.shape[0]):
         raise ValueError(f"noise has {noise.shape[0]} rows, which must divide draws · N = {images}")
+
+
+def _check_whole(name: str, tensor: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.dtype != torch.int64 or tensor.device != x.device or tensor.shape != shape:
+        raise ValueError(
+            f"{name} must be int64 on {x.device} with shape {shape}; "
+            f"found {tensor.dtype} on {tensor.device} with shape {tuple(tensor.shape)}"
+        )
+
+
+def check_batch(pixels: Tensor, mean: Tensor, std: Tensor, *optional: Tensor | None) -> None:
+    check_tensor("mean", mean, mean, ("C", 1, 1))
+    if pixels.ndim != 4 or pixels.shape[1] != mean.shape[0] or pixels.device != mean.device:
+        raise ValueError(
+            f"the images must have shape (N, {mean.shape[0]}, H, W) and be on {mean.device}; "
+            f"found {tuple(pixels.shape)} on {pixels.device}"
+        )
+    (n, c), (zca, moves, flips, cuts) = pixels.shape[:2], optional
+    reals = {"std": std, "zca": zca, "flips": flips, "cuts": cuts}
+    shapes = (c, 1, 1), (c, c, 5, 5), (n, 1), (2, n)
+    for (name, tensor), shape in zip(reals.items(), shapes, strict=True):
+        if tensor is not None:
+            check_tensor(name, tensor, mean, shape, "mean")
+    if moves is not None:
+        _check_whole("moves", moves, mean, (2, n, 1))
+
+
+def check_classes(
+    mean: Tensor, var: Tensor, y: Tensor, name: str, points: Tensor, shape: tuple[int | str, ...]
+) -> None:
+    check_tensor("mean", mean, mean, ("draws", "N", "R"))
+    check_tensor("var", var, mean, tuple(mean.shape), "mean")
+    _check_whole("y", y, mean, (mean.shape[1],))
+    check_tensor(name, points, mean, shape, "mean")
+    if mean.shape[2] == 0 or points.shape[name == "quadrature"] == 0:
+        raise ValueError(f"there must be at least one class, and one point in {name}")
 
 
 def absolute_jitter(jitter: Scalar | None, variance: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The fused operators as torch sees them: three private torch operators, and their autograd.
+"""The fused operators as torch sees them: two private torch operators, and their autograd.
 
 Each takes the operands and the options of one call after another's, and makes one native call.
 """
@@ -102,11 +102,6 @@ def _backward(
         grads = _by_call(plan, slots, [*given[:count], *gradients])
         native.run(op, saved, plan.sizes, values, grads)
     return gradients
-
-
-def _update(op: str, inputs: Inputs, options: list[int]) -> None:
-    plan = _plan(op, inputs, options)
-    native.run(op, _real(op, plan, inputs), plan.sizes, _by_call(plan, plan.operands, inputs), [])
 
 
 def applier(function: Any) -> Callable[..., Any]:
@@ -252,11 +247,9 @@ _library.define(
     "_backward(str op, Tensor?[] inputs, int[] options, Tensor saved, Tensor[] upstream, "
     "bool[] wanted) -> Tensor[]"
 )
-_library.define("_update(str op, Tensor(a!)?[] inputs, int[] options) -> ()")
 _library.impl("_forward", _forward, "CompositeExplicitAutograd")
 _library.impl("_forward", _apply, "Autograd")
 _library.impl("_backward", _backward, "CompositeExplicitAutograd")
-_library.impl("_update", _update, "CompositeExplicitAutograd")
 torch.library.register_fake("dcgp_cuda::_forward", _fake_forward, lib=_library)
 torch.library.register_fake("dcgp_cuda::_backward", _new_gradients, lib=_library)
 
@@ -282,13 +275,3 @@ def together(operator: Operator, calls: Calls) -> list[Tensor]:
 def fused(operator: Operator, *inputs: Tensor | None, **options: int) -> list[Tensor]:
     """The results that there are. Operands at the end may be left out."""
     return together(operator, [(inputs, options)])
-
-
-def in_place(operator: Operator, calls: Calls) -> None:
-    """Run an operator that has no results and no gradients. Its operands must be contiguous."""
-    inputs, options = _joined(operator, calls)
-    with torch._C._AutoDispatchBelowAutograd():
-        torch.ops.dcgp_cuda._update.default(operator.name, inputs, options)
-    named = zip([*operator.operands] * len(calls), inputs, strict=True)
-    changed = [t for name, t in named if t is not None and name in operator.changed]
-    torch.autograd.graph.increment_version(changed)

@@ -7,6 +7,7 @@ from .. import backends
 from .operators import OPERATORS, Sizes
 
 Calls = list[dict[str, Tensor]]
+Addresses = list[dict[str, int]]
 
 CHUNK_BYTES = 16 << 20  # CUDA's workspace for a chunk of patches; it fits a large card's L2 cache
 _IS_DOUBLE = {torch.float32: False, torch.float64: True}
@@ -30,16 +31,21 @@ def saved(op: str, sizes: list[Sizes], like: Tensor) -> int:
     return backends.KERNELS[backends.current(like.device)].saved(op, _IS_DOUBLE[like.dtype], sizes)
 
 
+def addresses(op: str, like: Tensor, calls: Calls) -> Addresses:
+    dtype, device, declared = like.dtype, like.device, OPERATORS[op].dtypes
+    return [
+        {name: _address(name, t, declared.get(name, dtype), device) for name, t in call.items()}
+        for call in calls
+    ]
+
+
 def run(op: str, like: Tensor, sizes: list[Sizes], values: Calls, grads: Calls) -> None:
     """Run calls of an operator: the forward pass or, given gradients, the backward pass."""
-    dtype, device, declared = like.dtype, like.device, OPERATORS[op].dtypes
+    launch(op, like, sizes, addresses(op, like, values), addresses(op, like, grads))
 
-    def addresses(calls: Calls) -> list[dict[str, int]]:
-        return [
-            {name: _address(name, t, declared.get(name, dtype), device) for name, t in call.items()}
-            for call in calls
-        ]
 
+def launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads: Addresses) -> None:
+    dtype, device = like.dtype, like.device
     workspace: list[Tensor] = []
 
     def allocate(size: int) -> int:
@@ -52,8 +58,8 @@ def run(op: str, like: Tensor, sizes: list[Sizes], values: Calls, grads: Calls) 
             op,
             _IS_DOUBLE[dtype],
             sizes,
-            addresses(values),
-            addresses(grads),
+            values,
+            grads,
             allocate,
             torch.get_num_threads(),
             device.index if on_gpu else 0,

@@ -43,7 +43,6 @@ class Operator:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # where it is not the call's own
     # The results that the backward pass reads: always, or only with the option named.
     kept: dict[str, str | None] = field(default_factory=dict)
-    changed: tuple[str, ...] = ()  # the operands that it changes in place
     writes: bool = False  # whether it writes its gradients, or adds to zeros
 
     def __post_init__(self) -> None:
@@ -158,3 +157,43 @@ LAYER = Operator(
     kept={"out": "by_batch"},
     writes=True,
 )
+
+_PREPARATION: dict[str, Axes] = {
+    "bytes": ("n", *IMAGE),  # in place of x
+    "mean": ("channels", 1, 1),
+    "deviation": ("channels", 1, 1),
+    "filter": ("channels", "channels", 5, 5),
+    "moves": (2, "n", 1),
+    "flips": ("n", 1),
+    "cuts": (2, "n"),
+}
+BATCH = Operator(
+    "batch",
+    X | _PREPARATION,
+    {"out": ("n", *IMAGE)},
+    ("cutout",),
+    constants=(*_PREPARATION,),
+    dtypes={"bytes": torch.uint8, "moves": torch.int64},
+    writes=True,
+)
+
+
+def _likelihood(name: str, points: dict[str, Axes]) -> Operator:
+    rows = "draws", "n", "r"
+    return Operator(
+        name,
+        {"mean": rows, "var": rows, "labels": ("n",)} | points,
+        {"out": ("draws", "n")},
+        ("share",),
+        constants=("labels", *points),
+        dtypes={"labels": torch.int64},
+        writes=True,
+    )
+
+
+SOFTMAX = _likelihood("softmax", {"noise": ("points", "draws", "n", "r")})
+ROBUST_MAX = _likelihood("robust_max", {"quadrature": (2, "points")})
+
+# It has a backward pass alone, which takes the gradient of x and, as that of `out`, the ELBO.
+_CLOCK = {"steps": torch.int64, "left": torch.float64, "elbo_sum": torch.float64}
+UPDATE = Operator("update", {}, {}, dtypes=_CLOCK | {"age": torch.float32})

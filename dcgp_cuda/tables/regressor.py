@@ -95,7 +95,7 @@ class Regressor(Learner):
     def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Any) -> Tensor:
         assert isinstance(self.model, DeepGP)
         x, y = self.x_units(x), self.y_units(y)
-        return self.model.elbo(x, y, num_data, settings.samples, settings.kl_weight)
+        return self.model.elbo_per_datum(x, y, num_data, settings.samples, settings.kl_weight)
 
     def pace(self, name: str, settings: RegressionSettings) -> Pace:
         # Free from the start, the noise would explain what the functions have yet to learn.

@@ -58,9 +58,10 @@ class Batches:
         epoch, place = divmod(step, self.per_epoch)
         if epoch != self.epoch:
             self.epoch, self.order = epoch, torch.tensor(self._order(epoch), device=self.y.device)
-        torch.index_select(self.targets, 0, self.order[place], out=self.y)
+        rows = self.order[place]
+        torch.index_select(self.targets, 0, rows, out=self.y)
         if not isinstance(self.data, Streamed):
-            torch.index_select(self.inputs, 0, self.order[place], out=self.x)
+            torch.index_select(self.inputs, 0, rows, out=self.x)
             return
         if self.stream is None or step != self.next_step:
             self.stream = self.data.read(self._rows_from(step))

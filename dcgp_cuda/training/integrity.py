@@ -59,7 +59,7 @@ def _pixel_range(values: Any) -> bool:
 # Format 1 has no checksum, so its description is checked by key, at any depth.
 _FORMAT_1: dict[str, Rule] = {
     **dict.fromkeys(("inducing", "channels", "width", "side_layer", "sides"), _whole),
-    **dict.fromkeys(("batch_size", "samples", "shift", "seed"), _whole),
+    **dict.fromkeys(("batch_size", "samples", "shift", "cutout", "seed"), _whole),
     **dict.fromkeys(("learning_rate", "kl_weight", "validation", "seconds"), _amount),
     **dict.fromkeys(("positions", "resizes", "whiten", "flip"), _a(bool, int)),
     **dict.fromkeys(("data", "trained_on"), _a(str)),

@@ -18,6 +18,7 @@ _RANGES: dict[str, tuple[float, ...]] = {  # the least, and the most if there is
     "seed": (0, 2**32 - 1),
     "image_size": (1, MOST_SIDE),
     "shift": (0, 1000),
+    "cutout": (0, MOST_SIDE),
     "layers": (0, 100),
     "width": (1, 10_000),
     "inducing": (1, MOST_INDUCING),

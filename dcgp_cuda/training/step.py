@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..ops.update import Clock, updater
 from .batches import Batches, Data
 from .distributed import Team
 from .optimiser import Optimiser
@@ -14,8 +15,8 @@ from .settings import RunSettings
 from .trainable import Learner
 
 
-class _Loss(nn.Module):
-    """−ELBO for each datum. Every process has the whole KL in it, and their gradients are
+class _Objective(nn.Module):
+    """The ELBO for each datum. Every process has the whole KL in it, and their gradients are
     averaged, so it counts once."""
 
     def __init__(self, learner: Learner, num_data: int, settings: RunSettings) -> None:
@@ -23,7 +24,7 @@ class _Loss(nn.Module):
         self.learner, self.num_data, self.settings = learner, num_data, settings
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.learner.objective(x, y, self.num_data, self.settings) / -self.num_data
+        return self.learner.objective(x, y, self.num_data, self.settings)
 
 
 class Step:
@@ -37,13 +38,13 @@ class Step:
         self, learner: Learner, data: Data, settings: RunSettings, team: Team | None = None
     ) -> None:
         self.learner, self.settings = learner, settings
-        self.parameters = dict(learner.named_parameters())
+        self.parameters = list(learner.parameters())
         self.team = team = team or Team(next(learner.parameters()).device)
         self.device = device = team.device
         self.batches = Batches(learner, data, settings, team)
-        self.loss: nn.Module = _Loss(learner, len(data), settings)
+        self.objective: nn.Module = _Objective(learner, len(data), settings)
         if team.size > 1:
-            self.loss = DistributedDataParallel(self.loss)
+            self.objective = DistributedDataParallel(self.objective)
 
         self.count = torch.zeros(1, dtype=torch.long, device=device)
         self.elbo_sum = torch.zeros((), dtype=torch.float64, device=device)  # for each datum
@@ -51,7 +52,10 @@ class Step:
         self.left = torch.tensor([1.0, 0.0], dtype=torch.float64, device=device)
 
         pace = functools.partial(learner.pace, settings=settings)
-        self.optimiser = Optimiser(self.parameters, pace, settings.learning_rate)
+        self.optimiser = Optimiser(dict(learner.named_parameters()), pace)
+        clock, longest = Clock(self.count, self.left, self.elbo_sum), learner.longest_gradient or 0
+        self.update = updater(self.optimiser.moved, clock, settings.learning_rate, longest)
+        self.minus_one = self.parameters[0].new_full((), -1)  # the loss is minus the ELBO
 
     def optimiser_state(self) -> dict[str, Tensor]:
         """What a checkpoint holds beside the model. These are the live tensors."""
@@ -76,25 +80,12 @@ class Step:
         generator.manual_seed(self.batches.seed_of(step, purpose=1))
 
     def __call__(self) -> None:
-        loss = self.loss(self.batches.x, self.batches.y)
-        gradients = dict(zip(self.parameters, self._gradients(loss), strict=True))
-        with torch.no_grad():
-            self._update(gradients, sound=loss.isfinite())
-            self.elbo_sum -= loss
-            self.count += 1
+        elbo = self.objective(self.batches.x, self.batches.y)
+        self.update(self._gradients(elbo), elbo)
 
-    def _gradients(self, loss: Tensor) -> Sequence[Tensor]:
+    def _gradients(self, elbo: Tensor) -> Sequence[Tensor]:
         if self.team.size == 1:
-            return torch.autograd.grad(loss, list(self.parameters.values()))
+            return torch.autograd.grad(elbo, self.parameters, self.minus_one)
         self.learner.zero_grad()
-        loss.backward()  # DistributedDataParallel sees no other way
-        return [p.grad for p in self.parameters.values() if p.grad is not None]
-
-    def _update(self, gradients: dict[str, Tensor], sound: Tensor) -> None:
-        """A NaN loss changes no parameter, so that its cause can still be found afterwards."""
-        left = torch.addcmul(self.left[0], self.count[0], self.left[1])
-        if longest := self.learner.longest_gradient:
-            length = nn.utils.get_total_norm(gradients.values())
-            factor = (longest / length).clamp_max(1)
-            gradients = {name: gradient * factor for name, gradient in gradients.items()}
-        self.optimiser.update(gradients, left, sound)
+        elbo.backward(self.minus_one)  # DistributedDataParallel sees no other way
+        return [p.grad for p in self.parameters if p.grad is not None]

@@ -22,7 +22,7 @@ class Learner(nn.Module):
     # For the trainer
 
     def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Any) -> Tensor:
-        """The ELBO of the whole data set, estimated from a raw batch."""
+        """The ELBO of the whole data set for each datum, estimated from a raw batch."""
         raise NotImplementedError
 
     def pace(self, name: str, settings: Any) -> Pace:

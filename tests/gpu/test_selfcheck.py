@@ -94,7 +94,7 @@ def test_a_fault_that_needs_several_chunks_is_found(spoil):
 
 
 def test_the_self_check_runs_every_operator_that_a_gpu_has(machine):
-    with mock.patch.object(native, "run", wraps=native.run) as run:
+    with mock.patch.object(native, "launch", wraps=native.launch) as run:
         selfcheck.check(CARD, "cuda-fma")
     on_the_cpu_alone = {"whitener", "spread", "layer"}
     assert {call.args[0] for call in run.call_args_list} == {

@@ -7,7 +7,7 @@ import torch
 from dcgp_cuda import Classifier, load, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError
-from dcgp_cuda.images.preprocessing import Standardise, augment
+from dcgp_cuda.images.preprocessing import Standardise
 from dcgp_cuda.models import metrics
 from tests.helpers import small, stripes
 
@@ -162,7 +162,22 @@ def test_augmentation_only_flips_and_shifts(device):
     allowed = {
         str(each[:, i : i + 5, j : j + 6]) for each in padded for i in range(3) for j in range(3)
     }
-    assert set(map(str, augment(image.expand(300, -1, -1, -1), flip=True, shift=1))) == allowed
+    moved = Standardise(2).to(device)(image.expand(300, -1, -1, -1), flip=True, shift=1)
+    assert set(map(str, moved)) == allowed
+
+
+def test_cutout_blanks_one_square_and_draws_nothing_when_it_is_off(device):
+    standardise, images = Standardise(2).to(device), torch.ones(400, 2, 5, 6, device=device)
+    places = [
+        (slice(max(0, i - 1), i + 2), slice(max(0, j - 1), j + 2)) for i, j in np.ndindex(5, 6)
+    ]
+    allowed = images[:30].clone()
+    for image, place in zip(allowed, places, strict=True):
+        image[:, *place] = 0
+    state = torch.manual_seed(0).get_state()
+    assert torch.equal(standardise(images), images)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.equal(standardise(images, cutout=3).unique(dim=0), allowed.unique(dim=0))
 
 
 def test_training_with_flips_predicts_an_image_and_its_mirror_alike(tmp_path):

@@ -5,7 +5,7 @@ import torch
 from sklearn.metrics import precision_score, recall_score, roc_auc_score
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dcgp_cuda import RobustMax, Softmax
+from dcgp_cuda import RobustMax, Softmax, reference
 from dcgp_cuda.models import metrics
 
 each_likelihood = pytest.mark.parametrize("kind", [Softmax, RobustMax])
@@ -33,7 +33,8 @@ def test_a_label_that_is_no_class_is_an_error_or_on_a_gpu_nan(kind, label, devic
 def test_the_shared_grid_gives_the_chances_of_quadrature():
     mean, var = moments(5, 40)
     exact = RobustMax(points=150)
-    expected = torch.stack([exact._chance_largest(mean, var, y) for y in torch.arange(40)], -1)
+    chances = [reference.chance_largest(mean, var, y, exact.quadrature) for y in torch.arange(40)]
+    expected = torch.stack(chances, -1)
     torch.testing.assert_close(exact._chances_on_a_grid(mean, var), expected, rtol=0, atol=2e-4)
 
 

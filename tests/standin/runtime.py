@@ -137,6 +137,12 @@ class Kernels:
             same = iter(addresses)  # the capture keeps that workspace alive
             launch(lambda size: next(same))
 
+        def afresh():
+            kept = []
+            launch(lambda size: kept.append(torch.UntypedStorage(size)) or kept[-1].data_ptr())
+
+        if state.capture and arguments[0] == "update":  # a capture must change no parameter
+            return state.capture.nodes.append(afresh)
         launch(first)
         if state.capture:
             state.capture.nodes.append(again)

@@ -142,9 +142,6 @@ def _dispatch(func, args, kwargs):
     if not cards and destination is None:
         return func(*args, **kwargs)
     if func.namespace == "dcgp_cuda":  # through the package's own code, down to the pointers
-        if machine().capture and func._schema.is_mutable:
-            for tensor in _tensors(args):
-                machine().capture.protect(_plain(tensor))
         with Rules():
             return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     _enforce(func, args, kwargs, destination)

@@ -12,8 +12,8 @@ import torch
 from dcgp_cuda import Classifier, Settings, load, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError, TrainingError
-from dcgp_cuda.images import classifier
-from dcgp_cuda.training import cuda_graph, loop, optimiser, step, storage
+from dcgp_cuda.ops.update import Moved
+from dcgp_cuda.training import cuda_graph, loop, step, storage
 from dcgp_cuda.training.reporting import Reporter
 from dcgp_cuda.training.run_folder import RunFolder
 from dcgp_cuda.training.signals import Interrupted
@@ -32,11 +32,23 @@ def single_steps(monkeypatch):
 
 @pytest.fixture
 def rates(monkeypatch):
-    """The learning rate of each step that is taken."""
-    seen, adam = [], optimiser.adam
-    monkeypatch.setattr(
-        optimiser, "adam", lambda *a, **k: (seen.append(float(k["lr"])), adam(*a, **k))
-    )
+    """The learning rates of each step: how far Adam moves a number whose gradient is always one."""
+    seen, updater = [], step.updater
+
+    def with_probes(moved, *others):
+        paces = {each.pace for each in moved}
+        probes = [Moved(pace, *(torch.zeros(()) for _ in range(4))) for pace in paces]
+        update = updater([*moved, *probes], *others)
+
+        def probed(gradients, elbo):
+            update([*gradients, *[torch.ones(())] * len(probes)], elbo)
+            for probe in probes:
+                seen.append(-float(probe.value))
+                probe.value.zero_()
+
+        return probed
+
+    monkeypatch.setattr(step, "updater", with_probes)
     return seen
 
 
@@ -76,7 +88,7 @@ def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, single_steps, number):
-    settings = small(steps=9, flip=True, shift=1, samples=2)  # three steps to an epoch
+    settings = small(steps=9, flip=True, shift=1, cutout=3, samples=2)  # three steps to an epoch
     unbroken = train(DATA, tmp_path / "a", settings, device="cpu")
     stop = at_step(4, lambda: signal.raise_signal(number))
     with pytest.raises(Interrupted, match="step 4"):
@@ -104,9 +116,11 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, single_steps):
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
     tmp_path, single_steps, monkeypatch
 ):
-    calls = itertools.count(1)
+    calls, objective = itertools.count(1), Classifier.objective
     monkeypatch.setattr(
-        classifier, "augment", lambda x, *_: x if next(calls) < 4 else x * torch.nan
+        Classifier,
+        "objective",
+        lambda self, x, *rest: objective(self, x if next(calls) < 4 else x * torch.nan, *rest),
     )
     with pytest.raises(
         TrainingError, match=r"NaN or infinite by step 4\. The checkpoint from step 3"

@@ -1,0 +1,131 @@
+// The update of all parameters, for all back ends. Each of the calls that go together is one
+// parameter, and the first also has what they share.
+//
+// Muon works on Y, its direction with the longer axis first. Each Newton–Schulz step is
+// G = YᵀY, P = b G + c G², Y ← a Y + Y P, and the first one also divides Y by its norm.
+#pragma once
+
+#include "functions.h"
+
+namespace dcgp {
+
+constexpr double kDecayShare = 0.8;  // the rate falls linearly to zero over this last part of a run
+constexpr double kAdamBeta1 = 0.9, kAdamEpsilon = 1e-8, kMuonMomentum = 0.8;
+constexpr int kNewtonSchulzSteps = 4;
+
+// What one step does to one parameter.
+template <class T>
+struct Move {
+  T clip;        // multiplies the gradient
+  T rate;        // with Adam's first correction, or Muon's length
+  T correction;  // Adam's second: 1 / √(1 − β₂^age)
+  bool sound;    // if not, nothing changes
+};
+
+// What all parameters share. The schedule's few numbers are doubles, as a run may be long.
+template <class T>
+struct Run {
+  const T* elbo;
+  const double* left;  // the share of the run that is left at step k is left[0] + k · left[1]
+  int64_t* count;
+  double* elbo_sum;
+  T longest;  // a longer gradient is shortened to this, unless it is zero
+
+  DCGP_INLINE explicit Run(const Call<T>& first)
+      : elbo(first.grad.out),
+        left(first.value.left),
+        count(first.value.steps),
+        elbo_sum(first.value.elbo_sum),
+        longest(first.shape.longest) {}
+
+  DCGP_INLINE void finish() const { *elbo_sum += *elbo, ++*count; }
+};
+
+template <class T>
+struct Parameter {
+  T* value;
+  const T* gradient;
+  T *first, *second;  // the moments; Muon has no second
+  float* age;
+  Index size;
+  double held, warm_up;
+  T beta2_complement, rate;
+  int rows;  // Muon's
+
+  Parameter() = default;
+  DCGP_INLINE explicit Parameter(const Call<T>& call)
+      : value(call.value.x),
+        gradient(call.grad.x),
+        first(call.value.first),
+        second(call.value.second),
+        age(call.value.age),
+        size(call.shape.n),
+        held(call.shape.held),
+        warm_up(call.shape.warm_up),
+        beta2_complement(1 - call.shape.beta2),
+        rate(call.shape.rate),
+        rows(call.shape.m) {}
+
+  DCGP_INLINE bool muon() const { return rows; }
+  DCGP_INLINE int columns() const { return size / rows; }
+  DCGP_INLINE int shorter() const { return lesser(rows, columns()); }
+  DCGP_INLINE int longer() const { return greater(rows, columns()); }
+
+  // Call it once in a step, as it counts Adam's age. `squares` is that of all gradients' length.
+  DCGP_INLINE Move<T> plan(const Run<T>& run, T squares) const {
+    const double left = run.left[0] + *run.count * run.left[1];
+    double share = within(left / kDecayShare, 0);
+    if (warm_up) share *= within((1 - left) / warm_up, 0.1);
+    if (held && left > 1 - held) share = 0;
+    const T clip = run.longest ? run.longest / math::sqrt(squares) : 1;
+    Move<T> move{clip > 1 ? 1 : clip, T(share) * rate, 0, *run.elbo - *run.elbo == 0};
+    if (muon()) {
+      move.rate *= math::sqrt(T(longer()));  // so that each entry moves by about the rate
+    } else if (move.sound && age) {
+      const T steps = ++*age;
+      move.rate /= -math::expm1(steps * math::log1p(T(kAdamBeta1 - 1)));
+      move.correction = 1 / math::sqrt(-math::expm1(steps * math::log1p(-beta2_complement)));
+    }
+    return move;
+  }
+
+  DCGP_INLINE void adam(Index i, const Move<T>& move) const {
+    const T g = gradient[i] * move.clip;
+    const T mean = first[i] + T(1 - kAdamBeta1) * (g - first[i]);
+    const T square = second[i] + beta2_complement * (g * g - second[i]);
+    value[i] -= move.rate * mean / (math::sqrt(square) * move.correction + T(kAdamEpsilon));
+    first[i] = mean, second[i] = square;
+  }
+
+  // Updates Muon's momentum, and looks ahead along it.
+  DCGP_INLINE T direction(Index i, const Move<T>& move) const {
+    const T g = gradient[i] * move.clip;
+    const T momentum = first[i] + T(1 - kMuonMomentum) * (g - first[i]);
+    first[i] = momentum;
+    return momentum + T(1 - kMuonMomentum) * (g - momentum);
+  }
+
+ private:
+  static DCGP_INLINE double within(double share, double least) {
+    return share < least ? least : share > 1 ? 1 : share;
+  }
+};
+
+enum Stage { kGram, kPolynomial, kApply };
+
+// A stage's result is product · (its product) + addend · (its left factor).
+template <class T>
+struct StageWeights {
+  T product, addend;
+
+  // `squares` is the direction's squared norm, which only the first step reads.
+  DCGP_INLINE StageWeights(Stage stage, int step, T squares) {
+    constexpr T a = 3.4445, b = -4.775, c = 2.0315;  // Keller Jordan's
+    // The floor is above any norm whose squares underflow, with which the steps would diverge.
+    const T scale = step ? 1 : 1 / (math::sqrt(squares) + T(1e-15));
+    product = stage == kGram ? scale * scale : stage == kPolynomial ? c : scale;
+    addend = stage == kGram ? 0 : stage == kPolynomial ? b : a * scale;
+  }
+};
+
+}  // namespace dcgp

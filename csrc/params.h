@@ -31,7 +31,7 @@ DCGP_INLINE T clipped(T var) {
 }
 template <class T>
 DCGP_INLINE T through_clip(T gradient, T var) {
-  return var == 0 ? 0 : gradient;
+  return var == 0 ? T{} : gradient;
 }
 
 // A layer stores the part of S below its diagonal divided by this.

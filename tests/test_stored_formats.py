@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from dcgp_cuda import (
     Classifier,
+    HiddenLayer,
     Regressor,
     Table,
     load,
@@ -39,7 +41,18 @@ def test_a_stored_file_gives_the_same_predictions(folder, name):
         np.testing.assert_allclose(prediction.novelty, expected[f"{own}novelty"], 1e-2)
 
 
+@pytest.fixture
+def torch_noise(monkeypatch):
+    """The stored results of resuming were made with these draws."""
+
+    def noise(layer, x, draws, generator=None):
+        return torch.randn(draws * len(x), *layer.noise_shape(x), generator=generator)
+
+    monkeypatch.setattr(HiddenLayer, "fresh_noise", noise)
+
+
 @each_version
+@pytest.mark.usefixtures("torch_noise")
 def test_a_stored_checkpoint_resumes(folder, tmp_path):
     expected = np.load(folder / "expected.npz")
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)

@@ -3,7 +3,7 @@
 #include "batch.h"
 #include "classes.h"
 #include "conditional.h"
-#include "draw.h"
+#include "layer.h"
 #include "pairs.h"
 #include "rbf.h"
 #include "spread.h"
@@ -15,18 +15,18 @@ namespace dcgp::DCGP_ISA {
 
 template <class T>
 constexpr Operator<T> kOperators[] = {
-    {"rbf", rbf_forward<T>, rbf_backward<T>, saved_dots},
+    {"rbf", rbf_forward<T>, rbf_backward<T>, saved_distances},
     {"sum", sum_forward<T>, sum_backward<T>, sum_saved<T>},
     {"diag", pairs<T>, pairs<T>, nullptr},
     {"gram", pairs<T>, pairs<T>, nullptr},
     {"conditional", conditional_forward<T>, conditional_backward<T>, conditional_saved<T>},
     {"whitener", whitener_forward<T>, whitener_backward<T>, whitener_saved},
     {"spread", spread_forward<T>, spread_backward<T>, nullptr},
-    {"draw", draw_forward<T>, draw_backward<T>, draw_saved<T>},
     {"batch", batch_forward<T>, batch_backward<T>, nullptr},
     {"softmax", softmax_forward<T>, classes_backward<T>, classes_saved},
     {"robust_max", robust_max_forward<T>, classes_backward<T>, classes_saved},
     {"update", nullptr, update<T>, nullptr},
+    {"layer", layer_forward<T>, layer_backward<T>, layer_saved<T>},
     {},
 };
 

@@ -1,11 +1,10 @@
-// k(Z, patches) for one tile, and its backward pass: what rbf, sum and conditional share.
+// k(Z, patches) for one tile, and its backward pass: what rbf, sum, conditional and layer share.
 // A tile has a row for each patch and a column for each inducing patch.
 #pragma once
 
 #include <sys/mman.h>
 
-#include "product.h"
-#include "tiles.h"
+#include "images.h"
 
 namespace dcgp::DCGP_ISA {
 
@@ -24,8 +23,8 @@ inline Index saved_values(const Shape& s) {
   return round_up(s.patches(), kSavedAlign) * round_up(s.m, kSavedAlign);
 }
 
-// Dot products are kept where they cost more to redo than to read.
-inline Index saved_dots(const Shape& s) { return s.depth() >= 64 ? saved_values(s) : 0; }
+// Distances are kept where they cost more to redo than to read.
+inline Index saved_distances(const Shape& s) { return s.depth() >= 64 ? saved_values(s) : 0; }
 
 // What saves little time is kept only up to 24 MB.
 template <class T>
@@ -39,110 +38,135 @@ Matrix<T> saved_rows(const Call<T>& call, const Tile& tile) {
   return Matrix<T>{call.value.saved, round_up(call.shape.m, kSavedAlign)}.from(tile.first);
 }
 
-// A tile's dot products and norms, from which distances and kernel values follow.
+// |a - b|^2 from a . b and |a|^2 + |b|^2.
+template <class V>
+DCGP_INLINE V squared_distance(V dot, V norms) {
+  return at_least(multiply_add(dot, -2 - V{}, norms), V{});
+}
+
+// Each channel's mean over Z. Taking it off both sides keeps norms and dot products from
+// cancelling. Rounded values stay as they are.
 template <class T>
-struct Distances {
-  Matrix<T> dots;
-  const T* z_norms;
-  T scale;
-  T x_norms[kTile];
+T* centre_of(const Call<T>& call) {
+  const Shape& s = call.shape;
+  const Index depth = s.depth(), area = s.patch_h * s.patch_w;
+  T *centre = call.workspace->template take<T>(s.channels + depth), *sums = centre + s.channels;
+  clear(centre, s.channels + depth);
+  if (s.rounded) return centre;
+  for (Index i = 0; i < s.m; ++i) add(sums, call.value.z + i * depth, depth);
+  for (Index c = 0; c < s.channels; ++c) {
+    T* own = sums + c * area;
+    const T mean = total_of(area, [&](Index i) { return own[i]; }) / (s.m * area);
+    centre[c] = __builtin_isfinite(mean) ? mean : 0;
+    for (Index i = 0; i < area; ++i) own[i] = centre[c];
+  }
+  return centre;  // followed by a whole patch of it
+}
 
-  // The same for one patch, small enough to stay in registers.
-  struct Row {
-    const T *dots, *z_norms;
-    Vec<T> x_norm, scale;
-
-    DCGP_INLINE Vec<T> squared(Index j) const {
-      const Vec<T> norms = x_norm + load(z_norms + j);
-      return at_least(multiply_add(load(dots + j), splat(T(-2)), norms), Vec<T>{});
-    }
-    DCGP_INLINE Vec<T> correlation(Vec<T> squared) const {
-      return exp2_negative<T>(squared * scale);
-    }
-    DCGP_INLINE Vec<T> correlation(Index j) const { return correlation(squared(j)); }
-  };
-
-  Row operator[](Index p) const { return {dots[p], z_norms, splat(x_norms[p]), splat(scale)}; }
+template <class T>
+struct Kernels {
+  Matrix<T> squared, values;  // the squared distances are there only in a backward pass
 };
 
 template <class T>
 class Covariance {
+  const Call<T>& call_;
+  const Index m_, depth_;
+  const bool cached_, multiplies_;
+
  public:
-  // With `save_dots`, the forward pass leaves its dot products in `saved`, if there is one.
-  Covariance(const Call<T>& call, const Tiling& tiling, bool save_dots)
+  const bool pairs;
+  const T* const centre;
+  const Images<T> images;
+  const Matrix<T> z;  // (M, D), centred or rounded like the images
+
+  // With `save`, the forward pass leaves its squared distances in `saved`, if there is one.
+  Covariance(const Call<T>& call, const Tiling& tiling, bool save)
       : call_(call),
         m_(call.shape.m),
         depth_(call.shape.depth()),
-        cached_(save_dots && call.value.saved),
-        offsets_(call.workspace->template take<Index>(depth_)),
-        z_norms_(call.workspace->template take<T>(padded<T>(m_))),
-        scratch_(*call.workspace, tiling.workers, kTile, m_) {
-    const Shape& s = call.shape;
+        cached_(save && call.value.saved),
+        multiplies_(!(cached_ && call.backward)),
+        pairs(multiplies_pairs<T>(call.shape)),
+        centre(centre_of(call)),
+        images(call, tiling, centre, multiplies_),
+        z(take_matrix<T>(*call.workspace, m_, depth_)),
+        scratch_(*call.workspace, tiling.workers, (call.backward && !cached_ ? 2 : 1) * tiling.rows,
+                 m_),
+        rows_(tiling.rows) {
     if (call.value.saved && !call.backward)
-      ask_for_huge_pages(call.value.saved, saved_values(s) * sizeof(T));
-    for (Index c = 0, d = 0; c < s.channels; ++c)
-      for (Index i = 0; i < s.patch_h; ++i)
-        for (Index j = 0; j < s.patch_w; ++j) offsets_[d++] = (c * s.height + i) * s.width + j;
-    if (!(cached_ && call.backward)) z_columns_ = pack_transposed(call, call.value.z, m_, depth_);
-    clear(z_norms_, padded<T>(m_));
-    parallel_bands(call.threads, m_, [&](Index begin, Index end) {
-      const Strided<T> z{call.value.z + begin * depth_, depth_, 1};
-      squared_norms(z_norms_ + begin, z, end - begin, depth_);
+      ask_for_huge_pages(call.value.saved, saved_values(call.shape) * sizeof(T));
+    if (multiplies_) columns_ = take_matrix<T>(*call.workspace, depth_ + 1, m_);
+    parallel_for(call.threads, ceil_div(m_, kLanes<T>), [&](Index panel) {
+      prepare(panel * kLanes<T>, lesser(kLanes<T>, m_ - panel * kLanes<T>));
     });
   }
 
-  const Index* offsets() const { return offsets_; }  // of each value in a patch, from its origin
+  void reset(Index worker) const { images.reset(worker); }
 
-  // The worker's own tile of memory. `distances` may use it, and `values` fills it.
-  Matrix<T> scratch(const Tile& tile) const { return scratch_[tile.worker]; }
-
-  Distances<T> distances(const Tile& tile) const {
-    Distances<T> found;
-    found.dots = cached_ ? saved_rows(call_, tile) : scratch(tile);
-    found.z_norms = z_norms_;
-    found.scale = exponent_scale(*call_.value.lengthscale);
-    const Gathered<T> patches{call_.value.x, tile.origins, offsets_};
-    find_norms(found.x_norms, tile, patches);
-    if (z_columns_.data) product(found.dots, patches, z_columns_, tile.count, m_, depth_);
-    return found;
-  }
-
-  Matrix<T> values(const Tile& tile) const { return values(distances(tile), tile, scratch(tile)); }
-
-  Matrix<T> values(const Distances<T>& all, const Tile& tile, Matrix<T> k) const {
+  // The values lie in the worker's own tile of memory, which the caller may then use.
+  Kernels<T> operator()(const Tile& tile) const {
+    images.load_tile(tile);
+    const Matrix<T> k = scratch_[tile.worker];
+    const Matrix<T> squared = cached_ ? saved_rows(call_, tile) : k.from(call_.backward * rows_);
+    const Matrix<T> dots = cached_ ? k : squared;
     const Vec<T> variance = splat(*call_.value.variance);
-    for (Index p = 0, m = m_; p < tile.count; ++p) {
-      const auto row = all[p];
-      for (Index j = 0; j < m; j += kLanes<T>) store(k[p] + j, variance * row.correlation(j));
+    const Vec<T> scale = splat(exponent_scale(*call_.value.lengthscale));
+    auto exponentiate = [&](auto distance_at) {
+      for (Index p = 0, m = m_, count = tile.count; p < count; ++p)
+        for (Index j = 0; j < m; j += kLanes<T>)
+          store(k[p] + j, variance * exp2_negative<T>(distance_at(p, j) * scale));
+    };
+    if (!multiplies_) {
+      exponentiate([=](Index p, Index j) { return load(squared[p] + j); });
+      return {squared, k};
     }
-    return k;
+    if (pairs)
+      product<PairDotOf<T>>(dots, images.patches_of_paired_channels(tile), columns_, tile.count, m_,
+                            images.paired_depth());
+    else
+      product(dots, images.patches(tile), columns_, tile.count, m_, depth_);
+    exponentiate([=, x_norms = images.norms(tile), z_norms = columns_[depth_]](Index p, Index j) {
+      const Vec<T> found = squared_distance(load(dots[p] + j), *x_norms.row(p) + load(z_norms + j));
+      store(squared[p] + j, found);
+      return found;
+    });
+    return {squared, k};
   }
 
  private:
-  // Patches whose origins lie within one vector's length share a vector.
-  void find_norms(T* norms, const Tile& tile, Gathered<T> patches) const {
-    const Index last_start =
-        call_.shape.n * call_.shape.pixels() - offsets_[depth_ - 1] - kLanes<T>;
-    if (last_start < 0) return squared_norms(norms, patches, tile.count, depth_);
-    Index starts[kTile], places[kTile], count = 0;
-    for (Index p = 0; p < tile.count; ++p) {
-      if (count == 0 || tile.origins[p] >= starts[count - 1] + kLanes<T>)
-        starts[count++] = lesser(tile.origins[p], last_start);
-      places[p] = (count - 1) * kLanes<T> + tile.origins[p] - starts[count - 1];
+  // One vector's worth of inducing patches.
+  void prepare(Index first, Index count) const {
+    const Shape& s = call_.shape;
+    for (Index i = first; i < first + count; ++i) {
+      const T* given = call_.value.z + i * depth_;
+      if (s.rounded)
+        map(z[i], depth_, [](Vec<T> value) { return rounded(value); }, given);
+      else
+        map(z[i], depth_, [](Vec<T> a, Vec<T> b) { return a - b; }, given, centre + s.channels);
     }
-    Vec<T> vectors[kTile];
-    patches.rows = starts;
-    squared_norms(vectors, patches, count, depth_);
-    for (Index p = 0; p < tile.count; ++p) norms[p] = reinterpret_cast<T*>(vectors)[places[p]];
+    if (!multiplies_) return;
+    const Matrix<T> panel = columns_.from(0, first);
+    for (Index d = 0; count < kLanes<T> && d < depth_; ++d) store(panel[d], Vec<T>{});
+    transpose(panel, z.from(first), count, depth_);
+    const Strided<T> lanes{panel.data, 0, panel.pitch};
+    Vec<T> norms;
+    if (pairs) {
+      for (Index c = 0, area = s.patch_h * s.patch_w; c < s.channels; c += 2)
+        for (Index i = 0; i < area; ++i)
+          store(panel[c / 2 * area + i],
+                paired(load(panel[c * area + i]),
+                       c + 1 < s.channels ? load(panel[(c + 1) * area + i]) : Vec<T>{}));
+      squared_norms<PairDotOf<T>>(&norms, lanes, 1, images.paired_depth());
+    } else {
+      squared_norms(&norms, lanes, 1, depth_);
+    }
+    store(panel[depth_], norms);
   }
 
-  const Call<T>& call_;
-  const Index m_, depth_;
-  const bool cached_;
-  Index* const offsets_;
-  T* const z_norms_;
   const PerWorker<T> scratch_;
-  Matrix<T> z_columns_;  // (D, M)
+  const Index rows_;
+  Matrix<T> columns_;  // (D + 1, M): Z^T, then its squared norms
 };
 
 // The gradient that arrives at one patch's kernel values: weight * row, zero in the padding.
@@ -155,137 +179,128 @@ struct Upstream {
 // With G = dk * k / lengthscale^2:
 //   dz_m = sum_p G_pm (x_p - z_m),  dx_p = sum_m G_pm (z_m - x_p),
 //   dlengthscale = sum G |x_p - z_m|^2 / lengthscale,  dvariance = sum dk * k / variance.
+// For products of pairs, G is rounded as well.
 template <class T>
 class CovarianceGradient {
  public:
+  const ImageGradient<T> pixels;
+
   CovarianceGradient(const Call<T>& call, const Tiling& tiling, const Covariance<T>& covariance)
-      : call_(call),
-        tiling_(tiling),
+      : pixels(call, tiling, covariance.images),
+        call_(call),
         covariance_(covariance),
         m_(call.shape.m),
         depth_(call.shape.depth()),
-        dx_(*call.workspace, tiling, call.grad.x, call.shape.pixels()),
-        scalars_(*call.workspace, tiling.workers, 1, 2) {
+        scalars_(*call.workspace, tiling.workers, 1, 2),
+        sums_(*call.workspace, tiling.workers, 2, tiling.rows) {
     if (call.grad.z) dz_ = PerWorker<T>(*call.workspace, tiling.workers, depth_ + 1, m_);
-    if (call.grad.x) {
-      const Index channels = call.shape.channels, area = depth_ / channels;
-      z_rows_ = take_matrix<T>(*call.workspace, m_, depth_);
-      parallel_bands(call.threads, m_, [&](Index begin, Index end) {
-        for (Index i = begin; i < end; ++i)
-          transpose<T>({z_rows_[i], channels}, {call.value.z + i * depth_, area}, channels, area);
-        clear_padding(z_rows_.from(begin), end - begin, depth_);
-      });
-      images_ = PerWorker<T>(*call.workspace, tiling.workers, 2, call.shape.pixels());
-      pulls_ = PerWorker<T>(*call.workspace, tiling.workers, kTile, depth_);
-    }
+    if (call.grad.x) z_rows_ = pixels.pack_rows(covariance.z, m_, covariance.pairs);
+    if (!covariance.pairs) return;
+    packed_ = PerWorker<T>(*call.workspace, tiling.workers, tiling.rows, m_);
+    leaders_ = PerWorker<Index>(*call.workspace, tiling.workers, 1, tiling.rows);
   }
 
   void reset(Index worker) const {
-    dx_.reset(worker);
+    covariance_.reset(worker);
     dz_.reset(worker);
     scalars_.reset(worker);
   }
 
-  // Adds one tile, given upstream(p) for each patch. Overwrites g, which may hold the upstream
-  // rows. Sets totals[p] to sum_m row_m * k_pm; with KeepValues, also leaves k in the scratch tile.
-  template <bool KeepValues = false, class UpstreamOf>
-  void add_tile(const Tile& tile, const Distances<T>& all, Matrix<T> g, T* totals,
-                UpstreamOf upstream) const {
-    const Matrix<T> k = covariance_.scratch(tile);
-    const T lengthscale = *call_.value.lengthscale, variance = *call_.value.variance;
-    const T slope = variance / (lengthscale * lengthscale);
-    double* scalars = scalars_[tile.worker].data;
-    T g_sums[kTile];
-    for (Index p = 0, m = m_; p < tile.count; ++p) {
-      const auto row = all[p];
+  // Adds one tile, given upstream(p) for each patch, and overwrites k's values. Between opening and
+  // closing the pixels' gradient it calls more(). With Totals, returns each sum_m row_m * k_pm.
+  template <bool Totals = false, class UpstreamOf, class More>
+  const T* add_tile(const Tile& tile, Kernels<T> k, UpstreamOf upstream, More more) const {
+    const Matrix<T> g = k.values;
+    const T slope = 1 / (*call_.value.lengthscale * *call_.value.lengthscale);
+    T *g_sums = sums_[tile.worker][0], *totals = sums_[tile.worker][1];
+    const bool rounds = covariance_.pairs, by_patch = call_.grad.x;
+    WideSum<T> all, moments;
+    for (Index p = 0, m = m_, count = tile.count; p < count; ++p) {
       const Upstream<T> dk = upstream(p);
       const Vec<T> factor = splat(dk.weight * slope);
-      Vec<T> sum{}, moment{};
+      Vec<T> sum{}, moment{}, g_sum{};
       for (Index j = 0; j < m; j += kLanes<T>) {
-        const Vec<T> squared = row.squared(j), correlation = row.correlation(squared);
-        const Vec<T> term = load(dk.row + j) * correlation;
-        sum += term;
-        moment = multiply_add(term, squared, moment);
-        store(g[p] + j, term * factor);
-        if constexpr (KeepValues) store(k[p] + j, correlation * variance);
+        const Vec<T> term = load(dk.row + j) * load(g[p] + j);
+        const Vec<T> value = kHasPairs<T> && rounds ? rounded(term * factor) : term * factor;
+        sum += term, g_sum += value;
+        moment = multiply_add(term, load(k.squared[p] + j), moment);
+        store(g[p] + j, value);
       }
-      const T total = sum_lanes<T>(sum);
-      totals[p] = total * variance;
-      g_sums[p] = total * factor[0];
-      scalars[0] += double(sum_lanes<T>(moment)) * factor[0];
-      scalars[1] += double(total) * dk.weight;
+      all.add(sum, dk.weight), moments.add(moment, dk.weight);
+      if constexpr (Totals) totals[p] = sum_lanes<T>(sum);
+      if (by_patch) g_sums[p] = sum_lanes<T>(g_sum);
     }
+    scalars_[tile.worker].data[0] += moments.total();
+    scalars_[tile.worker].data[1] += all.total();
     if (call_.grad.z) pull_inducing(tile, g);
-    if (call_.grad.x) pull_patches(tile, g, g_sums);
+    if (call_.grad.x) {
+      pixels.open(tile);
+      pull_patches(tile, g);
+      more();
+      pixels.close(tile, g_sums);
+    }
+    return totals;
   }
 
   void finish() const {
     const Tensors<T>& grad = call_.grad;
-    const double* scalars = scalars_.total(0);
-    if (grad.lengthscale) *grad.lengthscale = scalars[0] / *call_.value.lengthscale;
-    if (grad.variance) *grad.variance = scalars[1];
-    dx_.finish();
+    const double *scalars = scalars_.total(0), lengthscale = *call_.value.lengthscale;
+    if (grad.lengthscale) *grad.lengthscale = scalars[0] / (lengthscale * lengthscale * lengthscale);
+    if (grad.variance) *grad.variance = scalars[1] / *call_.value.variance;
+    pixels.finish();
     if (!grad.z) return;
     const T* g_sums = dz_.total(depth_);
-    parallel_bands(call_.threads, depth_, [&](Index begin, Index end) {
-      for (Index d = begin; d < end; ++d) dz_.total(d);
-      transpose(Matrix<T>{grad.z + begin, depth_}, dz_[0].from(begin), end - begin, m_);
+    const Index share = padded<T>(ceil_div(depth_, call_.threads));
+    parallel_for(call_.threads, ceil_div(depth_, share), [&](Index part) {
+      const Index begin = part * share, count = lesser(share, depth_ - begin);
+      for (Index d = begin; d < begin + count; ++d) dz_.total(d);
+      transpose(Matrix<T>{grad.z + begin, depth_}, dz_[0].from(begin), count, m_);
       for (Index i = 0; i < m_; ++i) {
-        T* __restrict dz = grad.z + i * depth_;
-        const T *z = call_.value.z + i * depth_, sum = g_sums[i];
-        for (Index d = begin; d < end; ++d) dz[d] -= sum * z[d];
+        T* dz = grad.z + i * depth_ + begin;
+        map(dz, count, [sum = g_sums[i]](Vec<T> pull, Vec<T> z) { return pull - sum * z; }, dz,
+            covariance_.z[i] + begin);
       }
     });
   }
 
  private:
   void pull_inducing(const Tile& tile, Matrix<T> g) const {
-    const Gathered<T> patches{call_.value.x, covariance_.offsets(), tile.origins};
-    const T one = 1;
     const Matrix<T> dz = dz_[tile.worker];
-    product(dz, patches, g, depth_, m_, tile.count, kAdd);
-    product(dz.from(depth_), Strided<T>{&one, 0, 0}, g, 1, m_, tile.count, kAdd);
+    if (!covariance_.pairs) {
+      const Gathered<T> x = covariance_.images.patches(tile);
+      return product(dz, Gathered<T>{x.data, x.columns, x.rows}, g, depth_ + 1, m_, tile.count, kAdd);
+    }
+    // A patch shares a word with the next if that is its neighbour to the right.
+    const Gathered<T> x = covariance_.images.patches_beside_neighbours(tile);
+    const Matrix<T> packed = packed_[tile.worker];
+    Index *leaders = leaders_[tile.worker].data, count = 0;
+    for (Index p = 0, m = m_; p < tile.count; ++p, ++count) {
+      const bool both = p + 1 < tile.count && x.rows[p + 1] == x.rows[p] + call_.shape.stride_w;
+      for (Index j = 0; j < m; j += kLanes<T>)
+        store(packed[count] + j, paired(load(g[p] + j), both ? load(g[p + 1] + j) : Vec<T>{}));
+      leaders[count] = x.rows[p], p += both;
+    }
+    product<PairDotOf<T>>(dz, Gathered<T>{x.data, x.columns, leaders}, packed, depth_ + 1, m_, count,
+                          kAdd);
   }
 
-  // With the channels last, each row of a patch is one run of values. So a worker keeps its current
-  // image and that image's gradient in this order, from its first patch there to its last.
-  void pull_patches(const Tile& tile, Matrix<T> g, const T* g_sums) const {
-    const Shape& s = call_.shape;
-    const Index channels = s.channels, plane = s.height * s.width, run = s.patch_w * channels;
-    const Matrix<T> pulls = pulls_[tile.worker];
-    const Matrix<T> x{images_[tile.worker][0], channels}, dx{images_[tile.worker][1], channels};
-    product(pulls, plain(g), z_rows_, tile.count, depth_, m_);
-    tile.for_each_image([&](Index first, Index length) {
-      const Index image = tile.images[first], start = image * s.pixels(), end = first + length;
-      if (tile.positions[first] == 0 || tile.first + first == tiling_.first_patch(tile.worker)) {
-        transpose(x, Matrix<T>{call_.value.x + start, plane}, channels, plane);
-        clear(dx.data, s.pixels());
-      }
-      for (Index p = first; p < end; ++p) {
-        for (Index i = 0; i < s.patch_h; ++i) {
-          const Index pixel = tile.origins[p] - start + i * s.width;
-          const T *from = x[pixel], *pull = pulls[p] + i * run, sum = -g_sums[p];
-          T* to = dx[pixel];
-#pragma omp simd
-          for (Index d = 0; d < run; ++d) to[d] += multiply_add(sum, from[d], pull[d]);
-        }
-      }
-      if (tile.positions[first] + length == s.positions() ||
-          tile.first + end == tiling_.first_patch(tile.worker + 1))
-        transpose(Matrix<T>{dx_.row(tile.worker, image), plane}, dx, plane, channels);
-    });
+  void pull_patches(const Tile& tile, Matrix<T> g) const {
+    if (!covariance_.pairs) return pixels.add_product(tile, g, z_rows_, m_);
+    const Matrix<T> packed = packed_[tile.worker];
+    for (Index p = 0, m = m_, count = tile.count; p < count; ++p)
+      for (Index j = 0; j < m; j += kLanes<T>) store_neighbours(packed[p] + j / 2, load(g[p] + j));
+    pixels.template add_product<PairDotOf<T>>(tile, packed, z_rows_, ceil_div(m_, 2));
   }
 
   const Call<T>& call_;
-  const Tiling& tiling_;
   const Covariance<T>& covariance_;
   const Index m_, depth_;
-  const ImageSums<T> dx_;
   const PerWorker<double> scalars_;  // for the lengthscale and the variance
-  PerWorker<T> dz_;                  // (D + 1, M): X^T G, then the column sums of G
-  PerWorker<T> pulls_;               // (kTile, D): G Z
-  Matrix<T> z_rows_;                 // (M, D), with the channels last
-  PerWorker<T> images_;              // an image and its gradient, likewise
+  const PerWorker<T> sums_;
+  PerWorker<T> dz_;   // (D + 1, M): X^T G, then the column sums of G
+  Matrix<T> z_rows_;  // as `pixels` takes them
+  PerWorker<T> packed_;
+  PerWorker<Index> leaders_;
 };
 
 }  // namespace dcgp::DCGP_ISA

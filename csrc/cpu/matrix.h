@@ -55,21 +55,24 @@ auto total_of(Index count, Term term) {
 template <class T>
 void transpose(Matrix<T> to, Matrix<T> from, Index rows, Index columns) {
   constexpr Index kSide = kLanes<T>;
-  if (rows < kSide || columns < kSide) {
+  if (lesser(rows, columns) < (kSide == 16 ? 3 : kSide)) {
     for (Index j = 0; j < columns; ++j)
       for (Index i = 0; i < rows; ++i) to[j][i] = from[i][j];
     return;
   }
+  const Index height = lesser(rows, kSide), width = lesser(columns, kSide);
   for (Index left = 0; left < columns; left += kSide) {
     for (Index top = 0; top < rows; top += kSide) {
       // The last square of each axis overlaps the one before it.
-      const Index i = lesser(top, rows - kSide), j = lesser(left, columns - kSide);
+      const Index i = lesser(top, rows - height), j = lesser(left, columns - width);
       Vec<T> square[kSide];
 #pragma GCC unroll 16
-      for (int k = 0; k < kSide; ++k) square[k] = load(from[i + k] + j);
+      for (int k = 0; k < kSide; ++k)
+        square[k] = k < height ? load(from[i + k] + j, kSide == 16 ? width : kSide) : Vec<T>{};
       transpose_square<T>(square);
 #pragma GCC unroll 16
-      for (int k = 0; k < kSide; ++k) store(to[j + k] + i, square[k]);
+      for (int k = 0; k < kSide; ++k)
+        if (k < width) store(to[j + k] + i, square[k], kSide == 16 ? height : kSide);
     }
   }
 }

@@ -2,16 +2,18 @@
 //
 // Rows of B and C are read as vectors. A is only ever broadcast, one element at a time, so it can
 // be a matrix, its transpose, or patches that are read straight from the image. A micro-kernel
-// keeps kBlockRows x kBlockVectors of C in registers; a block of B stays in the first-level cache
+// keeps a few rows of a panel of C in registers; a block of B stays in the first-level cache
 // while all rows of A pass over it.
 #pragma once
 
+#include "bfloat16.h"
 #include "matrix.h"
 
 namespace dcgp::DCGP_ISA {
 
 constexpr int kBlockRows = 6;
 constexpr int kBlockVectors = kVectorBytes == 64 ? 4 : 2;  // of 32 registers, or of 16
+constexpr int kNarrowRows = 8;                             // of a panel with fewer vectors
 
 // A sum is taken in blocks of this many terms, which also keeps its rounding error low.
 constexpr Index kDepthBlock = kVectorBytes == 64 ? 96 : 128;
@@ -57,43 +59,101 @@ enum ProductFlags : unsigned {
   kLowerC = 32,  // only C's lower triangle is wanted; the rest holds anything
 };
 
-template <class T, class A, int Rows, int Vectors>
-void micro_kernel(T* c, Index c_pitch, const A& a, Index first_row, const T* b, Index b_pitch,
-                  Index k_begin, Index k_end, bool accumulate) {
-  const A source = a;
+// Where a product goes. Given `places`, row i starts at data[places[i]], and rows may overlap.
+template <class T>
+struct Target {
+  T* data;
+  Index pitch;
+  const Index* places = nullptr;
+};
+
+// What a micro-kernel has to do: `repeats` times its rows, from `row` on.
+template <class T, class A>
+struct Job {
+  Target<T> c;
+  A a;
+  Matrix<T> b;
+  Index row, repeats, k_begin, k_end;
+  bool accumulate;
+  // Within a triangle of B, the first vectors alone are read from k = rising, one more at each
+  // kLanes terms. From k = falling, they are left out one by one.
+  Index rising, falling;
+};
+
+template <class T, class A, class Dot, int Rows, int Vectors>
+struct MicroKernel {
   const T* rows[Rows];
-  Vec<T> sums[Rows][Vectors] = {};
+  Vec<T> sums[Rows][Vectors];
+
+  template <int First, int End>
+  DCGP_INLINE void add_terms(const A& a, Matrix<T> b, Index& k, Index k_end) {
+    for (const T* line = b[k]; k < k_end; ++k, line += b.pitch) {
+      const Index column = a.column(k);
+      Vec<T> right[Vectors];
 #pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) rows[i] = source.row(first_row + i);
-  Index k = k_begin;
-  do {
-    const Index column = source.column(k);
-    Vec<T> right[Vectors];
+      for (int j = First; j < End; ++j) right[j] = load(line + j * kLanes<T>);
 #pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) right[j] = load(b + j * kLanes<T>);
+      for (int i = 0; i < Rows; ++i) {
+        const Vec<T> left = splat(rows[i][column]);
 #pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) {
-      const Vec<T> left = splat(rows[i][column]);
-#pragma GCC unroll 8
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(left, right[j], sums[i][j]);
-    }
-    b += b_pitch;
-  } while (++k < k_end);
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 8
-    for (int j = 0; j < Vectors; ++j) {
-      T* target = c + i * c_pitch + j * kLanes<T>;
-      store(target, accumulate ? load(target) + sums[i][j] : sums[i][j]);
+        for (int j = First; j < End; ++j) sums[i][j] = Dot::add(left, right[j], sums[i][j]);
+      }
     }
   }
-}
 
-template <class T, class A, int... I>
-auto choose_micro_kernel(Index rows, Index vectors, std::integer_sequence<int, I...>) {
-  static constexpr decltype(&micro_kernel<T, A, 1, 1>) kTable[] = {
-      micro_kernel<T, A, I / kBlockVectors + 1, I % kBlockVectors + 1>...};
-  return kTable[(rows - 1) * kBlockVectors + vectors - 1];
+  template <int Step = 1>
+  DCGP_INLINE void climb(const Job<T, A>& job, Index& k) {
+    constexpr int kFallen = Step > Vectors ? Step - Vectors : 0;
+    const Index end = Step < Vectors ? job.rising + Step * kLanes<T>
+                                     : job.falling + (kFallen + 1) * kLanes<T>;
+    add_terms<kFallen, (Step < Vectors ? Step : Vectors)>(job.a, job.b, k, lesser(end, job.k_end));
+    if constexpr (Step + 1 < 2 * Vectors) climb<Step + 1>(job, k);
+  }
+
+  template <bool Stairs>
+  static void run(const Job<T, A>& job) {
+    for (Index row = job.row, end = row + job.repeats * Rows; row < end; row += Rows) {
+      MicroKernel kernel;
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+        kernel.rows[i] = job.a.row(row + i);
+#pragma GCC unroll 8
+        for (int j = 0; j < Vectors; ++j) kernel.sums[i][j] = Vec<T>{};
+      }
+      Index k = job.k_begin;
+      if constexpr (Stairs)
+        kernel.climb(job, k);
+      else
+        kernel.template add_terms<0, Vectors>(job.a, job.b, k, job.k_end);
+      const Target<T> c = job.c;
+      const bool accumulate = job.accumulate;
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+        T* to = c.data + (c.places ? c.places[row + i] : (row + i) * c.pitch);
+#pragma GCC unroll 8
+        for (int j = 0; j < Vectors; ++j, to += kLanes<T>)
+          store(to, accumulate ? load(to) + kernel.sums[i][j] : kernel.sums[i][j]);
+      }
+    }
+  }
+};
+
+constexpr int rows_for(Index vectors) { return vectors < kBlockVectors ? kNarrowRows : kBlockRows; }
+
+// Does a job on `count` rows, with the tallest micro-kernels that fit.
+template <class Dot, bool Stairs, int Vectors = kBlockVectors, class T, class A>
+void run_rows(Job<T, A> job, Index count, Index vectors) {
+  if constexpr (Vectors > 1)
+    if (vectors < Vectors) return run_rows<Dot, Stairs, Vectors - 1>(job, count, vectors);
+  auto take = [&](auto rows) {
+    if (!(job.repeats = count / rows)) return;
+    MicroKernel<T, A, Dot, rows, Vectors>::template run<(Stairs && Vectors > 1)>(job);
+    job.row += job.repeats * rows, count %= rows;
+  };
+  take(std::integral_constant<int, rows_for(Vectors)>());
+  take(std::integral_constant<int, 4>());
+  take(std::integral_constant<int, 2>());
+  take(std::integral_constant<int, 1>());
 }
 
 struct Rows {
@@ -103,49 +163,61 @@ struct Rows {
 };
 
 // Computes the given rows of C, padding included.
-template <class T, class A>
-void product(Matrix<T> c, A a, Matrix<T> b, Rows rows, Index columns, Index depth,
+template <class Dot = RealDot, class T, class A>
+void product(Target<T> c, A a, Matrix<T> b, Rows rows, Index columns, Index depth,
              unsigned flags = 0) {
-  constexpr Index kPanel = kBlockVectors * kLanes<T>, kDiagonalStep = kTriangleMargin;
-  constexpr auto kShapes = std::make_integer_sequence<int, kBlockRows * kBlockVectors>();
-  // Where B's diagonal crosses a wide panel, take short steps and leave out the zero vectors.
-  const bool steps = kPanel > kDiagonalStep && flags & (kLowerB | kUpperB);
-  // Whether the first block of terms may fail to reach some of C.
-  const bool gaps = flags & (kLowerA | kUpperA) || (steps && flags & kLowerB);
+  constexpr bool kMayBeTriangular = std::is_same_v<A, Strided<T>> && std::is_same_v<Dot, RealDot>;
+  const bool gaps = flags & (kLowerA | kUpperA);  // the first terms may not reach all of C
   columns = padded<T>(columns);
   if (gaps && !(flags & kAdd))
-    for (Index i = rows.begin; i < rows.end; ++i) clear(c[i], columns);
+    for (Index i = rows.begin; i < rows.end; ++i) clear(c.data + i * c.pitch, columns);
 
-  for (Index left = 0; left < columns; left += kPanel) {
-    const Index right = lesser(left + kPanel, columns);
+  const Index panels = ceil_div(columns, kBlockVectors * kLanes<T>);
+  for (Index panel = panels, left = 0, right; panel > 0; --panel, left = right) {
+    right = left + padded<T>(ceil_div(columns - left, panel));
     const Index k_begin = flags & kLowerB ? left : 0;
     const Index k_end = flags & kUpperB ? lesser(right, depth) : depth;
     const Index block = depth_block(k_end - k_begin);
-    for (Index k0 = k_begin, k1; k0 < k_end; k0 = k1) {
-      const bool on_diagonal = steps && k0 >= left && k0 < right;
-      const bool accumulate = gaps || flags & kAdd || k0 > k_begin;
-      k1 = lesser(k_end, k0 + (on_diagonal ? kDiagonalStep : block));
-      if (steps && k0 < left) k1 = lesser(k1, left);
-      const Index j0 = on_diagonal && flags & kUpperB ? k0 : left;
-      const Index j1 = on_diagonal && flags & kLowerB ? lesser(right, k0 + kDiagonalStep) : right;
-
-      for (Index i = rows.begin; i < rows.end; i += kBlockRows) {
-        const Index count = lesser(kBlockRows, rows.end - i);
-        const Index j_end = flags & kLowerC ? lesser(j1, padded<T>(i + count)) : j1;
-        const Index from = flags & kUpperA ? greater(k0, i) : k0;
-        const Index to = flags & kLowerA ? lesser(k1, i + count) : k1;
-        if (j_end <= j0 || to <= from) continue;
-        choose_micro_kernel<T, A>(count, (j_end - j0) / kLanes<T>, kShapes)(
-            c[i] + j0, c.pitch, a, i, b[from] + j0, b.pitch, from, to, accumulate);
+    for (Index k0 = k_begin; k0 < k_end; k0 += block) {
+      const Index k1 = lesser(k_end, k0 + block);
+      for (Index i = rows.begin, end; i < rows.end; i = end) {
+        // Rows of a triangle go together while they need the same terms and vectors.
+        end = gaps              ? i + rows_for((right - left) / kLanes<T>)
+              : flags & kLowerC && i < left  ? left
+              : flags & kLowerC && i < right - kLanes<T> ? padded<T>(i + 1)
+                                                         : rows.end;
+        end = lesser(end, rows.end);
+        const Index j_end = flags & kLowerC ? lesser(right, padded<T>(end)) : right;
+        const Job<T, A> job{{c.data + left, c.pitch, c.places},
+                            a,
+                            b.from(0, left),
+                            i,
+                            0,
+                            flags & kUpperA ? greater(k0, i) : k0,
+                            flags & kLowerA ? lesser(k1, end) : k1,
+                            gaps || flags & kAdd || k0 > k_begin,
+                            flags & kLowerB ? left : -kBlockVectors * kLanes<T>,
+                            flags & kUpperB ? left : depth};
+        if (j_end <= left || job.k_end <= job.k_begin) continue;
+        if (flags & (kLowerB | kUpperB))
+          run_rows<Dot, kMayBeTriangular>(job, end - i, (j_end - left) / kLanes<T>);
+        else
+          run_rows<Dot, false>(job, end - i, (j_end - left) / kLanes<T>);
       }
     }
   }
 }
 
+template <class Dot = RealDot, class T, class A>
+void product(Matrix<T> c, A a, Matrix<T> b, Rows rows, Index columns, Index depth,
+             unsigned flags = 0) {
+  product<Dot>(Target<T>{c.data, c.pitch}, a, b, rows, columns, depth, flags);
+}
+
 // |row i of A|^2, with exactly the roundings that `product` makes in the row's dot product with
 // itself. So the distance between two equal patches is exactly zero. If V is a vector, lane l
 // has the norm of the row that starts l values after row i.
-template <class V, class A>
+template <class Dot = RealDot, class V, class A>
 void squared_norms(V* norms, A a, Index rows, Index depth) {
   constexpr int kChains = 8;  // independent sums, to hide the latency of each
   const Index block = depth_block(depth);
@@ -161,7 +233,7 @@ void squared_norms(V* norms, A a, Index rows, Index depth) {
         for (int i = 0; i < kChains; ++i) {
           V value;
           __builtin_memcpy(&value, row[i] + column, sizeof value);
-          sums[i] = multiply_add(value, value, sums[i]);
+          sums[i] = Dot::add(value, value, sums[i]);
         }
       }
 #pragma GCC unroll 8

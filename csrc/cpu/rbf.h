@@ -7,13 +7,14 @@ namespace dcgp::DCGP_ISA {
 
 template <class T>
 void rbf_forward(const Call<T>& call) {
-  ask_for_huge_pages(call.value.out, call.shape.patches() * call.shape.m * sizeof(T));
+  const Shape& s = call.shape;
+  ask_for_huge_pages(call.value.out, s.patches() * s.m * sizeof(T));
   const Tiling tiling(call);
   const Covariance<T> covariance(call, tiling, true);
-  tiling.run([&](const Tile& tile) {
-    write_planes(call.value.out, covariance.values(tile), tile, call.shape.m,
-                 call.shape.positions());
-  });
+  tiling.run([&](Index worker) { covariance.reset(worker); },
+             [&](const Tile& tile) {
+               write_planes(call.value.out, covariance(tile).values, tile, s.m, s.positions());
+             });
 }
 
 template <class T>
@@ -21,14 +22,13 @@ void rbf_backward(const Call<T>& call) {
   const Tiling tiling(call);
   const Covariance<T> covariance(call, tiling, true);
   const CovarianceGradient<T> gradient(call, tiling, covariance);
-  const PerWorker<T> upstream(*call.workspace, tiling.workers, kTile, call.shape.m);
+  const PerWorker<T> upstream(*call.workspace, tiling.workers, tiling.rows, call.shape.m);
   tiling.run([&](Index worker) { gradient.reset(worker); },
              [&](const Tile& tile) {
                const Matrix<T> dk = upstream[tile.worker];
                read_planes(dk, call.grad.out, tile, call.shape.m, call.shape.positions());
-               T totals[kTile];
-               gradient.add_tile(tile, covariance.distances(tile), dk, totals,
-                                 [&](Index p) { return Upstream<T>{dk[p], 1}; });
+               gradient.add_tile(tile, covariance(tile),
+                                 [=](Index p) { return Upstream<T>{dk[p], 1}; }, [] {});
              });
   gradient.finish();
 }

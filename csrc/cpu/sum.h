@@ -7,7 +7,7 @@ namespace dcgp::DCGP_ISA {
 
 template <class T>
 Index sum_saved(const Shape& s) {
-  return if_modest<T>(saved_dots(s));
+  return if_modest<T>(saved_distances(s));
 }
 
 template <class T>
@@ -16,23 +16,21 @@ void sum_forward(const Call<T>& call) {
   const Tiling tiling(call);
   const Covariance<T> covariance(call, tiling, true);
   const ImageSums<T> out(*call.workspace, tiling, call.value.out, m);
-  clear(call.value.out, call.shape.n * m);
   auto add_tile = [&](const Tile& tile) {
-    const Distances<T> distances = covariance.distances(tile);
-    tile.for_each_image([&](Index first, Index length) {
-      T* target = out.row(tile.worker, tile.images[first]);
-      const T* w = call.value.w + tile.positions[first];
+    const Matrix<T> k = covariance(tile).values;
+    for (const Run& run : tile) {
+      T* target = out.row(tile.worker, run.image);
+      const T* w = call.value.w + run.position;
       for (Index j = 0; j < m; j += kLanes<T>) {
+        const Index lanes = lesser(kLanes<T>, m - j);
         Vec<T> sum{};
-        for (Index p = 0; p < length; ++p)
-          sum = multiply_add(splat(w[p]), distances[first + p].correlation(j), sum);
-        T lanes[kLanes<T>];
-        store(lanes, sum * *call.value.variance);
-        add(target + j, lanes, lesser(kLanes<T>, m - j));
+        for (Index p = 0; p < run.length; ++p)
+          sum = multiply_add(splat(w[p]), load(k[run.row + p] + j), sum);
+        store(target + j, run.opens ? sum : sum + load(target + j, lanes), lanes);
       }
-    });
+    }
   };
-  tiling.run([&](Index worker) { out.reset(worker); }, add_tile);
+  tiling.run([&](Index worker) { covariance.reset(worker); }, add_tile);
   out.finish();
 }
 
@@ -49,15 +47,16 @@ void sum_backward(const Call<T>& call) {
     dw.reset(worker);
   };
   tiling.run(start, [&](const Tile& tile) {
-    T totals[kTile];
-    gradient.add_tile(
-        tile, covariance.distances(tile), covariance.scratch(tile), totals, [&](Index p) {
-          return Upstream<T>{upstream[tile.images[p]], call.value.w[tile.positions[p]]};
-        });
-    for (Index p = 0; p < tile.count; ++p) dw[tile.worker].data[tile.positions[p]] += totals[p];
+    auto of_patch = [&, run = tile.begin()](Index p) mutable {
+      run += p == run->row + run->length;
+      return Upstream<T>{upstream[run->image], call.value.w[run->position + p - run->row]};
+    };
+    const T* totals = gradient.template add_tile<true>(tile, covariance(tile), of_patch, [] {});
+    for (const Run& run : tile) add(dw[tile.worker].data + run.position, totals + run.row, run.length);
   });
   gradient.finish();
-  if (call.grad.w) add(call.grad.w, dw.total(0), s.positions());
+  const double* total = dw.total(0);
+  for (Index p = 0; call.grad.w && p < s.positions(); ++p) call.grad.w[p] = total[p];
 }
 
 }  // namespace dcgp::DCGP_ISA

@@ -1,61 +1,123 @@
 // Deals a batch's patches out to workers, and walks each worker's share a tile at a time.
 #pragma once
 
+#include "../layer.h"
 #include "matrix.h"
 
 namespace dcgp::DCGP_ISA {
 
 constexpr Index kTile = 192;
 
+// An image's patches go block by block, and within a block cell by cell, so that what a layer pools
+// lies together. Without pooling, each block is one patch and the order is the plain one.
+struct Order {
+  const Pooling grid;
+  Index* const corners;       // of each patch: its first pixel in a padded plane
+  Index* const cell_places;   // of each cell: its place among the cells, row by row
+  Index* const cell_starts;   // its first patch
+  Index* const block_starts;  // of each block: its first cell
+
+  Order(const Shape& s, Workspace& workspace)
+      : grid(s),
+        corners(workspace.take<Index>(s.positions())),
+        cell_places(workspace.take<Index>(grid.cells())),
+        cell_starts(workspace.take<Index>(grid.cells() + 1)),
+        block_starts(workspace.take<Index>(grid.blocks() + 1)) {
+    // Calls body(y, x) for the members of square (row, column) that lie inside the limits.
+    auto each = [](Index row, Index column, Index down, Index across, Index rows, Index columns,
+                   auto body) {
+      for (Index y = row * down; y < lesser(rows, (row + 1) * down); ++y)
+        for (Index x = column * across; x < lesser(columns, (column + 1) * across); ++x) body(y, x);
+    };
+    const Index out_h = s.out_h(), out_w = s.out_w();
+    Index patch = 0, cell = 0, block = 0;
+    each(0, 0, grid.blocks_h, grid.blocks_w, grid.blocks_h, grid.blocks_w, [&](Index i, Index j) {
+      block_starts[block++] = cell;
+      each(i, j, s.max_h, s.max_w, grid.cells_h, grid.cells_w, [&](Index row, Index column) {
+        cell_places[cell] = row * grid.cells_w + column;
+        cell_starts[cell++] = patch;
+        each(row, column, s.pool_h, s.pool_w, out_h, out_w, [&](Index y, Index x) {
+          corners[patch++] = y * s.stride_h * s.padded_w() + x * s.stride_w;
+        });
+      });
+    });
+    block_starts[block] = cell, cell_starts[cell] = patch;
+  }
+
+  Index first_patch(Index block) const { return cell_starts[block_starts[block]]; }
+};
+
+// The part of a tile that lies in one image.
+struct Run {
+  Index image, slot;       // the images of one tile have different slots
+  Index row, length;       // in the tile
+  Index position;          // of its first patch in the image's order
+  Index block, blocks;     // likewise, and how many
+  bool opens, closes;      // whether it is this worker's first of the image, and its last
+};
+
 // Consecutive patches, counted through the whole batch. A tile may span several images.
 struct Tile {
   Index worker, first, count;
-  Index images[kTile], positions[kTile];
-  Index origins[kTile];  // the offset of each patch's first pixel in the batch
+  Run *runs, *runs_end;
 
-  // Calls body(row, length) for each run of rows that lie in one image.
-  template <class Body>
-  void for_each_image(Body body) const {
-    for (Index row = 0, end; row < count; row = end) {
-      for (end = row + 1; end < count && images[end] == images[row];) ++end;
-      body(row, end - row);
-    }
-  }
+  const Run* begin() const { return runs; }
+  const Run* end() const { return runs_end; }
 };
 
+// Operators without pooling leave its sizes at zero.
+inline Shape with_pooling(Shape s) {
+  if (!s.pool_h) s.pool_h = s.pool_w = s.max_h = s.max_w = 1;
+  return s;
+}
+
 class Tiling {
+  static constexpr Index kLeastShare = 24;  // patches that are worth another thread
+  const Shape shape_;
+  const int threads_;
+
  public:
+  const Order order;
+  const Index workers;
+  const Index rows;   // the most in a tile: fewer where they are wide, but never less than a block
+  const Index slots;  // the most images in a tile
+
   template <class T>
   explicit Tiling(const Call<T>& call)
-      : workers(lesser(call.threads, ceil_div(call.shape.patches(), kLeastShare))),
-        shape_(call.shape),
-        threads_(call.threads) {}
+      : shape_(with_pooling(call.shape)),
+        threads_(call.threads),
+        order(shape_, *call.workspace),
+        workers(lesser(lesser(threads_, blocks()), ceil_div(shape_.patches(), kLeastShare))),
+        rows(greater(shape_.m > 32 && shape_.m <= 128 ? kTile / 2 : kTile, order.first_patch(1))),
+        slots(lesser(shape_.n, ceil_div(rows - 1, shape_.positions()) + 1)),
+        runs_(call.workspace->template take<Run>(workers * slots)) {}
 
-  const Index workers;
-
-  Index first_patch(Index worker) const { return shape_.patches() * worker / workers; }
-  Index first_image(Index worker) const { return first_patch(worker) / shape_.positions(); }
+  Index first_image(Index worker) const { return first_block(worker) / order.grid.blocks(); }
+  bool starts_within_image(Index worker) const { return first_block(worker) % order.grid.blocks(); }
 
   // On each worker: start(worker), then body(tile) for each of its tiles.
   template <class Start, class Body>
   void run(Start start, Body body) const {
     parallel_for(threads_, workers, [&](Index worker) {
       start(worker);
-      const Shape& s = shape_;
-      const Index out_h = s.out_h(), out_w = s.out_w(), end = first_patch(worker + 1);
-      Tile tile;
-      tile.worker = worker;
-      tile.first = first_patch(worker);
-      Index image = first_image(worker);
-      Index y = tile.first / out_w % out_h, x = tile.first % out_w;
-      for (; tile.first < end; tile.first += kTile) {
-        tile.count = lesser(kTile, end - tile.first);
-        for (Index p = 0; p < tile.count; ++p) {
-          tile.images[p] = image;
-          tile.positions[p] = y * out_w + x;
-          tile.origins[p] = image * s.pixels() + y * s.stride_h * s.width + x * s.stride_w;
-          if (++x == out_w) x = 0, ++y;
-          if (y == out_h) y = 0, ++image;
+      const Index each = order.grid.blocks(), begin = first_block(worker);
+      const Index end = first_block(worker + 1), largest = order.first_patch(1);
+      Index image = begin / each, block = begin % each, slot = 0;
+      Tile tile{worker, image * shape_.positions() + order.first_patch(block), 0,
+                runs_ + worker * slots, nullptr};
+      for (Index at = begin; at < end; tile.first += tile.count) {
+        for (tile.count = 0, tile.runs_end = tile.runs; at < end;) {
+          const Index position = order.first_patch(block), room = rows - tile.count;
+          const Index most = lesser(each, block + end - at);
+          Index stop = lesser(most, block + room / largest);
+          while (stop < most && order.first_patch(stop + 1) - position <= room) ++stop;
+          if (stop == block) break;
+          const Index length = order.first_patch(stop) - position;
+          *tile.runs_end++ = {image, slot,         tile.count,           length,      position,
+                              block, stop - block, !block || at == begin, stop == most};
+          tile.count += length, at += stop - block, block = stop;
+          if (block < each) break;
+          block = 0, ++image, slot = slot + 1 < slots ? slot + 1 : 0;
         }
         body(tile);
       }
@@ -68,13 +130,14 @@ class Tiling {
   }
 
  private:
-  static constexpr Index kLeastShare = 24;  // patches that are worth another thread
-  const Shape shape_;
-  const int threads_;
+  Index blocks() const { return shape_.n * order.grid.blocks(); }
+  Index first_block(Index worker) const { return blocks() * worker / workers; }
+
+  Run* const runs_;
 };
 
-// Sums into an array with one row for each image. A worker may share its first image with the
-// worker before it, so it adds into a private copy of that row.
+// An array with one row for each image, which the workers fill. One that starts within an image
+// has a private copy of that row, and `finish` adds it.
 template <class T>
 class ImageSums {
  public:
@@ -83,15 +146,15 @@ class ImageSums {
     if (target) heads_ = PerWorker<T>(workspace, tiling.workers, 1, size);
   }
 
-  void reset(Index worker) const { heads_.reset(worker); }
-
   T* row(Index worker, Index image) const {
-    return image == tiling_.first_image(worker) ? heads_[worker].data : target_ + image * size_;
+    const bool shared = image == tiling_.first_image(worker) && tiling_.starts_within_image(worker);
+    return shared ? heads_[worker].data : target_ + image * size_;
   }
 
   void finish() const {
-    for (Index worker = 0; target_ && worker < tiling_.workers; ++worker)
-      add(target_ + tiling_.first_image(worker) * size_, heads_[worker].data, size_);
+    for (Index worker = 1; target_ && worker < tiling_.workers; ++worker)
+      if (tiling_.starts_within_image(worker))
+        add(target_ + tiling_.first_image(worker) * size_, heads_[worker].data, size_);
   }
 
  private:
@@ -104,18 +167,18 @@ class ImageSums {
 // Copies a tile's rows into, and out of, an array of shape (N, channels, P).
 template <class T>
 void write_planes(T* planes, Matrix<T> rows, const Tile& tile, Index channels, Index positions) {
-  tile.for_each_image([&](Index p, Index length) {
-    T* start = planes + tile.images[p] * channels * positions + tile.positions[p];
-    transpose(Matrix<T>{start, positions}, rows.from(p), length, channels);
-  });
+  for (const Run& run : tile) {
+    T* start = planes + run.image * channels * positions + run.position;
+    transpose(Matrix<T>{start, positions}, rows.from(run.row), run.length, channels);
+  }
 }
 
 template <class T>
 void read_planes(Matrix<T> rows, T* planes, const Tile& tile, Index channels, Index positions) {
-  tile.for_each_image([&](Index p, Index length) {
-    T* start = planes + tile.images[p] * channels * positions + tile.positions[p];
-    transpose(rows.from(p), Matrix<T>{start, positions}, channels, length);
-  });
+  for (const Run& run : tile) {
+    T* start = planes + run.image * channels * positions + run.position;
+    transpose(rows.from(run.row), Matrix<T>{start, positions}, channels, run.length);
+  }
   clear_padding(rows, tile.count, channels);
 }
 

@@ -31,6 +31,9 @@ template <class T>
 using Vec = typename VectorTypes<T>::Real;
 
 template <class T>
+using Bits = typename VectorTypes<T>::Bits;
+
+template <class T>
 constexpr Index kLanes = kVectorBytes / sizeof(T);
 
 template <class T>
@@ -49,6 +52,47 @@ template <class T>
 DCGP_INLINE void store(T* to, Vec<T> vector) {
   typedef Vec<T> Unaligned __attribute__((aligned(sizeof(T))));
   *reinterpret_cast<Unaligned*>(to) = vector;
+}
+
+// The first `count` lanes, of at most kLanes. The others are zero, and their memory is not touched.
+template <class T>
+DCGP_INLINE Vec<T> load(const T* from, Index count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+  if constexpr (sizeof(T) == 8) return _mm512_maskz_loadu_pd((1u << count) - 1, from);
+#else
+  if (count == kLanes<T>) return load(from);
+#if defined(__AVX2__)
+  const auto mask = __m256i(__v8si{0, 1, 2, 3, 4, 5, 6, 7} < int(count * sizeof(T) / 4));
+  return Vec<T>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask));
+#else
+  Vec<T> vector{};
+  for (Index i = 0; i < count; ++i) vector[i] = from[i];
+  return vector;
+#endif
+#endif
+}
+
+template <class T>
+DCGP_INLINE void store(T* to, Vec<T> vector, Index count) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, (1u << count) - 1, vector);
+  if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, (1u << count) - 1, vector);
+#else
+  // AVX2's masked store is very slow on some processors.
+  if (count == kLanes<T>) return store(to, vector);
+#pragma GCC unroll 8
+  for (int i = 0; i < kLanes<T> - 1; ++i)
+    if (i < count) to[i] = vector[i];
+#endif
+}
+
+// to[i] = body(from[i]...) for i < count, a vector at a time, with no need of padding.
+template <class T, class Body, class... From>
+DCGP_INLINE void map(T* to, Index count, Body body, const From*... from) {
+  Index i = 0;
+  for (; i + kLanes<T> < count; i += kLanes<T>) store(to + i, body(load(from + i)...));
+  store(to + i, body(load(from + i, count - i)...), count - i);
 }
 
 // a * b + c, rounded alike for scalars and vectors. The build turns the compiler's own contraction
@@ -91,12 +135,30 @@ class WideSum {
   double operator[](Index lane) const {
     return sums_[lane / kLanes<double>][lane % kLanes<double>];
   }
+  double total() const {
+    double sum = 0;
+    for (Index lane = 0; lane < kLanes<T>; ++lane) sum += (*this)[lane];
+    return sum;
+  }
 };
 
 // A NaN stays a NaN.
 template <class V>
 DCGP_INLINE V at_least(V value, V floor) {
   return value < floor ? floor : value;
+}
+
+template <class V>
+DCGP_INLINE V square_root(V value) {
+  constexpr bool kSingle = sizeof(value[0]) == 4;
+#if defined(__AVX512F__)
+  if constexpr (kSingle) return _mm512_maskz_sqrt_ps(0xffff, value);
+#elif defined(__AVX2__)
+  if constexpr (kSingle) return _mm256_sqrt_ps(value);
+#endif
+  for (unsigned i = 0; i < sizeof value / sizeof value[0]; ++i)
+    value[i] = kSingle ? __builtin_sqrtf(value[i]) : __builtin_sqrt(value[i]);
+  return value;
 }
 
 template <class T, int Bytes = kVectorBytes, class V>
@@ -131,7 +193,7 @@ DCGP_INLINE Vec<T> exp2_negative(Vec<T> t) {
   const Vec<T> shifter = splat(T(1.5 * double(1ll << kMantissa) + kBias));
   t = at_least(t, splat(T(-kBias)));
   const Vec<T> rounded = t + shifter;
-  const auto power = Vec<T>(typename VectorTypes<T>::Bits(rounded) << kMantissa);
+  const auto power = Vec<T>(Bits<T>(rounded) << kMantissa);
   return exp2_series<T, (kSingle ? 7 : 13)>(t - (rounded - shifter)) * power;
 }
 

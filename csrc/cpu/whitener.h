@@ -81,8 +81,10 @@ Matrix<T> kernel_matrix(const Call<T>& call) {
     const Index left = begin / kLanes<T> * kLanes<T>;
     product(k.from(0, left), plain(rows), columns.from(0, left), {begin, end}, m - left, depth);
     for (Index i = begin; i < end; ++i) {
-      const typename Distances<T>::Row row{k[i], norms, splat(norms[i]), scale};
-      for (Index j = left; j < m; j += kLanes<T>) store(k[i] + j, variance * row.correlation(j));
+      for (Index j = left; j < m; j += kLanes<T>) {
+        const Vec<T> squared = squared_distance(load(k[i] + j), norms[i] + load(norms + j));
+        store(k[i] + j, variance * exp2_negative<T>(squared * scale));
+      }
       if (call.value.saved) copy(saved_matrix(call, 0)[i] + i, k[i] + i, m - i);
     }
   });

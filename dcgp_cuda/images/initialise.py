@@ -98,7 +98,8 @@ def from_data(
                 layer.log_variance.add_(math.log(kl_weight))
                 _start_hidden(layer, patches, architecture.mean, generator)
         if isinstance(layer, HiddenLayer):
-            x = layer.settled_draw(x, generator, share=float(depth >= len(trained)))
+            share = float(depth >= len(trained))
+            x = layer.draw(x, layer.fresh_noise(x, 1, generator), share=share)[0]
     model.output.log_variance.fill_(math.log(output_variance(architecture, kl_weight)))
     if model.output.locations is not None:
         model.output.locations.uniform_(-1, 1, generator=generator)

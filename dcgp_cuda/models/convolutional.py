@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .deep import DeepModel
-from .hidden import HiddenLayer
+from .hidden import MOMENTUM, HiddenLayer
 from .novelty import Features, Novelty, features_of, outline, texture
 from .output import OutputLayer
 from .task import Task
@@ -45,22 +45,21 @@ class DeepConvGP(DeepModel[Task]):
         whiteners: Sequence[Tensor] | None,
         seed: int | None,
         made: int = 0,
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each hidden layer's draws and variances. Seeded draws may be the first of `made`."""
-        n = len(x)
+    ) -> Iterator[tuple[Tensor, Any]]:
+        """Each hidden layer's draws. Seeded ones may be the first of `made`, and then come with the
+        level of their variance."""
         generator = None if seed is None else torch.Generator().manual_seed(seed)
+        share = MOMENTUM if self.training and seed is None else None
         for depth, layer in enumerate(self.layers[:-1]):
             # The first layer's input is not random, so its moments serve all draws.
-            copies = samples if depth else 1
-            whitener = whiteners[depth] if whiteners else None
-            mean, var = (moment.unflatten(0, (copies, n)) for moment in layer(x, whitener))
+            draws, whitener = 1 if depth else samples, whiteners[depth] if whiteners else None
             if generator is None:
-                noise = torch.randn(samples, *mean.shape[1:], device=x.device)
+                noise = layer.fresh_noise(x, draws)
             else:
-                shape = made or samples, 1, *mean.shape[2:]
-                noise = torch.randn(shape, generator=generator)[:samples]
-            x = layer.draw(mean, var, noise.to(mean), by_batch=self.training and seed is None)
-            yield x, var
+                noise = torch.randn(made or samples, *layer.noise_shape(x), generator=generator)
+                noise = noise[:samples]
+            x, level = layer.draw(x, noise, draws, whitener, share=share, level=bool(made))
+            yield x, level
 
     def representations(
         self,
@@ -108,8 +107,8 @@ class DeepConvGP(DeepModel[Task]):
         """What `forward` gives, and the features of the first draw of the first `count` images."""
         shape, textures = (samples if self.hidden else 1, len(x)), [outline(x[:count])]
         top = x
-        for top, var in self._draws(x, samples, whiteners, 0, made):
-            textures.append(texture(top[:count], var[0, :count], jointly=len(textures) == 1))
+        for top, level in self._draws(x, samples, whiteners, 0, made or samples):
+            textures.append(texture(top[:count], level[:count], jointly=len(textures) == 1))
         mean, var = self.output(top, whiteners[-1])
         features = features_of(textures, self.likelihood.doubt(mean[:count]), var[:count])
         return mean.unflatten(0, shape), var.unflatten(0, shape), features
@@ -129,7 +128,7 @@ class DeepConvGP(DeepModel[Task]):
         for x in _each(batches) if any(layer.normalise for layer in self.hidden) else ():
             count, size = count + len(x), len(x)
             for layer in self.layers[:-1]:
-                x = layer.settled_draw(x, generator, size / count)
+                x = layer.draw(x, layer.fresh_noise(x, 1, generator), share=size / count)[0]
 
     @torch.no_grad()
     def fit_novelty(self, trained: Batches, held_out: Batches | None = None) -> None:

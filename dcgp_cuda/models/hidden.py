@@ -1,48 +1,29 @@
 """A convolutional GP layer that hands an image on to the next."""
 
-import functools
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .. import ops
-from ..ops.arguments import Pair, pair
+from ..ops.arguments import Pair, pair, patches_like
 from .layers import PatchGP, convolve
 
-
-def _block_sums(x: Tensor, sides: tuple[int, int]) -> Tensor:
-    """Sums over blocks of the last two axes; those at the edge may be partial.
-
-    On a CPU, this is three times as fast as avg_pool2d.
-    """
-    if any(rest := (0, -x.shape[-1] % sides[1], 0, -x.shape[-2] % sides[0])):
-        x = functional.pad(x, rest)
-    for axis, side in zip((-2, -1), sides, strict=True):
-        x = functools.reduce(
-            torch.add, x.unflatten(axis, (x.shape[axis] // side, side)).unbind(axis)
-        )
-    return x
+MOMENTUM = 0.1  # a training batch's share in the running statistics
 
 
-class Normalise(nn.Module):
-    """Gives each channel a mean of zero and a variance of one. It learns no parameter."""
+class Statistics(nn.Module):
+    """Each channel's running mean and variance."""
 
     mean: Tensor
     var: Tensor
-    momentum = 0.1  # a batch's share in the running statistics
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(channels))
         self.register_buffer("var", torch.ones(channels))
 
-    def forward(self, x: Tensor, by_batch: bool) -> Tensor:
-        """By the batch's own statistics, which the running ones then follow, or else by those."""
-        by_batch = by_batch and x.numel() > x.shape[1]
-        return functional.batch_norm(
-            x, self.mean, self.var, None, None, by_batch, self.momentum, 1e-8
-        )
+    def follow(self, found: Tensor, share: float) -> None:
+        torch._foreach_lerp_([self.mean, self.var], found.unbind(), share)
 
 
 class HiddenLayer(PatchGP):
@@ -86,7 +67,7 @@ class HiddenLayer(PatchGP):
         )
         self.register_buffer("mean_filter", mean_filter)
         self.pool, self.max_pool = pair("pool", pool, 1), pair("max_pool", max_pool, 1)
-        self.normalise = Normalise(channels).to(z) if normalise else None
+        self.normalise = Statistics(channels).to(z) if normalise else None
 
     def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The marginal mean and variance at each patch or pooled block, both (N, R, Ho, Wo)."""
@@ -102,28 +83,63 @@ class HiddenLayer(PatchGP):
         if self.pool == (1, 1):
             return mean, var
         # Patches are drawn independently, so pooling the moments is pooling the draws.
-        share = 1 / _block_sums(mean.new_ones(mean.shape[2:]), self.pool)
-        return _block_sums(mean, self.pool) * share, _block_sums(var, self.pool) * share.square()
+        mean, var, count = (
+            functional.avg_pool2d(moment, self.pool, ceil_mode=True, divisor_override=1)
+            for moment in (mean, var, mean.new_ones(1, 1, *mean.shape[2:]))
+        )
+        return mean / count, var / count.square()
 
-    def draw(self, mean: Tensor, var: Tensor, noise: Tensor, by_batch: bool = False) -> Tensor:
-        """What the next layer takes: mean + √var · noise, pooled and normalised.
+    def noise_shape(self, x: Tensor) -> tuple[int, ...]:
+        """(R, Ho, Wo), as the moments of one of these images have it."""
+        grid = patches_like(self._input(x), self.z, self.stride, self.padding).grid
+        return len(self.q_mu), *(-(-n // side) for n, side in zip(grid, self.pool, strict=True))
 
-        The shapes are those of `ops.pooled_draw`, or all (N or 1, R, H, W). Axes before the last
-        three are flattened into the batch.
+    def fresh_noise(
+        self, x: Tensor, draws: int, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """A key, from which the operator makes the noise of so many draws as it goes."""
+        return torch.rand(2, generator=generator, device=generator.device if generator else x.device)
+
+    def draw(
+        self,
+        x: Tensor,
+        noise: Tensor,
+        draws: int = 1,
+        whitener: Tensor | None = None,
+        *,
+        share: float | None = None,
+        rounded: bool = False,
+        level: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """What the next layer takes: mean + √var · noise, pooled and normalised, in one operator.
+
+        Given a `share`, the batch is normalised by its own statistics, which get that share in
+        the running ones. `ops.hidden_layer` describes the rest.
         """
-        if noise.ndim == 4:  # the noise of one image's draws, or of one draw of the images
-            noise = noise.unsqueeze(1 if mean.shape[0] == 1 else 0)
-        if mean.ndim == 4:
-            mean, var = mean[None], var[None]
-        x = ops.pooled_draw(mean, var, noise.to(mean), self.max_pool).flatten(0, 1)
-        return self.normalise(x, by_batch) if self.normalise else x
-
-    def settled_draw(self, x: Tensor, generator: torch.Generator, share: float = 1.0) -> Tensor:
-        """One draw for these inputs, whose statistics get that share in the normalisation's."""
-        mean, var = self(x)
-        noise = torch.randn(mean.shape, generator=generator).to(mean)
-        if not self.normalise:
-            return self.draw(mean, var, noise)
-        before, self.normalise.momentum = self.normalise.momentum, share
-        x, self.normalise.momentum = self.draw(mean, var, noise, by_batch=True), before
-        return x
+        running, x = self.normalise, self._input(x)
+        if share is not None and draws * len(x) < 2:  # one value would have no variance
+            cells = zip(self.noise_shape(x)[1:], self.max_pool, strict=True)
+            share = share if len(x) and any(count > side for count, side in cells) else None
+        y, found, levels = ops.hidden_layer(
+            x,
+            self.z,
+            (self.whitener() if whitener is None else whitener).to(self.z.dtype),
+            self.q_mu,
+            self.log_q_diag,
+            self.raw_q_lower,
+            self.log_lengthscale,
+            self.log_variance,
+            noise.to(self.z),
+            mean_filter=self.mean_filter,
+            stride=self.stride,
+            padding=self.padding,
+            pool=self.pool,
+            max_pool=self.max_pool,
+            draws=draws,
+            normalise=bool(running) and (share is not None or (running.mean, running.var)),
+            rounded=rounded,
+            level=level,
+        )
+        if running and found is not None:
+            running.follow(found, share)
+        return y, levels

@@ -33,8 +33,8 @@ class Features(NamedTuple):
     doubt: Tensor  # (N,)
 
 
-def texture(x: Tensor, var: Tensor | None = None, jointly: bool = False) -> Tensor:
-    """(N, D): each channel's mean and log spread over an image, and the level of `var`.
+def texture(x: Tensor, level: Tensor | None = None, jointly: bool = False) -> Tensor:
+    """(N, D): each channel's mean and log spread over an image, and the level of its variance.
 
     `jointly`, a channel's spread is what those before it leave unexplained, which shows a lack of
     colour or of variety.
@@ -51,8 +51,8 @@ def texture(x: Tensor, var: Tensor | None = None, jointly: bool = False) -> Tens
     else:
         spread = torch.linalg.vector_norm(centred, dim=2) + 1e-3
     parts = [mean, spread.log()]
-    if var is not None:
-        level = var.mean(1).flatten(1) + 1e-12
+    if level is not None:
+        level = level.flatten(1) + 1e-12
         parts += [level.mean(1).log(), level.amax(1).log(), level.log().mean(1)]
     return torch.column_stack([part.double() for part in parts])
 

@@ -34,7 +34,6 @@ const Fields kSizes = {
     FIELD(r),
     FIELD(lower),
     FIELD(draws),
-    FIELD(copies),
     FIELD(noises),
     FIELD(pad_h),
     FIELD(pad_w),
@@ -208,6 +207,12 @@ PYBIND11_MODULE(DCGP_MODULE, module) {
   using namespace dcgp;
   py::class_<Backend>(module, "Backend", py::module_local()).def("run", run).def("saved", saved);
   module.attr("BACKENDS") = backends();
+#ifdef DCGP_X86
+  // AMD's have twice float32's rate. Intel's published throughput is no higher than float32's.
+  module.attr("FAST_BFLOAT16") = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  module.attr("FAST_BFLOAT16") = false;
+#endif
 #ifdef DCGP_CUDA
   module.attr("CUDA_ARCHITECTURES") = DCGP_CUDA;  // as in TORCH_CUDA_ARCH_LIST
   module.def("cuda_runtime_version", cuda_runtime_version);

@@ -61,7 +61,7 @@ struct Shape {
   Index r;             // outputs
   Index lower;         // values below the diagonal of one S: triangle(m), or zero if S is diagonal
 
-  Index draws, copies, noises;  // copies is draws or 1, and noises is n or 1
+  Index draws, noises;  // of a layer; see layer.h
 
   Index pool_h, pool_w, max_h, max_w;  // a layer's blocks: to average, and then to take the largest
   Index by_batch;                      // whether a layer normalises by its own statistics

@@ -19,6 +19,7 @@ class Backend:
 
 BACKENDS: dict[str, Backend]
 CUDA_ARCHITECTURES: str
+FAST_BFLOAT16: bool
 
 def cuda_runtime_version() -> int: ...
 def cuda_driver_version() -> int: ...

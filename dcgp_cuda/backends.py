@@ -37,6 +37,11 @@ def current(device: torch.device) -> str:
     return _chosen.get(device.type) or available(device)[0]
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    name = current(device)
+    return name == "cuda-tf32x3" or (name == "avx512" and _kernels.FAST_BFLOAT16)
+
+
 @contextmanager
 def use(name: str) -> Iterator[None]:
     """Run on the named back end, in all threads, instead of its device's default."""

@@ -174,14 +174,6 @@ def whitened_conditional(
     return (a @ q_mu.T).movedim(-1, 1), var.clamp_min(0).movedim(-1, 1)
 
 
-def pooled_draw(mean: Tensor, var: Tensor, noise: Tensor, max_pool: Pair = 1) -> Tensor:
-    check_draw(mean, var, noise)
-    x = torch.addcmul(mean, (var + 1e-10).sqrt(), noise)
-    if (block := pair("max_pool", max_pool, 1)) == (1, 1):
-        return x
-    return functional.max_pool2d(x.flatten(0, 1), block, ceil_mode=True).unflatten(0, x.shape[:2])
-
-
 def normal(key: Tensor, images: int, count: int) -> Tensor:
     """(images, count): the standard normal numbers that follow from a key, as in csrc/noise.h."""
     words, mask = list((key * 2**24).long()), 2**32 - 1

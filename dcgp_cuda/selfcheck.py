@@ -102,13 +102,20 @@ def _examples() -> Iterator[tuple[str, Call, Tensors]]:
     ):
         yield name, functools.partial(call, name), inputs
 
-    moments = {"mean": normal(1, 3, 5, 11, 17), "var": normal(1, 3, 5, 11, 17).exp()}
-    noise = normal(2, 3, 5, 11, 17)
+    factor = reference.whitener(z["z"], 9.0, 1.3).float()
+    stored = {"x": x["x"], **z, "factor": factor, "q_mu": diagonal["q_mu"]}
+    stored |= {f"log_{name}": x[name].log() for name in ("lengthscale", "variance")}
+    stored["log_q_diag"] = diagonal["q_sqrt"].log()
+    key, mean_filter = normal(2).sigmoid(), 0.1 * normal(3, 5, 4, 5)
 
-    def draw(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
-        return [module.pooled_draw(**inputs, noise=noise.to(inputs["mean"]), max_pool=(2, 3))]
+    def layer(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
+        like, options = inputs["x"], {"raw_q_lower": None, "max_pool": (2, 3), "normalise": True}
+        if "raw_q_lower" in inputs:
+            options = {"pool": 2, "draws": 2, "mean_filter": mean_filter.to(like)}
+        return module.hidden_layer(**inputs, **options, noise=key.to(like), padding=(1, 0))[:1]
 
-    yield "pooled_draw", draw, moments
+    yield "hidden_layer", layer, stored
+    yield "hidden_layer", layer, stored | {"raw_q_lower": 0.3 * normal(3, 75 * 37)}
     yield from _step_examples(normal)
 
 

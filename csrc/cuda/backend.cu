@@ -3,7 +3,6 @@
 #include "batch.cuh"
 #include "classes.cuh"
 #include "conditional.cuh"
-#include "draw.cuh"
 #include "pairs.cuh"
 #include "rbf.cuh"
 #include "sum.cuh"
@@ -42,7 +41,6 @@ const Operator<T>* operators() {
       {"gram", on_device<T, pairs_forward<T>>, on_device<T, pairs_backward<T>>, nullptr},
       {"conditional", on_device<T, conditional_forward<Policy>>,
        on_device<T, conditional_backward<Policy>>, conditional_saved},
-      {"draw", on_device<T, draw_forward<T>>, on_device<T, draw_backward<T>>, Draw<T>::saved},
       {"batch", on_device<T, batch_forward<T>>, on_device<T, batch_backward<T>>, nullptr},
       {"softmax", on_device<T, classes_forward<T, Softmax>>, on_device<T, classes_backward<T>>,
        ClassRows<T>::count_saved},

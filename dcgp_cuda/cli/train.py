@@ -19,6 +19,7 @@ _DEFAULTS = dict.fromkeys(_OPEN, "suited to the images") | {
     "normalise": "on",
     "balance": "on",
     "optimiser": "muon",
+    "precision": "bfloat16 where it is faster",
 }
 _setting = functools.partial(options.setting, Settings().flat() | _DEFAULTS)
 
@@ -38,6 +39,7 @@ def train(
     likelihood: Annotated[str | None, _setting("likelihood", "softmax or robust-max")] = None,
     smoothing: Annotated[float | None, _setting("smoothing", "Of the labels")] = None,
     optimiser: Annotated[str | None, _setting("optimiser", "muon or adam")] = None,
+    precision: Annotated[str | None, _setting("precision", "float32 or bfloat16")] = None,
     batch_size: Annotated[int | None, _setting("batch_size", "Images in a step")] = None,
     samples: Annotated[int | None, _setting("samples", "Draws for each image")] = None,
     learning_rate: Annotated[float | None, _setting("learning_rate", "At its peak")] = None,

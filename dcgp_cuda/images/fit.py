@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import limits
+from .. import backends, limits
 from ..data import Split, Streamed, for_training
 from ..errors import InputError
 from ..models.sizes import step_memory
@@ -80,6 +80,8 @@ def _notes(
     length = f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.steps:,} steps"
     shifts = f", each moved by up to {settings.shift} pixels" * bool(settings.shift)
     notes.append(f"Training for {length} on batches of {settings.batch_size:,} images{shifts}")
+    if settings.precision == "bfloat16":
+        notes.append("Training rounds the patches between layers to bfloat16; prediction does not")
     if held_out:
         kind = "are held out of training to" if settings.validation else "of the validation part"
         notes.append(f"{len(held_out):,} images {kind} choose the model to keep and calibrate it")
@@ -137,6 +139,8 @@ def train(
         format_1_run = processes.from_leader(lambda: _format_1_run(folder))
         images = for_training(data, settings.image_size, format_1_run)
         images = (suited := settings.suited_to(images)).labelled(images)
+        rounds = suited.architecture.normalise and backends.has_fast_bfloat16(processes.device)
+        suited = suited.filled_from({"precision": "bfloat16" if rounds else "float32"})
         _require_room(images, suited, processes.device)
         training, held_out = parts(images, suited)
 

@@ -37,6 +37,7 @@ _FORMAT_1 = {  # what its runs did without saying so
     "normalise": False,
     "balance": False,
     "smoothing": 0.0,
+    "precision": "float32",
     "steps": DEFAULT_STEPS,
 }
 
@@ -125,7 +126,8 @@ class ImageModel(Learner):
 
     def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Settings) -> Tensor:
         x = self.standardise(x, settings.flip, settings.shift, settings.cutout)
-        return self.model.elbo_per_datum(x, y, num_data, settings.samples, settings.kl_weight)
+        with self.model.bfloat16(settings.precision == "bfloat16"):
+            return self.model.elbo_per_datum(x, y, num_data, settings.samples, settings.kl_weight)
 
     def pace(self, name: str, settings: Settings) -> Pace:
         # Where a layer's σ² starts smaller, its means must be larger; see `initialise.from_data`.

@@ -9,7 +9,7 @@ from ..training.settings import RunSettings
 from . import recipe
 from .architecture import Architecture
 
-OPTIMISERS = "muon", "adam"
+_CHOICES = {"optimiser": ("muon", "adam"), "precision": ("float32", "bfloat16")}
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Settings(RunSettings):
     _: KW_ONLY
     cutout: int = 0  # the side of the square of each image that is blanked, in pixels
     optimiser: Any = None
+    precision: Any = None  # of the distances while training; `train` suits it to the device
     balance: Any = None  # whether the images of rare classes are repeated
     batch_size: Any = None
     learning_rate: Any = None
@@ -32,8 +33,9 @@ class Settings(RunSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.optimiser is not None:
-            require_choice("optimiser", self.optimiser, OPTIMISERS)
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) is not None:
+                require_choice(name, getattr(self, name), choices)
 
     def filled_from(self, values: dict[str, Any]) -> Self:
         """With these values, named as in `flat`, for the settings that were left open."""

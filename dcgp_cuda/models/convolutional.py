@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -37,6 +39,21 @@ class DeepConvGP(DeepModel[Task]):
 
     def whiteners(self) -> list[Tensor]:
         return [layer.whitener() for layer in self.layers]
+
+    @contextmanager
+    def bfloat16(self, wanted: bool = True) -> Iterator[None]:
+        """Within it, each hidden layer whose input is normalised rounds that and Z to bfloat16.
+
+        k is then the true kernel of slightly moved patches, so σ² − |a|² stays sound.
+        """
+        rounding = [b for a, b in pairwise(self.hidden) if a.normalise] if wanted else []
+        try:
+            for layer in rounding:
+                layer.rounded = True
+            yield
+        finally:
+            for layer in rounding:
+                layer.rounded = False
 
     def _draws(
         self,

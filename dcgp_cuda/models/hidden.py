@@ -108,7 +108,6 @@ class HiddenLayer(PatchGP):
         whitener: Tensor | None = None,
         *,
         share: float | None = None,
-        rounded: bool = False,
         level: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """What the next layer takes: mean + √var · noise, pooled and normalised, in one operator.
@@ -137,7 +136,7 @@ class HiddenLayer(PatchGP):
             max_pool=self.max_pool,
             draws=draws,
             normalise=bool(running) and (share is not None or (running.mean, running.var)),
-            rounded=rounded,
+            rounded=self.rounded,
             level=level,
         )
         if running and found is not None:

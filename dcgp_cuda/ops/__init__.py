@@ -24,7 +24,6 @@ from .arguments import (
     centre_of,
     check_batch,
     check_classes,
-    check_draw,
     check_noise,
     check_packed,
     check_posterior,
@@ -187,18 +186,6 @@ def whitened_conditional(
     operands = *_centred(x, z, patches), lengthscale, variance, factor, q_mu, q_diag, q_lower
     mean, var = fused(operators.CONDITIONAL, *operands, **patches.window)
     return mean, var
-
-
-def pooled_draw(mean: Tensor, var: Tensor, noise: Tensor, max_pool: Pair = 1) -> Tensor:
-    """The largest of mean + √(var + 1e-10) · noise in each block, as (draws, N, R, Hp, Wp).
-
-    mean and var are (draws or 1, N, R, H, W). noise is (draws, N or 1, R, H, W), and has no
-    gradient. Blocks are `max_pool` in size, and those at the far edges may be partial.
-    """
-    mean, var, noise = cast_up(mean, var, noise)
-    check_draw(mean, var, noise)
-    block = pair("max_pool", max_pool, 1)
-    return fused(operators.DRAW, mean, var, noise, **sides(patch=block, stride=block))[0]
 
 
 def hidden_layer(

@@ -145,19 +145,6 @@ def check_packed(
         check_tensor("q_lower", q_lower, x, (q_mu.shape[0], m * (m - 1) // 2))
 
 
-def check_draw(mean: Tensor, var: Tensor, noise: Tensor) -> None:
-    check_tensor("mean", mean, mean, ("draws or 1", "N", "R", "H", "W"))
-    check_tensor("var", var, mean, tuple(mean.shape), "mean")
-    check_tensor("noise", noise, mean, ("draws", "N or 1", *mean.shape[2:]), "mean")
-    if mean.shape[0] not in (1, noise.shape[0]) or noise.shape[1] not in (1, mean.shape[1]):
-        raise ValueError(
-            "mean must start with the axes (draws or 1, N), and noise with (draws, N or 1); "
-            f"found {tuple(mean.shape[:2])} and {tuple(noise.shape[:2])}"
-        )
-    if noise.requires_grad:
-        raise ValueError("noise requires a gradient, but a draw has none for it; detach it")
-
-
 def check_noise(noise: Tensor, x: Tensor, images: int, cells: tuple[int, ...]) -> None:
     """A key, or noise that consecutive images share in equal groups."""
     is_key = isinstance(noise, Tensor) and noise.ndim == 1

@@ -93,13 +93,6 @@ def _pooling(s: Sizes) -> Sizes:
     return found | {"drawn": s["draws"] * s["n"]}
 
 
-def _draw_blocks(s: Sizes) -> Sizes:
-    return {
-        "blocks_h": _blocks(s["height"], s["patch_h"]),
-        "blocks_w": _blocks(s["width"], s["patch_w"]),
-    }
-
-
 WINDOW, PADDING = ("patch_h", "patch_w", "stride_h", "stride_w"), ("pad_h", "pad_w")
 IMAGE, GRID = ("channels", "height", "width"), ("out_h", "out_w")
 CELLS, BLOCKS = ("cells_h", "cells_w"), ("blocks_h", "blocks_w")
@@ -127,17 +120,6 @@ CONDITIONAL = Operator(
 )
 WHITENER = Operator("whitener", Z | KERNEL | {"jitter": ()}, {"out": ("m", "m")})
 SPREAD = Operator("spread", {"a": ("n", "m")} | S, {"out": ("n", "r")})
-
-PLANES = "r", "height", "width"
-MOMENTS: dict[str, Axes] = {"mean": ("copies", "n", *PLANES), "var": ("copies", "n", *PLANES)}
-DRAW = Operator(
-    "draw",
-    MOMENTS | {"noise": ("draws", "noises", *PLANES)},
-    {"out": ("draws", "n", "r", *BLOCKS)},
-    WINDOW,
-    _draw_blocks,
-    constants=("noise",),
-)
 
 _FIXED: dict[str, Axes] = {
     "filter": ("r", "channels", "patch_h", "patch_w"),

@@ -96,7 +96,7 @@ def test_a_fault_that_needs_several_chunks_is_found(spoil):
 def test_the_self_check_runs_every_operator_that_a_gpu_has(machine):
     with mock.patch.object(native, "launch", wraps=native.launch) as run:
         selfcheck.check(CARD, "cuda-fma")
-    on_the_cpu_alone = {"whitener", "spread", "layer"}
+    on_the_cpu_alone = {"whitener", "spread"}
     assert {call.args[0] for call in run.call_args_list} == {
         *operators.OPERATORS
     } - on_the_cpu_alone
@@ -106,8 +106,8 @@ def test_a_difference_that_other_inputs_do_not_show_is_no_fault(machine, spoil):
     selfcheck.guard(CARD)
     calls = itertools.count()
     spoil("cuda-tf32x3", when=lambda _, is_backward: is_backward and next(calls) == 0)
-    moments = torch.ones(3, 1, 2, 2, 4, 4, device=CARD)
-    selfcheck.guard(CARD, lambda: ops.pooled_draw(*moments, 2))
+    x = torch.ones(3, 2, 4, 4, device=CARD)
+    selfcheck.guard(CARD, lambda: ops.patch_rbf(x, x[:2, :, :2, :2], 1.0, 1.0))
     assert next(calls) > 1
     assert backends.current(CARD) == "cuda-tf32x3"
 

@@ -122,7 +122,8 @@ def plain_elbo(model, x, y, num_data, samples):
                 var * 0 + 1, layer.pool, ceil_mode=True, divisor_override=1
             )
             mean, var = (functional.avg_pool2d(t, layer.pool, ceil_mode=True) for t in (mean, var))
-            x = mean + (var / counts).sqrt() * torch.randn(mean.shape, device=x.device)
+            noise = reference.normal(torch.rand(2, device=x.device).to(x), len(x), mean[0].numel())
+            x = mean + (var / counts).sqrt() * noise.view_as(mean.movedim(1, 3)).movedim(3, 1)
             x = functional.max_pool2d(x, layer.max_pool, ceil_mode=True)
             if layer.normalise:
                 var, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
@@ -185,7 +186,7 @@ def test_pooled_moments_are_those_of_pooled_draws():
     layer = model.hidden[0].requires_grad_(False)
     mean, var = layer(x[:1])
     layer.pool = 1, 1
-    draws = layer.draw(*layer(x[:1]), torch.randn(20_000, 3, 7, 6))
+    draws = layer.draw(x[:1], torch.rand(2), 20_000)[0]
     pooled = functional.avg_pool2d(draws, 2, ceil_mode=True)
     torch.testing.assert_close(pooled.mean(0), mean[0], rtol=0, atol=0.04)
     torch.testing.assert_close(pooled.var(0), var[0], rtol=0.05, atol=0)

@@ -19,7 +19,6 @@ from .ops.arguments import (
     centre_of,
     check_batch,
     check_classes,
-    check_draw,
     check_packed,
     check_posterior,
     check_tensor,

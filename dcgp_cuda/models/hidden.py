@@ -35,6 +35,7 @@ class HiddenLayer(PatchGP):
     """
 
     mean_filter: Tensor | None
+    rounded = False
     printed = "stride", "padding", "pool", "max_pool"
 
     def __init__(
@@ -98,7 +99,9 @@ class HiddenLayer(PatchGP):
         self, x: Tensor, draws: int, generator: torch.Generator | None = None
     ) -> Tensor:
         """A key, from which the operator makes the noise of so many draws as it goes."""
-        return torch.rand(2, generator=generator, device=generator.device if generator else x.device)
+        return torch.rand(
+            2, generator=generator, device=generator.device if generator else x.device
+        )
 
     def draw(
         self,

@@ -60,19 +60,20 @@ class Images {
     for (Index slot = 0; slot < tiling_.slots; ++slot) {
       T* to = slots_[worker][slot];
       for (Index c = 0, channels = call_.shape.channels; c <= channels; ++c)
-        map(to + c * plane, plane, [value = c < channels ? -centre_[c] : 1] { return splat(value); });
+        map(to + c * plane, plane,
+            [value = c < channels ? -centre_[c] : 1] { return splat(value); });
     }
   }
 
   void load_tile(const Tile& tile) const {
     const Matrix<T> slots = slots_[tile.worker];
     Index *origins = origins_[tile.worker].data, *pending = pending_[tile.worker].data, count = 0;
-    for (const Run& run : tile) {
-      const Index base = run.slot * slots.pitch, *corners = tiling_.order.corners + run.position;
-      for (Index p = 0, end = run.length, row = run.row; p < end; ++p)
+    for (const Span& span : tile) {
+      const Index base = span.slot * slots.pitch, *corners = tiling_.order.corners + span.position;
+      for (Index p = 0, end = span.length, row = span.row; p < end; ++p)
         origins[row + p] = base + corners[p];
-      if (!run.opens) continue;
-      copy_image(slots[run.slot], call_.value.x + run.image * call_.shape.pixels());
+      if (!span.opens) continue;
+      copy_image(slots[span.slot], call_.value.x + span.image * call_.shape.pixels());
       for (Index i = 0; i < vectors_; ++i) pending[count++] = base + starts_[i];
     }
     constexpr Index kGroup = 32;
@@ -94,11 +95,15 @@ class Images {
 
   // A row for each patch of the tile. Its column D holds a one.
   Gathered<T> patches(const Tile& tile) const { return patches_at(tile, 0); }
-  Gathered<T> patches_beside_neighbours(const Tile& tile) const { return patches_at(tile, beside_); }
+  Gathered<T> patches_beside_neighbours(const Tile& tile) const {
+    return patches_at(tile, beside_);
+  }
   Gathered<T> patches_of_paired_channels(const Tile& tile) const { return patches_at(tile, twos_); }
   Gathered<T> norms(const Tile& tile) const { return patches_at(tile, norms_); }
 
-  const T* planes(const Tile& tile, const Run& run) const { return slots_[tile.worker][run.slot]; }
+  const T* planes(const Tile& tile, const Span& span) const {
+    return slots_[tile.worker][span.slot];
+  }
 
  private:
   Gathered<T> patches_at(const Tile& tile, Index offset) const {
@@ -110,7 +115,8 @@ class Images {
     auto copy_as = [&, plane = plane, centre = centre_](auto convert) {
       for_each_line(s, [&](Index c, Index source, Index place, Index length) {
         const T middle = centre[c];
-        map(to + c * plane + place, length, [&](Vec<T> x) { return convert(x, middle); },
+        map(
+            to + c * plane + place, length, [&](Vec<T> x) { return convert(x, middle); },
             from + source);
       });
     };
@@ -127,8 +133,9 @@ class Images {
     }
     for (Index c = 0; with_norms_ && c < s.channels; c += 2) {
       const T *first = to + c * plane, kept = c + 1 < s.channels;
-      map(to + twos_ + c / 2 * plane, plane, [=](Vec<T> x, Vec<T> y) { return paired(x, y * kept); },
-          first, first + plane);
+      map(
+          to + twos_ + c / 2 * plane, plane,
+          [=](Vec<T> x, Vec<T> y) { return paired(x, y * kept); }, first, first + plane);
     }
   }
 
@@ -172,7 +179,8 @@ class ImageGradient {
         T* row = rows[i];
         transpose<T>({row, s.channels}, {patches[i], area}, s.channels, area);
         for (Index y = s.patch_h - 1; y >= 0 && stretch_ % kLanes<T>; --y) {
-          __builtin_memmove(row + y * padded<T>(stretch_), row + y * stretch_, stretch_ * sizeof(T));
+          __builtin_memmove(row + y * padded<T>(stretch_), row + y * stretch_,
+                            stretch_ * sizeof(T));
           clear_padding<T>({row + y * padded<T>(stretch_), 0}, 1, stretch_);
         }
       }
@@ -186,11 +194,11 @@ class ImageGradient {
   void open(const Tile& tile) const {
     const Matrix<T> slots = slots_[tile.worker];
     Index* places = places_[tile.worker].data;
-    for (const Run& run : tile) {
-      if (run.opens) clear(slots[run.slot], slots.pitch);
-      const Index* corners = tiling_.order.corners + run.position;
-      for (Index p = 0; p < run.length; ++p)
-        places[run.row + p] = run.slot * slots.pitch + corners[p] * call_.shape.channels;
+    for (const Span& span : tile) {
+      if (span.opens) clear(slots[span.slot], slots.pitch);
+      const Index* corners = tiling_.order.corners + span.position;
+      for (Index p = 0; p < span.length; ++p)
+        places[span.row + p] = span.slot * slots.pitch + corners[p] * call_.shape.channels;
     }
   }
 
@@ -209,19 +217,20 @@ class ImageGradient {
   void close(const Tile& tile, const T* shares) const {
     const Shape s = call_.shape;
     const Matrix<T> slots = slots_[tile.worker], planes{slots[tiling_.slots], images_.plane};
-    for (const Run& run : tile) {
-      T* cover = slots[run.slot] + cover_;
-      const Index* corners = tiling_.order.corners + run.position;
+    for (const Span& span : tile) {
+      T* cover = slots[span.slot] + cover_;
+      const Index* corners = tiling_.order.corners + span.position;
       for (Index y = 0; y < s.patch_h; ++y)
         for (Index x = 0; x < s.patch_w; ++x)
-          for (Index p = 0; p < run.length; ++p)
-            cover[corners[p] + y * s.padded_w() + x] += shares[run.row + p];
-      if (!run.closes) continue;
-      transpose<T>(planes, {slots[run.slot], s.channels}, planes.pitch, s.channels);
-      const T* image = images_.planes(tile, run);
-      T* dx = dx_.row(tile.worker, run.image);
+          for (Index p = 0; p < span.length; ++p)
+            cover[corners[p] + y * s.padded_w() + x] += shares[span.row + p];
+      if (!span.closes) continue;
+      transpose<T>(planes, {slots[span.slot], s.channels}, planes.pitch, s.channels);
+      const T* image = images_.planes(tile, span);
+      T* dx = dx_.row(tile.worker, span.image);
       for_each_line(s, [&](Index c, Index target, Index place, Index length) {
-        map(dx + target, length,
+        map(
+            dx + target, length,
             [](Vec<T> pull, Vec<T> share, Vec<T> x) { return multiply_add(-share, x, pull); },
             planes[c] + place, cover + place, image + c * planes.pitch + place);
       });

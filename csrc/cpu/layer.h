@@ -63,7 +63,9 @@ void to_stored_parameters(const Call<T>& call) {
   if (grad.lengthscale) *grad.lengthscale *= *value.lengthscale;
   if (grad.variance) *grad.variance *= *value.variance;
   if (grad.q_diag)
-    map(grad.q_diag, s.r * s.m, [](Vec<T> d, Vec<T> q) { return d * q; }, grad.q_diag, value.q_diag);
+    map(
+        grad.q_diag, s.r * s.m, [](Vec<T> d, Vec<T> q) { return d * q; }, grad.q_diag,
+        value.q_diag);
   for (Index i = 0; grad.q_lower && i < s.r * s.lower; ++i) grad.q_lower[i] *= T(kOffDiagonalScale);
 }
 
@@ -74,7 +76,8 @@ class ImageNoise {
   ImageNoise(const Call<T>& call, const Tiling& tiling)
       : call_(call),
         cells_(tiling.order.grid.cells()),
-        values_(*call.workspace, tiling.workers, call.shape.draws, cells_ * call.shape.r + 2 * kLanes<T>),
+        values_(*call.workspace, tiling.workers, call.shape.draws,
+                cells_ * call.shape.r + 2 * kLanes<T>),
         held_(*call.workspace, tiling.workers, 1, call.shape.draws) {}
 
   void reset(Index worker) const {
@@ -134,24 +137,30 @@ struct LayerPass {
   const Normalising<T> normalising{call, blocks};
 
   explicit LayerPass(const Call<T>& given)
-      : s(given.shape), saved(given.value.saved), parts(s), call(as_conditional(given)), tiling(call) {}
+      : s(given.shape),
+        saved(given.value.saved),
+        parts(s),
+        call(as_conditional(given)),
+        tiling(call) {}
 
-  // A run's blocks in one draw: as rows of a part of `saved`, and as planes of an array like `out`.
-  Matrix<T> saved_blocks(Index part, const Run& run, Index draw) const {
-    return Matrix<T>{saved + part, parts.pitch}.from((draw * s.n + run.image) * blocks + run.block);
+  // A span's blocks in one draw: as rows of a part of `saved`, and as planes of an array like
+  // `out`.
+  Matrix<T> saved_blocks(Index part, const Span& span, Index draw) const {
+    return Matrix<T>{saved + part, parts.pitch}.from((draw * s.n + span.image) * blocks +
+                                                     span.block);
   }
-  Matrix<T> planes(T* array, const Run& run, Index draw) const {
-    return {array + (draw * s.n + run.image) * s.r * blocks + run.block, blocks};
+  Matrix<T> planes(T* array, const Span& span, Index draw) const {
+    return {array + (draw * s.n + span.image) * s.r * blocks + span.block, blocks};
   }
   Matrix<T> saved_vars(const Tile& tile) const {
     return Matrix<T>{saved + parts.vars, parts.pitch}.from(tile.first);
   }
 
-  // Calls body(the cell's row among the run's, its first patch's, its number of patches).
+  // Calls body(the cell's row among the span's, its first patch's, its number of patches).
   template <class Body>
-  DCGP_INLINE void for_each_cell(const Run& run, Body body) const {
-    const Index first = order.block_starts[run.block], *starts = order.cell_starts + first;
-    for (Index i = 0, end = order.block_starts[run.block + run.blocks] - first; i < end; ++i)
+  DCGP_INLINE void for_each_cell(const Span& span, Body body) const {
+    const Index first = order.block_starts[span.block], *starts = order.cell_starts + first;
+    for (Index i = 0, end = order.block_starts[span.block + span.blocks] - first; i < end; ++i)
       body(i, starts[i] - starts[0], starts[i + 1] - starts[i]);
   }
 };
@@ -175,7 +184,8 @@ class LayerForward : LayerPass<T> {
     clear_padding(filter_, depth + 1, s.r);
     transpose<T>(filter_, {call.value.filter, depth}, s.r, depth);
     for (Index r = 0; r < s.r; ++r)
-      filter_[depth][r] = total_of(depth, [&](Index d) { return double(filter_[d][r]) * centre[d]; });
+      filter_[depth][r] =
+          total_of(depth, [&](Index d) { return double(filter_[d][r]) * centre[d]; });
   }
 
   void run() const {
@@ -190,16 +200,17 @@ class LayerForward : LayerPass<T> {
                 s.depth() + 1, kAdd);
       for (Index p = 0; this->averages && saved && p < tile.count; ++p)
         map(this->saved_vars(tile)[p], padded<T>(s.r), [](Vec<T> var) { return var; }, all.var[p]);
-      for (const Run& run : tile) {
-        const Moments<T> cells{all.mean.from(run.row), all.var.from(run.row)};
-        if (this->averages) average(run, cells);
-        if (call.value.level) write_level(run, cells.var);
-        find_deviations(run, cells.var);
+      for (const Span& span : tile) {
+        const Moments<T> cells{all.mean.from(span.row), all.var.from(span.row)};
+        if (this->averages) average(span, cells);
+        if (call.value.level) write_level(span, cells.var);
+        find_deviations(span, cells.var);
         for (Index draw = 0; draw < s.draws; ++draw) {
-          const Matrix<T> noise = noise_(tile.worker, draw, run.image), drawn = drawn_[tile.worker];
-          saved ? draw_blocks<true>(run, draw, cells, noise, drawn)
-                : draw_blocks<false>(run, draw, cells, noise, drawn);
-          transpose(this->planes(call.value.out, run, draw), drawn, run.blocks, s.r);
+          const Matrix<T> noise = noise_(tile.worker, draw, span.image),
+                          drawn = drawn_[tile.worker];
+          saved ? draw_blocks<true>(span, draw, cells, noise, drawn)
+                : draw_blocks<false>(span, draw, cells, noise, drawn);
+          transpose(this->planes(call.value.out, span, draw), drawn, span.blocks, s.r);
         }
       }
     });
@@ -208,8 +219,8 @@ class LayerForward : LayerPass<T> {
 
  private:
   // Patches are drawn independently, so averaging the moments is averaging the draws. In place.
-  void average(const Run& run, Moments<T> rows) const {
-    this->for_each_cell(run, [&, outputs = s.r](Index cell, Index first, Index count) {
+  void average(const Span& span, Moments<T> rows) const {
+    this->for_each_cell(span, [&, outputs = s.r](Index cell, Index first, Index count) {
       const T share = T(1) / count;
       for (Index r = 0; r < outputs; r += kLanes<T>) {
         Vec<T> mean{}, var{};
@@ -220,10 +231,10 @@ class LayerForward : LayerPass<T> {
     });
   }
 
-  void write_level(const Run& run, Matrix<T> var) const {
-    T* level = call.value.level + run.image * order.grid.cells();
-    const Index* places = order.cell_places + order.block_starts[run.block];
-    this->for_each_cell(run, [&, outputs = s.r](Index cell, Index, Index) {
+  void write_level(const Span& span, Matrix<T> var) const {
+    T* level = call.value.level + span.image * order.grid.cells();
+    const Index* places = order.cell_places + order.block_starts[span.block];
+    this->for_each_cell(span, [&, outputs = s.r](Index cell, Index, Index) {
       Vec<T> sum{};
       for (Index r = 0; r < outputs; r += kLanes<T>)
         sum += load(var[cell] + r, lesser(kLanes<T>, outputs - r));
@@ -232,8 +243,8 @@ class LayerForward : LayerPass<T> {
   }
 
   // In place. That of a clipped variance gets a minus sign.
-  void find_deviations(const Run& run, Matrix<T> var) const {
-    this->for_each_cell(run, [=, outputs = s.r](Index cell, Index, Index) {
+  void find_deviations(const Span& span, Matrix<T> var) const {
+    this->for_each_cell(span, [=, outputs = s.r](Index cell, Index, Index) {
       for (Index r = 0; r < outputs; r += kLanes<T>) {
         const Vec<T> value = load(var[cell] + r), sd = square_root(value + T(kDrawFloor));
         store(var[cell] + r, value == 0 ? -sd : sd);
@@ -242,14 +253,14 @@ class LayerForward : LayerPass<T> {
   }
 
   template <bool Saves>
-  void draw_blocks(const Run& run, Index draw, Moments<T> cells, Matrix<T> noise,
+  void draw_blocks(const Span& span, Index draw, Moments<T> cells, Matrix<T> noise,
                    Matrix<T> drawn) const {
-    const Index *starts = order.block_starts + run.block, *places = order.cell_places + *starts;
-    const Matrix<T> slopes = this->saved_blocks(parts.slopes, run, draw);
-    const Matrix<T> winners = this->saved_blocks(parts.winners, run, draw);
+    const Index *starts = order.block_starts + span.block, *places = order.cell_places + *starts;
+    const Matrix<T> slopes = this->saved_blocks(parts.slopes, span, draw);
+    const Matrix<T> winners = this->saved_blocks(parts.winners, span, draw);
     const Bits<T> sign = Bits<T>(splat(T(-0.0)));
     const bool competes = this->competes;
-    for (Index block = 0, outputs = s.r, count = run.blocks; block < count; ++block) {
+    for (Index block = 0, outputs = s.r, count = span.blocks; block < count; ++block) {
       const Index first = starts[block] - starts[0], end = starts[block + 1] - starts[0];
       for (Index r = 0; r < outputs; r += kLanes<T>) {
         Vec<T> best, best_noise, best_sd;
@@ -327,15 +338,15 @@ class LayerBackward : LayerPass<T> {
   // Calls body(block, r, the gradient of its mean, that of its variance, its winner) on vectors.
   // It reads through the last two parts of the worker's rows, from row `at`.
   template <class Body>
-  DCGP_INLINE void for_each_winner(const Tile& tile, const Run& run, Index draw, Index at,
+  DCGP_INLINE void for_each_winner(const Tile& tile, const Span& span, Index draw, Index at,
                                    Body body) const {
     const Matrix<T> dy = part(tile, 2).from(at), y = part(tile, 3);
-    transpose(dy, this->planes(call.grad.out, run, draw), s.r, run.blocks);
-    if (s.by_batch) transpose(y, this->planes(call.value.out, run, draw), s.r, run.blocks);
-    const Matrix<T> slopes = this->saved_blocks(parts.slopes, run, draw);
-    const Matrix<T> winners = this->saved_blocks(parts.winners, run, draw);
+    transpose(dy, this->planes(call.grad.out, span, draw), s.r, span.blocks);
+    if (s.by_batch) transpose(y, this->planes(call.value.out, span, draw), s.r, span.blocks);
+    const Matrix<T> slopes = this->saved_blocks(parts.slopes, span, draw);
+    const Matrix<T> winners = this->saved_blocks(parts.winners, span, draw);
     const bool normalises = this->normalising.wanted, competes = this->competes;
-    for (Index block = 0, outputs = s.r, count = run.blocks; block < count; ++block) {
+    for (Index block = 0, outputs = s.r, count = span.blocks; block < count; ++block) {
       for (Index r = 0; r < outputs; r += kLanes<T>) {
         const Index lanes = lesser(kLanes<T>, outputs - r);
         Vec<T> dmean = load(dy[block] + r, lanes);
@@ -349,39 +360,44 @@ class LayerBackward : LayerPass<T> {
   SparseMoments<T> by_block(const Tile& tile) const {
     const Matrix<T> dmeans = part(tile, 0), dvars = part(tile, 1), winners = part(tile, 2);
     Index groups = 0;
-    for (const Run& run : tile) {
-      const Index *starts = order.block_starts + run.block, offset = run.row - *starts;
-      for_each_winner(tile, run, 0, groups, [=](Index block, Index r, Vec<T> dmean, Vec<T> dvar, Bits<T> winner) {
-        store(dmeans[groups + block] + r, dmean), store(dvars[groups + block] + r, dvar);
-        winner += Integer(starts[block] + offset);
-        __builtin_memcpy(winners[groups + block] + r, &winner, sizeof winner);
-      });
-      groups += run.blocks;
+    for (const Span& span : tile) {
+      const Index *starts = order.block_starts + span.block, offset = span.row - *starts;
+      for_each_winner(tile, span, 0, groups,
+                      [=](Index block, Index r, Vec<T> dmean, Vec<T> dvar, Bits<T> winner) {
+                        store(dmeans[groups + block] + r, dmean),
+                            store(dvars[groups + block] + r, dvar);
+                        winner += Integer(starts[block] + offset);
+                        __builtin_memcpy(winners[groups + block] + r, &winner, sizeof winner);
+                      });
+      groups += span.blocks;
     }
     return {dmeans, dvars, {reinterpret_cast<Integer*>(winners.data), winners.pitch}, groups};
   }
 
   Moments<T> by_patch(const Tile& tile) const {
-    for (const Run& run : tile) {
-      const Matrix<T> dmeans = part(tile, 0).from(run.row), dvars = part(tile, 1).from(run.row);
-      const Matrix<T> vars = this->saved_vars(tile).from(run.row);
-      const Index *starts = order.block_starts + run.block, *patches = order.cell_starts;
+    for (const Span& span : tile) {
+      const Matrix<T> dmeans = part(tile, 0).from(span.row), dvars = part(tile, 1).from(span.row);
+      const Matrix<T> vars = this->saved_vars(tile).from(span.row);
+      const Index *starts = order.block_starts + span.block, *patches = order.cell_starts;
       const bool averages = this->averages;
       for (Index draw = 0; draw < s.draws; ++draw) {
-        for_each_winner(tile, run, draw, 0, [=, position = run.position](Index block, Index r, Vec<T> dmean, Vec<T> dvar, Bits<T> winner) {
-          for (Index cell = starts[block]; cell < starts[block + 1]; ++cell, winner -= 1) {
-            Vec<T> mean = winner == 0 ? dmean : Vec<T>{}, var = winner == 0 ? dvar : Vec<T>{};
-            if (averages) {
-              const T share = T(1) / (patches[cell + 1] - patches[cell]);
-              mean *= share, var *= share * share;
-            }
-            for (Index p = patches[cell] - position; p < patches[cell + 1] - position; ++p) {
-              const Vec<T> own = averages ? through_clip(var, load(vars[p] + r)) : var;
-              store(dmeans[p] + r, draw ? mean + load(dmeans[p] + r) : mean);
-              store(dvars[p] + r, draw ? own + load(dvars[p] + r) : own);
-            }
-          }
-        });
+        for_each_winner(
+            tile, span, draw, 0,
+            [=, position = span.position](Index block, Index r, Vec<T> dmean, Vec<T> dvar,
+                                          Bits<T> winner) {
+              for (Index cell = starts[block]; cell < starts[block + 1]; ++cell, winner -= 1) {
+                Vec<T> mean = winner == 0 ? dmean : Vec<T>{}, var = winner == 0 ? dvar : Vec<T>{};
+                if (averages) {
+                  const T share = T(1) / (patches[cell + 1] - patches[cell]);
+                  mean *= share, var *= share * share;
+                }
+                for (Index p = patches[cell] - position; p < patches[cell + 1] - position; ++p) {
+                  const Vec<T> own = averages ? through_clip(var, load(vars[p] + r)) : var;
+                  store(dmeans[p] + r, draw ? mean + load(dmeans[p] + r) : mean);
+                  store(dvars[p] + r, draw ? own + load(dvars[p] + r) : own);
+                }
+              }
+            });
       }
     }
     return {part(tile, 0), part(tile, 1)};

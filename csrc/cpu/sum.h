@@ -18,15 +18,15 @@ void sum_forward(const Call<T>& call) {
   const ImageSums<T> out(*call.workspace, tiling, call.value.out, m);
   auto add_tile = [&](const Tile& tile) {
     const Matrix<T> k = covariance(tile).values;
-    for (const Run& run : tile) {
-      T* target = out.row(tile.worker, run.image);
-      const T* w = call.value.w + run.position;
+    for (const Span& span : tile) {
+      T* target = out.row(tile.worker, span.image);
+      const T* w = call.value.w + span.position;
       for (Index j = 0; j < m; j += kLanes<T>) {
         const Index lanes = lesser(kLanes<T>, m - j);
         Vec<T> sum{};
-        for (Index p = 0; p < run.length; ++p)
-          sum = multiply_add(splat(w[p]), load(k[run.row + p] + j), sum);
-        store(target + j, run.opens ? sum : sum + load(target + j, lanes), lanes);
+        for (Index p = 0; p < span.length; ++p)
+          sum = multiply_add(splat(w[p]), load(k[span.row + p] + j), sum);
+        store(target + j, span.opens ? sum : sum + load(target + j, lanes), lanes);
       }
     }
   };
@@ -47,12 +47,13 @@ void sum_backward(const Call<T>& call) {
     dw.reset(worker);
   };
   tiling.run(start, [&](const Tile& tile) {
-    auto of_patch = [&, run = tile.begin()](Index p) mutable {
-      run += p == run->row + run->length;
-      return Upstream<T>{upstream[run->image], call.value.w[run->position + p - run->row]};
+    auto of_patch = [&, span = tile.begin()](Index p) mutable {
+      span += p == span->row + span->length;
+      return Upstream<T>{upstream[span->image], call.value.w[span->position + p - span->row]};
     };
     const T* totals = gradient.template add_tile<true>(tile, covariance(tile), of_patch, [] {});
-    for (const Run& run : tile) add(dw[tile.worker].data + run.position, totals + run.row, run.length);
+    for (const Span& span : tile)
+      add(dw[tile.worker].data + span.position, totals + span.row, span.length);
   });
   gradient.finish();
   const double* total = dw.total(0);

@@ -48,21 +48,21 @@ struct Order {
 };
 
 // The part of a tile that lies in one image.
-struct Run {
-  Index image, slot;       // the images of one tile have different slots
-  Index row, length;       // in the tile
-  Index position;          // of its first patch in the image's order
-  Index block, blocks;     // likewise, and how many
-  bool opens, closes;      // whether it is this worker's first of the image, and its last
+struct Span {
+  Index image, slot;    // the images of one tile have different slots
+  Index row, length;    // in the tile
+  Index position;       // of its first patch in the image's order
+  Index block, blocks;  // likewise, and how many
+  bool opens, closes;   // whether it is this worker's first of the image, and its last
 };
 
 // Consecutive patches, counted through the whole batch. A tile may span several images.
 struct Tile {
   Index worker, first, count;
-  Run *runs, *runs_end;
+  Span *spans, *spans_end;
 
-  const Run* begin() const { return runs; }
-  const Run* end() const { return runs_end; }
+  const Span* begin() const { return spans; }
+  const Span* end() const { return spans_end; }
 };
 
 // Operators without pooling leave its sizes at zero.
@@ -90,7 +90,7 @@ class Tiling {
         workers(lesser(lesser(threads_, blocks()), ceil_div(shape_.patches(), kLeastShare))),
         rows(greater(shape_.m > 32 && shape_.m <= 128 ? kTile / 2 : kTile, order.first_patch(1))),
         slots(lesser(shape_.n, ceil_div(rows - 1, shape_.positions()) + 1)),
-        runs_(call.workspace->template take<Run>(workers * slots)) {}
+        spans_(call.workspace->template take<Span>(workers * slots)) {}
 
   Index first_image(Index worker) const { return first_block(worker) / order.grid.blocks(); }
   bool starts_within_image(Index worker) const { return first_block(worker) % order.grid.blocks(); }
@@ -104,17 +104,18 @@ class Tiling {
       const Index end = first_block(worker + 1), largest = order.first_patch(1);
       Index image = begin / each, block = begin % each, slot = 0;
       Tile tile{worker, image * shape_.positions() + order.first_patch(block), 0,
-                runs_ + worker * slots, nullptr};
+                spans_ + worker * slots, nullptr};
       for (Index at = begin; at < end; tile.first += tile.count) {
-        for (tile.count = 0, tile.runs_end = tile.runs; at < end;) {
+        for (tile.count = 0, tile.spans_end = tile.spans; at < end;) {
           const Index position = order.first_patch(block), room = rows - tile.count;
           const Index most = lesser(each, block + end - at);
           Index stop = lesser(most, block + room / largest);
           while (stop < most && order.first_patch(stop + 1) - position <= room) ++stop;
           if (stop == block) break;
           const Index length = order.first_patch(stop) - position;
-          *tile.runs_end++ = {image, slot,         tile.count,           length,      position,
-                              block, stop - block, !block || at == begin, stop == most};
+          *tile.spans_end++ = {image,       slot,  tile.count,   length,
+                               position,    block, stop - block, !block || at == begin,
+                               stop == most};
           tile.count += length, at += stop - block, block = stop;
           if (block < each) break;
           block = 0, ++image, slot = slot + 1 < slots ? slot + 1 : 0;
@@ -133,7 +134,7 @@ class Tiling {
   Index blocks() const { return shape_.n * order.grid.blocks(); }
   Index first_block(Index worker) const { return blocks() * worker / workers; }
 
-  Run* const runs_;
+  Span* const spans_;
 };
 
 // An array with one row for each image, which the workers fill. One that starts within an image
@@ -167,17 +168,17 @@ class ImageSums {
 // Copies a tile's rows into, and out of, an array of shape (N, channels, P).
 template <class T>
 void write_planes(T* planes, Matrix<T> rows, const Tile& tile, Index channels, Index positions) {
-  for (const Run& run : tile) {
-    T* start = planes + run.image * channels * positions + run.position;
-    transpose(Matrix<T>{start, positions}, rows.from(run.row), run.length, channels);
+  for (const Span& span : tile) {
+    T* start = planes + span.image * channels * positions + span.position;
+    transpose(Matrix<T>{start, positions}, rows.from(span.row), span.length, channels);
   }
 }
 
 template <class T>
 void read_planes(Matrix<T> rows, T* planes, const Tile& tile, Index channels, Index positions) {
-  for (const Run& run : tile) {
-    T* start = planes + run.image * channels * positions + run.position;
-    transpose(rows.from(run.row), Matrix<T>{start, positions}, channels, run.length);
+  for (const Span& span : tile) {
+    T* start = planes + span.image * channels * positions + span.position;
+    transpose(rows.from(span.row), Matrix<T>{start, positions}, channels, span.length);
   }
   clear_padding(rows, tile.count, channels);
 }

@@ -14,6 +14,7 @@ from .errors import InputError
 MOST_INDUCING = 4096
 MOST_PARAMETERS = 500_000_000
 MOST_SIDE = 1024  # of the images that a model takes
+MOST_SAMPLES = 16_384  # in a signal
 MOST_BYTES = 16 << 30  # in one array of a file
 MOST_PICTURE_BYTES = 1 << 30
 MOST_PICTURE_PIXELS = 160_000_000

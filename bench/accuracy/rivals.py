@@ -34,6 +34,7 @@ class Rival:
         torch.manual_seed(settings.seed)
         self.settings, self.temperature = settings, 1.0
         training, held_out = fit.parts(images, settings)
+        held_out = held_out[:2000]
         self.standardise = Standardise(images.shape[0], settings.whiten)
         self.standardise.fit(torch.from_numpy(training.images[:1000]))
         network = kind(images.shape, int(images.labels.max()) + 1)

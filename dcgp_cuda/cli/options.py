@@ -13,7 +13,7 @@ S = TypeVar("S", bound=RunSettings)
 
 DATA_HELP = (
     "A folder of class folders, of idx files or of CIFAR-10 batches; an .npz; "
-    "or digits, mnist, fashion-mnist or cifar-10"
+    "a table of file names; or digits, mnist, fashion-mnist or cifar-10"
 )
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder or a model file")]
 Device = Annotated[
@@ -22,6 +22,10 @@ Device = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out")]
 TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Log to OUT/tensorboard too")]
+
+
+def columns(text: str) -> Any:
+    return typer.Option(metavar="COLUMN", help=f"{text}; may be repeated", show_default=False)
 
 
 def setting(defaults: dict[str, Any], name: str, text: str) -> Any:
@@ -34,7 +38,7 @@ def settings_from(
 ) -> S:
     """The given options, over the preset, or else over the run that is being resumed."""
     options = context.params
-    given = {name: options[name] for name in default.flat() if options[name] is not None}
+    given = {name: options[name] for name in default.flat() if options[name] not in (None, ())}
     resumes = options["resume"] and options["out"]
     stored = RunFolder(options["out"]).stored_settings(kind) if resumes else None
     settings = (preset or stored or default).updated(**given)

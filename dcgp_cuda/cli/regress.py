@@ -24,10 +24,6 @@ _SUITED = dict.fromkeys(
 _setting = functools.partial(options.setting, RegressionSettings().flat() | _SUITED)
 
 
-def _columns(text: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar="COLUMN", help=f"{text}; may be repeated", show_default=False)
-
-
 def _resumed_inputs(out: Path | None) -> tuple[str, ...]:
     if not (out and (checkpoint := RunFolder(out).checkpoint).exists()):
         return ()
@@ -37,12 +33,16 @@ def _resumed_inputs(out: Path | None) -> tuple[str, ...]:
 def regress(
     context: typer.Context,
     source: Annotated[Path, typer.Argument(metavar="TRAIN.csv", help="Numbers under a header")],
-    target: Annotated[list[str], _columns("What to predict")],
+    target: Annotated[list[str], options.columns("What to predict")],
     test: Annotated[Path | None, typer.Option(help="A table to score the model on")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder to write")] = None,
-    ignore: Annotated[list[str] | None, _columns("A column that is no input")] = None,
-    keep: Annotated[list[str] | None, _columns("An input, though it counts the rows")] = None,
-    side: Annotated[list[str] | None, _columns("An output of a hidden layer's side node")] = None,
+    ignore: Annotated[list[str] | None, options.columns("A column that is no input")] = None,
+    keep: Annotated[
+        list[str] | None, options.columns("An input, though it counts the rows")
+    ] = None,
+    side: Annotated[
+        list[str] | None, options.columns("An output of a hidden layer's side node")
+    ] = None,
     side_layer: Annotated[int | None, _setting("side_layer", "That hidden layer, from 1")] = None,
     layers: Annotated[int | None, _setting("layers", "GP layers; 0 is the exact GP")] = None,
     width: Annotated[int | None, _setting("width", "Outputs of a hidden layer")] = None,

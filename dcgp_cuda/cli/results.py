@@ -9,28 +9,31 @@ import numpy as np
 import typer
 
 from ..errors import InputError, notify, require_extra
+from ..images.learner import ImageModel
 from ..loading import load
 from ..models.convolutional import PREDICTION_SAMPLES
 from ..tables.regressor import DRAWS
 from ..training.run_folder import RunFolder
 from ..training.trainable import Learner
 from . import csv_output
-from .options import DATA_HELP, Device, Json, Run
+from .options import DATA_HELP, Device, Json, Run, columns
 from .progress import when_slow
 
-_HELP = f"{DATA_HELP}. For a regression model, a CSV file"
+_HELP = f"{DATA_HELP}. For a model of a table, a CSV file"
 _SAMPLES = f"Draws through the hidden layers  [default: {PREDICTION_SAMPLES}; {DRAWS} for a table]"
 Samples = Annotated[int | None, typer.Option(help=_SAMPLES, min=1)]
+Target = Annotated[list[str] | None, columns("In a table of file names, if not as in training")]
 _LINES = {
     "accuracy": "Test accuracy: {accuracy:.2%} of {count:,} images",
     "nll": "Negative log likelihood: {nll:.4f}",
     "ece": "Calibration error: {ece:.4f}",
     "auc": "AUC: {auc:.4f}",
+    "rmse": "RMSE: {rmse}",
+    "log_density": "Mean log density: {log_density:.4f}",
+    "coverage": "The 95% intervals hold {coverage:.1%}",
     "unfamiliar": "Flagged as unfamiliar: {unfamiliar:,} of {count:,} images",
     "auroc": "AUROC against the --ood images: {auroc:.4f}",
     "ood_unfamiliar": "Flagged among those: {ood_unfamiliar:,} of {ood_count:,}",
-    "rmse": "RMSE: {rmse}",
-    "log_density": "Mean log density: {log_density:.4f}",
 }
 
 
@@ -51,7 +54,11 @@ def show(scores: dict[str, Any], as_json: bool) -> None:
             print(f"{precision:>9}  {recall:>6}  {each['count']:6,}  {label}")
 
 
-def _test_part(model: Learner, source: str) -> Any:
+def _test_part(model: Learner, source: str, target: list[str] | None) -> Any:
+    if target and isinstance(model, ImageModel):
+        model.intake.reading["target"] = target
+    elif target:
+        raise InputError("--target is for models of images; one of a table knows its columns")
     data = model.test_part(source)
     notify(*data.notes)
     return data
@@ -63,6 +70,7 @@ def evaluate(
     ood: Annotated[
         str | None, typer.Option(metavar="DATA", help="Unfamiliar images, for an AUROC")
     ] = None,
+    target: Target = None,
     as_json: Json = False,
     samples: Samples = None,
     device: Device = None,
@@ -70,7 +78,9 @@ def evaluate(
     """Score a model on DATA's test part, or on the pictures that training held out."""
     model = load(run, device)
     with when_slow("Scoring") as progress:
-        scores = model.scores(_test_part(model, source), samples, ood=ood, progress=progress)
+        scores = model.scores(
+            _test_part(model, source, target), samples, ood=ood, progress=progress
+        )
     show(scores, as_json)
 
 
@@ -88,19 +98,19 @@ def predict(
     samples: Samples = None,
     device: Device = None,
 ) -> None:
-    """Write CSV: each image's label, probabilities and novelty, or each row's mean and spread."""
+    """Write CSV: each input's label and probabilities, or its mean and spread."""
     if out and out.resolve() in [Path(source).resolve() for source in sources]:
         raise InputError(f"--out would overwrite the input {out}")
     if out:
         csv_output.check_destination(out)
     model = load(run, device)
     with when_slow("Predicting") as progress:
-        columns = model.tabulate(sources, samples, progress)
+        table = model.tabulate(sources, samples, progress)
     if out:
         with when_slow("Writing") as progress:
-            csv_output.save(out, columns, progress)
+            csv_output.save(out, table, progress)
     else:
-        csv_output.write(sys.stdout, columns)
+        csv_output.write(sys.stdout, table)
 
 
 def plot(
@@ -109,13 +119,14 @@ def plot(
     out: Annotated[
         Path | None, typer.Option(help="A folder  [default: plots, beside the model]")
     ] = None,
+    target: Target = None,
 ) -> None:
     """Draw the training curves and the layers and, with DATA, the predictions for its test part."""
     require_extra("plot", "matplotlib", "umap")
     from .. import plots
 
     model, folder = load(run, "cpu"), RunFolder(run if run.is_dir() else run.parent)
-    data = _test_part(model, source) if source else None
+    data = _test_part(model, source, target) if source else None
     records = folder.records() if run.is_dir() else []
     for path in plots.write_all(model, records, data, out or folder.path / "plots"):
         print(path)

@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from ..data.arrays import LAYOUTS
 from ..images import fit, presets
+from ..images.architecture import LIKELIHOODS
 from ..images.learner import ImageModel
 from ..images.settings import Settings
 from ..training import distributed
@@ -20,6 +22,10 @@ _DEFAULTS = dict.fromkeys(_OPEN, "suited to the images") | {
     "balance": "on",
     "optimiser": "muon",
     "precision": "bfloat16 where it is faster",
+    "likelihood": "suited to the labels",
+    "files": "the one that does",
+    "group": "none",
+    "layout": "by their shape",
 }
 _setting = functools.partial(options.setting, Settings().flat() | _DEFAULTS)
 
@@ -29,6 +35,12 @@ def train(
     source: Annotated[str, typer.Argument(metavar="DATA", help=options.DATA_HELP)],
     out: Annotated[Path, typer.Option(help="The run folder to write")],
     preset: Annotated[str | None, typer.Option(help=", ".join(presets.PRESETS))] = None,
+    target: Annotated[list[str] | None, options.columns("In a table: what to predict")] = None,
+    files: Annotated[str | None, _setting("files", "Its column that names the pictures")] = None,
+    group: Annotated[
+        str | None, _setting("group", "A column whose equal rows are held out together")
+    ] = None,
+    layout: Annotated[str | None, _setting("layout", f"Of arrays: {', '.join(LAYOUTS)}")] = None,
     layers: Annotated[str | None, _setting("layers", "SIZE:STRIDE of each, as in 5:2,5:1")] = None,
     inducing: Annotated[int | None, _setting("inducing", "Inducing patches in a layer")] = None,
     channels: Annotated[int | None, _setting("channels", "Outputs of a hidden layer")] = None,
@@ -36,7 +48,7 @@ def train(
     mean: Annotated[str | None, _setting("mean", "zero, linear or identity")] = None,
     positions: Annotated[bool | None, _setting("positions", "TICK in the last layer")] = None,
     normalise: Annotated[bool | None, _setting("normalise", "Between the layers")] = None,
-    likelihood: Annotated[str | None, _setting("likelihood", "softmax or robust-max")] = None,
+    likelihood: Annotated[str | None, _setting("likelihood", ", ".join(LIKELIHOODS))] = None,
     smoothing: Annotated[float | None, _setting("smoothing", "Of the labels")] = None,
     optimiser: Annotated[str | None, _setting("optimiser", "muon or adam")] = None,
     precision: Annotated[str | None, _setting("precision", "float32 or bfloat16")] = None,
@@ -57,11 +69,14 @@ def train(
     grow_from: Annotated[
         Path | None, typer.Option(help="A run whose hidden layers to start from")
     ] = None,
+    start_from: Annotated[
+        Path | None, typer.Option(help="A run whose whole model to go on with")
+    ] = None,
     device: options.Device = None,
     resume: options.Resume = False,
     tensorboard: options.TensorBoard = False,
 ) -> None:
-    """Train a classifier of images."""
+    """Train a model of images or signals: of their classes, labels or continuous targets."""
     settings = options.settings_from(
         context, ImageModel, Settings(), presets.preset(preset) if preset else None
     )
@@ -72,6 +87,7 @@ def train(
         device=device,
         resume=resume,
         grow_from=grow_from,
+        start_from=start_from,
         tensorboard=tensorboard,
         progress=True,
     )

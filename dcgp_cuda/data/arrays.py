@@ -11,13 +11,20 @@ import torch
 from PIL import Image
 
 from ..errors import InputError
-from ..limits import require_memory
-from .holding import held_rows
+from ..limits import MOST_SIDE, require_choice, require_memory
+from . import holding
 from .labels import as_array, as_labels, as_numbers, described
 from .marks import marks_of
 from .scale import PixelRange
 
-Shape = tuple[int, int, int]  # (C, H, W)
+Shape = tuple[int, int, int]  # (C, H, W); a signal is (C, 1, L)
+LAYOUTS = "NCHW", "NHWC", "NHW", "NCL", "NLC", "NL"
+_LEAST_SAMPLES = 16  # in the rows of a matrix that are taken for signals
+_FEW_CHANNELS = 64
+
+
+def is_signal(shape: Shape) -> bool:
+    return shape[1] == 1 < shape[2]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +37,15 @@ class Images:
     name: str = "the data"
     names: np.ndarray | None = None  # of picture files
     marks: np.ndarray | None = None  # hashes of labelled images' pixels, before any resizing
+    groups: np.ndarray | None = None  # a hold-out keeps the images of one on one side
     notes: tuple[str, ...] = ()  # what the user should hear about the reading
     class_names: tuple[str, ...] = ()  # of the labels 0, 1, …, where the source has them
     white: float | None = None  # the value of white, if they are pictures
     on_scale: bool = False  # known to be on a model's scale, however dark a batch of them is
-    # These three tell of a training part's source. A selection of rows has none of them.
+    # These tell of a training part's source. A selection of rows has none of them.
     validation: Any = None  # its validation part, as images of the same kind
     whole: Any = None  # all of it, if a test part was held out
+    tested: np.ndarray | None = None  # the marks of that part
     test_count: int = 0
 
     @property
@@ -54,9 +63,9 @@ class Images:
         raise NotImplementedError
 
     def _facts_about(self, rows: np.ndarray | slice) -> dict[str, Any]:
-        facts = {"labels": self.labels, "names": self.names, "marks": self.marks}
+        facts = {key: getattr(self, key) for key in ("labels", "names", "marks", "groups")}
         chosen = {key: None if each is None else each[rows] for key, each in facts.items()}
-        return chosen | {"validation": None, "whole": None, "test_count": 0}
+        return chosen | {"validation": None, "whole": None, "tested": None, "test_count": 0}
 
     def noting(self, *texts: str) -> Self:
         return replace(self, notes=(*self.notes, *texts))
@@ -80,7 +89,7 @@ class Images:
 
     def with_numbers(self) -> Self:
         """With labels that were taken for classes as columns of numbers."""
-        labels = as_numbers(self.require_labels(), len(self.columns), self.name)
+        labels = as_numbers(self.require_labels(), self.columns, self.name)
         return replace(self, labels=labels, columns=self.columns or (0,), class_names=())
 
     def classes(self) -> np.ndarray:
@@ -98,14 +107,30 @@ class Images:
             return np.zeros(len(self), bool)
         return np.isin(self.marks, marks)
 
-    def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
+    def hold_out(
+        self,
+        fraction: float,
+        seed: int,
+        kept: np.ndarray | None = None,
+        held: np.ndarray | None = None,
+    ) -> tuple[Self, Self]:
         """The rest, and a seeded share of each class, which is empty if none can spare an image.
 
-        Copies of an image stay on one side, and every class stays among the rest.
+        Copies and groups stay on one side, and every class stays among the rest. Images whose
+        marks are `kept` or `held` stay where they were.
         """
-        marks = np.arange(len(self)) if self.marks is None else self.marks
-        held = held_rows(self.require_labels(), marks, fraction, seed)
-        return self[np.flatnonzero(~held)], self[np.flatnonzero(held)]
+        units = np.arange(len(self)) if self.marks is None else self.marks
+        strata = classes = np.zeros(len(self)) if self.numeric else self.classes()
+        if self.groups is not None:
+            units = holding.units_of(units, self.groups)
+            if len({*zip(units, classes, strict=True)}) > len({*units}):  # they mix classes
+                strata = np.zeros(len(self))
+        stay, out = (np.isin(units, units[self.among(marks)]) for marks in (kept, held))
+        new, out = ~stay & ~out, out & ~stay
+        share = holding.first_share if new.all() else holding.further_share
+        out[new] = share(strata[new], units[new], fraction, seed)
+        out = holding.leaving_some(out, classes, units)
+        return self[np.flatnonzero(~out)], self[np.flatnonzero(out)]
 
     def summary(self) -> list[str]:
         """What was understood of the data, in a few lines."""
@@ -115,9 +140,11 @@ class Images:
             "test": self.test_count,
         }
         channels, height, width = self.shape
+        size = f"{width:,} samples long" if is_signal(self.shape) else f"{height}×{width}"
         return [
-            "Images: " + ", ".join(f"{count:,} to {use}" for use, count in sizes.items() if count),
-            f"Each is {height}×{width}, with {channels} channel{'s' * (channels > 1)} of "
+            ("Signals: " if is_signal(self.shape) else "Images: ")
+            + ", ".join(f"{count:,} to {use}" for use, count in sizes.items() if count),
+            f"Each is {size}, with {channels} channel{'s' * (channels > 1)} of "
             f"{'bytes' if self.dtype == np.uint8 else 'floats'}",
             *described(self.named().require_labels(), self.columns),
         ]
@@ -137,12 +164,19 @@ class Split(Images):
         name: str = "the data",
         shape: Shape | None = None,
         layout: str | None = None,
+        groups: Any = None,
     ) -> Self:
-        images = as_images(images, shape, layout)
+        given = as_array(images)
+        images = as_images(given, shape, layout)
         if not len(images):
             raise InputError("there are no images")
         marks = None if labels is None else marks_of(images)
-        return cls(images, **as_labels(labels, len(images)), name=name, marks=marks)
+        if groups is not None and (groups := as_array(groups).astype(str)).shape != (len(images),):
+            raise InputError(
+                f"expected a group for each of {len(images)} images; found {groups.shape}"
+            )
+        split = cls(images, **as_labels(labels, len(images)), name=name, marks=marks, groups=groups)
+        return split if shape or layout else split.noting(*_doubts(given.shape, split.shape))
 
     def __len__(self) -> int:
         return len(self.images)
@@ -196,8 +230,44 @@ def _channels_last(found: tuple[int, ...], shape: Shape | None) -> bool:
         return last > first
     raise InputError(
         f"are images of shape {found} (C, H, W) or (H, W, C)? Give a layout of 'NCHW' or 'NHWC', "
-        "as an entry named `layout` in an .npz or as that argument in Python."
+        "as --layout, as an entry named `layout` in an .npz or as that argument in Python."
     )
+
+
+def _doubts(given: tuple[int, ...], read: Shape) -> list[str]:
+    """About an array that came without a layout."""
+    if len(given) == 2 and (side := math.isqrt(given[1])) ** 2 == given[1]:
+        return [f"The rows are read as signals. If they are images, make them (N, {side}, {side})."]
+    if len(given) == 3 and not is_signal(read) and max(read[1:]) >= 4 * min(read[1:]):
+        layout = "NCL" if read[1] < read[2] else "NLC"
+        return [
+            f"The arrays are read as grey images. If they are signals, give the layout {layout}."
+        ]
+    return []
+
+
+def _are_signals(given: tuple[int, ...], shape: Shape | None, layout: str | None) -> bool:
+    if len(given) > 3 or layout in ("NCL", "NLC", "NL"):
+        return len(given) <= 3
+    if shape is not None:
+        return is_signal(shape) and given != shape
+    if len(given) == 2:
+        return given[1] >= _LEAST_SAMPLES
+    sides = given[1:] or (0,)
+    return layout is None and max(sides) > MOST_SIDE and min(sides) <= _FEW_CHANNELS
+
+
+def _as_signals(array: np.ndarray, shape: Shape | None, layout: str | None) -> np.ndarray:
+    """(N, C, 1, L). Without a layout, the expected shape tells the axes, or else their lengths."""
+    if shape is not None and array.ndim < 2 + (shape[0] > 1):
+        array = array[None]
+    if array.ndim != 3:
+        return array[:, None, None] if array.ndim == 2 else array
+    if layout in ("NCL", "NLC"):
+        last = layout == "NLC"
+    else:
+        last = array.shape[1] != shape[0] if shape else array.shape[1] > array.shape[2]
+    return (array.swapaxes(1, 2) if last else array)[:, :, None]
 
 
 def as_images(images: Any, shape: Shape | None = None, layout: str | None = None) -> np.ndarray:
@@ -206,19 +276,28 @@ def as_images(images: Any, shape: Shape | None = None, layout: str | None = None
     given = array.shape
     if array.dtype.kind not in "buif":
         raise InputError(f"images must hold real numbers; found {array.dtype}")
-    if layout not in (None, "NCHW", "NHWC"):
-        raise InputError(f"layout must be 'NCHW' or 'NHWC'; found {layout!r}")
-    if shape is not None and array.ndim < 4:
+    require_choice("layout", layout or "NCHW", LAYOUTS)
+    if _are_signals(given, shape, layout):
+        array, layout = _as_signals(array, shape, layout), "NCHW"
+    elif shape is not None and array.ndim < 4:
         one_grey = array.ndim == 2 or (shape[0] == 1 and given == (*shape[1:], 1))
         array = array[None] if one_grey or shape[0] > 1 else array
     if array.ndim == 3:
         array = array[:, None]
     elif array.ndim != 4 or 0 in array.shape[1:]:
-        raise InputError(f"images must be (N, H, W), (N, H, W, C) or (N, C, H, W); found {given}")
+        raise InputError(
+            "images must be (N, H, W), (N, H, W, C) or (N, C, H, W), and signals (N, C, L) or "
+            f"(N, L) with L at least {_LEAST_SAMPLES}; found {given}"
+        )
     elif layout == "NHWC" or (layout is None and _channels_last(array.shape[1:], shape)):
         array = array.transpose(0, 3, 1, 2)
     if shape is not None and array.shape[1:] != shape:
-        raise InputError(f"expected images with (C, H, W) = {shape}; found an array of {given}")
+        kind = (
+            f"signals with (C, L) = {shape[::2]}"
+            if is_signal(shape)
+            else f"images with (C, H, W) = {shape}"
+        )
+        raise InputError(f"expected {kind}; found an array of {given}")
     array = np.ascontiguousarray(array, np.uint8 if array.dtype == np.uint8 else np.float32)
     if array.size and not np.isfinite([array.min(), array.max()]).all():
         raise InputError(

@@ -19,6 +19,7 @@ _SEPARATORS = ",;\t|"
 _COMMENT = "# "  # what np.savetxt puts before its header, whose separator may be a space
 _HEAD_LINES, _LONGEST_LINE = 100, 1 << 22  # where the header is looked for
 _CHUNK_CELLS = 200_000
+_ADVICE = "Mend these, or leave their columns out with --ignore."
 
 
 def key(name: str) -> str:
@@ -110,6 +111,16 @@ class Header:
                 raise InputError(f"line {long[0]} has more cells than the header's {self.width}")
             yield chunk[filled.any(1)]
 
+    def cells(self) -> Any:
+        """All of them, as a frame of text that is indexed by line."""
+        import pandas
+
+        with reading(self.path), self.text() as file:
+            cells = pandas.concat(self._chunks(file)).iloc[:, : self.width]
+            if cells.empty:
+                raise InputError("it has no rows under its header")
+        return cells.map(str.strip).set_axis(self.names[: self.width], axis=1)
+
     def read(self, wanted: Sequence[str]) -> np.ndarray:
         """Those columns as (N, len(wanted)) in float64."""
         # It grows in place, where joining the chunks would hold the table twice.
@@ -118,7 +129,7 @@ class Header:
             columns = places(wanted, self.names)
             for chunk in self._chunks(file):
                 cells = chunk[columns].set_axis([self.names[i] for i in columns], axis=1)
-                values += decimals.numbers(cells).tobytes()
+                values += decimals.numbers(cells, _ADVICE).tobytes()
                 lines += [*chunk.index] if self.width == 1 else []
                 marks.observe(cells)
             marks.check()

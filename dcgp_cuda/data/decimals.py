@@ -38,13 +38,13 @@ def _column(texts: np.ndarray) -> np.ndarray:
     return np.fromiter(map(_number, texts), np.float64)
 
 
-def numbers(cells: Any) -> np.ndarray:
+def numbers(cells: Any, advice: str) -> np.ndarray:
     values = np.column_stack([_column(texts) for texts in cells.to_numpy().T])
     if (bad := ~np.isfinite(values)).any():
         each = (_place(cells, bad[:, i].argmax(), i) for i in bad.any(0).nonzero()[0].tolist())
         raise InputError(
             f"{'; '.join(each)}. Every cell must be a finite number, without a unit or separators "
-            "of thousands. Mend these, or leave their columns out with --ignore."
+            f"of thousands. {advice}"
         )
     return values
 

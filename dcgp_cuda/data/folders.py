@@ -27,22 +27,22 @@ def _entries(folder: Path) -> list[Path]:
     )
 
 
-def _files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """At any depth, through links but not round their loops, and not into a run folder."""
     if (here := folder.resolve()) not in above and not (above and (folder / ".lock").exists()):
         for path in _entries(folder):
-            yield from _files(path, (*above, here)) if path.is_dir() else [path]
+            yield from files_under(path, (*above, here)) if path.is_dir() else [path]
 
 
 def _subfolders(folder: Path) -> list[Path]:
     """Those that hold pictures."""
     inside = (path for path in _entries(folder) if path.is_dir())
-    return [path for path in inside if any(map(is_picture, _files(path, (folder.resolve(),))))]
+    return [path for path in inside if any(map(is_picture, files_under(path, (folder.resolve(),))))]
 
 
 def _classes(folder: Path) -> set[str]:
     """The names of its subfolders, if most of its pictures lie in them."""
-    found = [path for path in _files(folder) if is_picture(path)]
+    found = [path for path in files_under(folder) if is_picture(path)]
     inside = [text_of(path.parts[len(folder.parts)]) for path in found if path.parent != folder]
     return set(inside) if 2 * len(inside) > len(found) else set()
 
@@ -82,7 +82,7 @@ def require_plain_classes(folder: Path) -> None:
 
 def contents(folder: Path, labelled: bool, form: Form | None) -> Streamed:
     """With `labelled`, a picture's label is the folder under `folder` that it lies in."""
-    files = list(_files(folder))
+    files = list(files_under(folder))
     paths, labels = [path for path in files if is_picture(path)], None
     if labelled and (inside := [path for path in paths if path.parent != folder]):
         paths, labels = inside, [text_of(path.parts[len(folder.parts)]) for path in inside]
@@ -100,13 +100,13 @@ def _part(folder: Path, labelled: bool, notes: list[str]) -> Part:
         return contents(folder, labelled, form).noting(*notes)
 
     def count() -> int:
-        return sum(is_picture(path) and path.parent != folder for path in _files(folder))
+        return sum(is_picture(path) and path.parent != folder for path in files_under(folder))
 
     return Part(read, functools.cache(count) if labelled else lambda: 0)
 
 
 def _has_pictures(folder: Path) -> bool:
-    return any(map(is_picture, _files(folder)))
+    return any(map(is_picture, files_under(folder)))
 
 
 def parts(folder: Path) -> Parts:

@@ -47,12 +47,13 @@ def as_labels(labels: Any, count: int) -> dict[str, Any]:
     return {"labels": array.argmax(1) if one_hot else array.astype(np.float64), "columns": columns}
 
 
-def as_numbers(labels: np.ndarray, columns: int, source: str) -> np.ndarray:
+def as_numbers(labels: np.ndarray, columns: Sequence[Any], source: str) -> np.ndarray:
     """(N, columns), from what `as_labels` gave."""
     if labels.ndim == 2:
         return labels
-    if columns > 1:
-        return (labels[:, None] == np.arange(columns)).astype(np.float64)
+    if len(columns) > 1:  # they were one-hot
+        keys = columns if labels.dtype.kind == "U" else range(len(columns))
+        return (labels[:, None] == np.array(keys)).astype(np.float64)
     try:
         return np.asarray_chkfinite(labels.astype(np.float64))[:, None]
     except ValueError as error:
@@ -79,7 +80,7 @@ def columns_for(names: Sequence[Any], columns: Sequence[Any]) -> list[int]:
     raise InputError(f"the model predicts {list(names)}, and the data has {list(columns)}")
 
 
-def _listed(items: list[str]) -> str:
+def listed(items: list[str]) -> str:
     return ", ".join(items if len(items) <= _LISTED else [*items[: _LISTED - 2], "…", items[-1]])
 
 
@@ -87,13 +88,13 @@ def described(labels: np.ndarray, columns: Sequence[Any]) -> list[str]:
     """For the summary of a run's data."""
     if labels.ndim == 2 and np.isin(labels, (0, 1)).all():
         sums = zip(columns, labels.sum(0), strict=True)
-        return [f"Labels: {_listed([f'{name} ({count:,.0f})' for name, count in sums])}"]
+        return [f"Labels: {listed([f'{name} ({count:,.0f})' for name, count in sums])}"]
     if labels.ndim == 2:
         spans = zip(column_names(columns), labels.min(0), labels.max(0), strict=True)
-        return [f"Targets: {_listed([f'{name} ({a:.4g} to {b:.4g})' for name, a, b in spans])}"]
+        return [f"Targets: {listed([f'{name} ({a:.4g} to {b:.4g})' for name, a, b in spans])}"]
     classes, counts = np.unique(labels, return_counts=True)
     items = [f"{label} ({count:,})" for label, count in zip(classes, counts, strict=True)]
-    lines = [f"{len(classes):,} classes: {_listed(items)}"]
+    lines = [f"{len(classes):,} classes: {listed(items)}"]
     if len(classes) > _MANY_CLASSES and all(str(c).removeprefix("-").isdigit() for c in classes):
         lines.append(
             f"Each of these {len(classes):,} numbers is a class of its own, in no order. "

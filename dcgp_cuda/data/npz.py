@@ -16,17 +16,17 @@ _NAMINGS = ("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y")
 _UNPARTED = ("x", "y"), ("images", "labels")
 
 
-def _npy(path: Path, form: Form | None) -> Split:
+def _npy(path: Path, layout: str | None, form: Form | None) -> Split:
     with reading(path):
         array = np.array(np.lib.format.open_memmap(path, "r"))
         if form is None:
-            return Split.of(array, None, str(path))
+            return Split.of(array, None, str(path), layout=layout)
         return Split.of(form.images(array), None, str(path), layout="NCHW")  # it may be one image
 
 
-def parts(path: Path) -> Parts:
+def parts(path: Path, given: str | None = None) -> Parts:
     if path.suffix.lower() == ".npy":
-        return {"train": Part(functools.partial(_npy, path), lambda: 0)}
+        return {"train": Part(functools.partial(_npy, path, given), lambda: 0)}
     with reading(path), zipfile.ZipFile(path) as archive:
         members = {Path(member.filename).stem.lower(): member for member in archive.infolist()}
 
@@ -39,7 +39,7 @@ def parts(path: Path) -> Parts:
 
     def read(x: str, y: str, form: Form | None) -> Split:
         with reading(path):
-            layout = None if (text := entry("layout")) is None else str(text)
+            layout = given if (text := entry("layout")) is None else str(text)
             return split_in(form, entry(x), entry(y), str(path), layout)
 
     def labelled(y: str) -> int:

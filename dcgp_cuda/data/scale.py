@@ -33,8 +33,11 @@ class PixelRange:
         """What puts the images on this scale: 1, or 1/255 for bytes. Else it refuses.
 
         They may reach twice as far from zero. They may be any amount darker, unless their type
-        or their lying within 0–1 hints at another scale.
+        or their lying within 0–1 hints at another scale. A signal of floats may be quiet or have
+        a spike, so the novelty score alone judges its scale.
         """
+        if images.shape[2:3] == (1,) and images.shape[3] > 1 and images.dtype != np.uint8:
+            return 1.0
         if not images.size or not (found := PixelRange.of(images)).peak:
             return 1.0
         factor = 1 / BYTE if found.are_bytes and self.is_unit and not self.are_bytes else 1.0

@@ -68,6 +68,7 @@ def split_in(
     form: Form | None, images: Any, labels: Any, name: str, layout: str | None = None
 ) -> Split:
     """A file's arrays in a model's form, or else as they are."""
+    layout = layout or (form.layout if form else None)
     if form is None or not form.resizes:
         return Split.of(images, labels, name, form.shape if form else None, layout)
     return Split.of(images, labels, name, None, layout).resized(form.shape[1:])

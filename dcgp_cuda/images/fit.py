@@ -12,6 +12,9 @@ import torch
 
 from .. import backends, limits
 from ..data import Split, Streamed, for_training
+from ..data.arrays import is_signal
+from ..data.holding import NO_SIDES, Sides
+from ..data.labels import listed
 from ..errors import InputError
 from ..models.sizes import step_memory
 from ..training import distributed, storage
@@ -19,7 +22,7 @@ from ..training.job import Job, run
 from ..training.reporting import Reporter, display
 from ..training.run_folder import RunFolder
 from ..training.validation import Verdict
-from .learner import ImageModel
+from .learner import ImageModel, names_in
 from .recipe import balanced_rows
 from .settings import Settings
 
@@ -53,19 +56,21 @@ def _finish(learner: ImageModel, held_out: Images | None, trained: Images, batch
     model.fit_novelty(learner.inputs(familiar, batch_size), unseen)
 
 
-def parts(images: Images, settings: Settings) -> tuple[Images, Images | None]:
+def parts(
+    images: Images, settings: Settings, sides: Sides = NO_SIDES
+) -> tuple[Images, Images | None]:
     """Those to train on, and those to validate on: the given share, or else the source's own."""
-    share = settings.validation
-    training, held_out = images.hold_out(share, 0) if share else (images, images.validation)
+    training, held_out = images, images.validation
+    if settings.validation:
+        training, held_out = images.hold_out(settings.validation, 0, sides.trained, sides.validated)
     if settings.balance and len(rows := balanced_rows(training.classes())) > len(training):
         added = len(rows) - len(training)
         training = training[rows].noting(f"Each epoch repeats {added:,} images of rare classes")
-    return training, _some(held_out, _MOST_VALIDATED) if held_out else None
+    return training, held_out or None
 
 
 def _require_room(images: Images, settings: Settings, device: torch.device) -> None:
-    classes = len(images.columns if images.numeric else np.unique(images.classes()))
-    plans = settings.architecture.plan(images.shape, classes)
+    plans = settings.architecture.plan(images.shape, len(names_in(images, settings.architecture)))
     sizes = settings.architecture.sizes(plans, settings.samples)
     needs = step_memory(sizes, min(settings.batch_size, len(images)), value_bytes=4)
     if isinstance(images, Split):
@@ -78,30 +83,58 @@ def _notes(
 ) -> list[str]:
     notes = [*training.notes, *images.summary(), f"Layers: {settings.architecture.layers}"]
     length = f"{settings.minutes:g} minutes" if settings.minutes else f"{settings.steps:,} steps"
-    shifts = f", each moved by up to {settings.shift} pixels" * bool(settings.shift)
-    notes.append(f"Training for {length} on batches of {settings.batch_size:,} images{shifts}")
+    things, unit = ("signals", "samples") if is_signal(images.shape) else ("images", "pixels")
+    shifts = f", each moved by up to {settings.shift} {unit}" * bool(settings.shift)
+    notes.append(f"Training for {length} on batches of {settings.batch_size:,} {things}{shifts}")
     if settings.precision == "bfloat16":
         notes.append("Training rounds the patches between layers to bfloat16; prediction does not")
     if held_out:
         kind = "are held out of training to" if settings.validation else "of the validation part"
-        notes.append(f"{len(held_out):,} images {kind} choose the model to keep and calibrate it")
+        notes.append(f"{len(held_out):,} {things} {kind} choose the model to keep and calibrate it")
     return notes
+
+
+def _changes(earlier: ImageModel, training: Images, settings: Settings) -> str:
+    names = names_in(training, settings.architecture)
+    kept = earlier.places_of(names, settings.architecture)
+    lists = {
+        "keeps": [names[place] for place in kept],
+        "adds": [name for place, name in enumerate(names) if place not in kept],
+        "drops": [name for place, name in enumerate(earlier.classes) if place not in kept.values()],
+    }
+    said = (f"{verb} {listed([*map(str, each)])}" for verb, each in lists.items() if each)
+    return f"Going on from a trained model. It {'; '.join(said)}"
 
 
 def _opened(model: ImageModel | str | Path | None) -> ImageModel | None:
     if isinstance(model, str | Path):
         return storage.read(storage.model_file(model), [ImageModel])[0]  # type: ignore[return-value]
     if model is not None and not isinstance(model, ImageModel):
-        raise InputError("the model to grow from is no model of images")
+        raise InputError("the model to start or grow from is no model of images")
     return model
 
 
-def _format_1_run(folder: RunFolder | None) -> str | None:
-    """The fingerprint of its data, if the run began in format 1."""
-    if not (folder and folder.checkpoint.exists()):
+def _checkpoint(folder: RunFolder | None, resume: bool) -> tuple[Any, Settings, str] | None:
+    """The model, the settings and the data's fingerprint, of a run that is to be resumed."""
+    if folder is None:
         return None
-    learner, training, _ = storage.read(folder.checkpoint, [ImageModel])
-    return training["data"] if training and learner.intake.marks is None else None  # type: ignore[union-attr]
+    folder.check_start(resume)
+    if not folder.checkpoint.exists():
+        return None
+    learner, settings, training, _ = folder.read_checkpoint(ImageModel)
+    return learner, settings, training["data"]
+
+
+def _read(data: Any, settings: Settings, earlier: ImageModel) -> tuple[Images, Settings]:
+    """In that model's form. It lends its likelihood, where none is given and the labels suit it."""
+    how: dict[str, Any] = {"form": earlier.intake.form, "sides": earlier.intake.sides}
+    how |= settings.reading()
+    if how["numeric"] is None and (numeric := earlier.model.likelihood.numeric):
+        how["numeric"] = numeric
+    images = for_training(data, settings.image_size, **how)
+    if images.numeric == earlier.model.likelihood.numeric:
+        settings = settings.filled_from({"likelihood": earlier.architecture.likelihood})
+    return images, settings
 
 
 @torch.inference_mode(False)
@@ -114,40 +147,54 @@ def train(
     device: str | torch.device | None = None,
     resume: bool = False,
     grow_from: ImageModel | str | Path | None = None,
+    start_from: ImageModel | str | Path | None = None,
     tensorboard: bool = False,
     reporter: Reporter | None = None,
     progress: bool = False,
 ) -> ImageModel:
-    """Train a model, into the run folder `out` if it is given. `grow_from` lends its hidden layers.
+    """Train a model, into the run folder `out` if it is given.
 
     `data` is what `data.training_part` gives, a pair of images and labels, a torch Dataset of such
-    pairs, or a DataLoader over one. `progress` shows what the command shows.
+    pairs, or a DataLoader over one. `grow_from` lends its hidden layers, and `start_from` all that
+    it knows. `progress` shows what the command shows.
     """
     settings, folder = settings or Settings(), None if out is None else RunFolder(out, tensorboard)
     if folder is None and (resume or tensorboard):
         raise InputError("resuming and TensorBoard need a run folder: give --out")
-    shallower = _opened(grow_from)
+    if grow_from and start_from:
+        raise InputError("give a model to start from or one to grow from, not both")
+    shallower, earlier = _opened(grow_from), _opened(start_from)
     with (
         distributed.joined(device, alone=folder is None) as processes,
         display() if progress else nullcontext(reporter) as reporter,
     ):
-        processes.from_leader(lambda: folder.check_start(resume) if folder else None)
-        if stored := processes.from_leader(lambda: folder and folder.stored_settings(ImageModel)):
+        format_1_run, known = None, earlier
+        if checkpoint := processes.from_leader(lambda: _checkpoint(folder, resume)):
+            resumed, stored, fingerprint = checkpoint
             settings = settings.filled_from(stored.flat())
+            known = resumed if resumed.intake.aside else None  # an earlier release's knows no sides
+            format_1_run = fingerprint if resumed.intake.marks is None else None
+        if earlier:
+            settings = earlier.continuing(settings)
         elif shallower:
             settings = settings.filled_from({"normalise": bool(shallower.architecture.normalise)})
-        format_1_run = processes.from_leader(lambda: _format_1_run(folder))
-        images = for_training(data, settings.image_size, format_1_run)
+        if known:
+            images, settings = _read(data, settings, known)
+        else:
+            images = for_training(data, settings.image_size, format_1_run, **settings.reading())
         images = (suited := settings.suited_to(images)).labelled(images)
         rounds = suited.architecture.normalise and backends.has_fast_bfloat16(processes.device)
         suited = suited.filled_from({"precision": "bfloat16" if rounds else "float32"})
         _require_room(images, suited, processes.device)
-        training, held_out = parts(images, suited)
+        training, aside = parts(images, suited, known.intake.sides if known else NO_SIDES)
+        held_out = _some(aside, _MOST_VALIDATED) if aside else None
 
         def start() -> ImageModel:
-            learner = ImageModel.from_data(training, suited, shallower)
-            for part in filter(None, (images, held_out)):
-                learner.intake.remember(part)
+            if earlier:
+                learner = earlier.continued(training, suited)
+            else:
+                learner = ImageModel.from_data(training, suited, shallower)
+            learner.intake.remember(training, aside, images.tested)
             return learner
 
         shared: dict[str, Any] = {"trained": training, "batch_size": suited.batch_size}
@@ -158,5 +205,6 @@ def train(
             _finish(learner, held_out, **shared)
 
         notes, known_by = _notes(images, training, held_out, suited), images.fingerprint()
+        notes += [_changes(earlier, training, suited)] if earlier and not checkpoint else []
         job = Job(ImageModel, suited, known_by, training, held_out, notes, start, judge, finish)
         return run(job, processes, folder, resume, reporter)

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from ..data import Split, Streamed, datasets, listed, released, sources
 from ..data.arrays import Shape
+from ..data.holding import NO_MARKS, Sides
 from ..data.scale import BYTE, PixelRange
 from ..data.streams import Form
 from ..errors import InputError
 
 
 def _no_marks() -> np.ndarray:
-    return np.empty(0, "<i8")
+    return NO_MARKS
 
 
 def _text(marks: np.ndarray) -> str:
@@ -38,6 +39,8 @@ class Intake:
     white: float | None = BYTE  # the scale that pictures are put on; None leaves them as stored
     marks: np.ndarray | None = field(default_factory=_no_marks)  # None if it began in format 1
     trained_on: np.ndarray = field(default_factory=_no_marks)  # format 1's marks of files
+    aside: tuple[np.ndarray, ...] = ()  # the marks of those held out to validate, and to test
+    reading: dict[str, Any] = field(default_factory=dict)  # its `target`, `files` and `layout`
 
     @classmethod
     def of(cls, data: Split | Streamed, resizes: bool) -> Self:
@@ -57,6 +60,8 @@ class Intake:
             "white": self.white,
             "marks": None if self.marks is None else _text(self.marks),
             "trained_on": _text(self.trained_on),
+            "aside": [_text(marks) for marks in self.aside],
+            "reading": self.reading,
         }
 
     @classmethod
@@ -68,23 +73,56 @@ class Intake:
             description.get("white", BYTE),
             None if (marks := description.get("marks")) is None else _marks(marks),
             _marks(description.get("trained_on", "")),
+            tuple(map(_marks, description.get("aside", ()))),
+            description.get("reading", {}),
         )
 
     @property
     def form(self) -> Form:
-        return Form(self.shape, self.resizes, white=self.white)
+        # Otherwise the shape tells the layout, and any will do.
+        layout = self.reading.get("layout") if self.shape[0] == self.shape[2] else None
+        return Form(self.shape, self.resizes, layout, self.white)
+
+    @property
+    def sides(self) -> Sides:
+        aside = np.concatenate([NO_MARKS, *self.aside])
+        return Sides(
+            np.setdiff1d(NO_MARKS if self.marks is None else self.marks, aside), *self.aside
+        )
 
     def inherit(self, other: Self, data: Split | Streamed) -> None:
         """Go on from a trained model, with this data."""
+        if data.shape != other.shape:
+            raise InputError(
+                f"the trained model takes (C, H, W) = {other.shape}; found {data.shape}"
+            )
         if other.pixel_range.factor_for(data[:500].images) != 1:
-            raise InputError("the model to grow from was trained on 0–1 floats, not on bytes")
-        self.marks = _no_marks() if other.marks is None else other.marks
-        self.trained_on = other.trained_on
+            raise InputError("the trained model takes 0–1 floats; found bytes. Divide them by 255.")
+        own, old = self.pixel_range, other.pixel_range
+        self.pixel_range = replace(old, low=min(own.low, old.low), high=max(own.high, old.high))
+        self.resizes, self.white = self.resizes or other.resizes, other.white
+        self.marks = NO_MARKS if other.marks is None else other.marks
+        self.trained_on, self.aside = other.trained_on, other.aside
 
-    def remember(self, data: Split | Streamed) -> None:
-        """The model is trained or validated on these images."""
-        if data.marks is not None and self.marks is not None:
-            self.marks = np.union1d(self.marks, data.marks)
+    def remember(
+        self,
+        trained: Split | Streamed,
+        validated: Split | Streamed | None = None,
+        tested: Any = None,
+    ) -> None:
+        """The images of a run, and the marks of those that it leaves for a test."""
+        used, checked, tested = (
+            NO_MARKS if marks is None else marks
+            for marks in (trained.marks, validated.marks if validated else None, tested)
+        )
+        before = self.sides
+        self.marks = np.unique(
+            np.concatenate([NO_MARKS if self.marks is None else self.marks, used, checked])
+        )
+        self.aside = (
+            np.setdiff1d(np.union1d(before.validated, checked), used),
+            np.setdiff1d(np.union1d(before.tested, tested), np.union1d(used, checked)),
+        )
 
     def _known(self, data: Split | Streamed) -> np.ndarray:
         known = data.among(self.marks)
@@ -112,16 +150,17 @@ class Intake:
             f"Using the {(~known).sum():,} of {len(data):,} images that were held out from training"
         )
 
-    def test_part(self, source: str | Path) -> Split | Streamed:
+    def test_part(self, source: str | Path, numeric: bool = False) -> Split | Streamed:
         """What to evaluate on. Of a source without parts, the images that the model never saw."""
-        return sources.test_part(source, self.form, self._unseen)
+        how = self.reading | {"layout": None, "numeric": numeric}
+        return sources.test_part(source, self.form, self._unseen, **how)
 
     def unlabelled(self, source: str | Path) -> Split | Streamed:
         """What to predict: a picture, a folder of them, or DATA's test part."""
-        return sources.unlabelled(source, self.form)
+        return sources.unlabelled(source, self.form, self.reading.get("files"))
 
     def _arrays(self, images: Any, layout: str | None) -> Iterable[np.ndarray]:
-        form = replace(self.form, layout=layout)
+        form = replace(self.form, layout=layout or self.form.layout)
         if isinstance(images, str | Path):
             images = self.unlabelled(images)
         if isinstance(images, Split):

@@ -1,5 +1,6 @@
 """A model together with all that it needs to take raw pixels and answer in the user's own terms."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -32,6 +33,7 @@ _BATCH_VALUES = 1 << 23  # in the largest layer of a prediction
 _HEAD_COPIES = 16  # float32 values that the last layer holds for each inducing patch or class
 _START_PIXELS = 1 << 25  # in the images that a model starts from
 _NOVELTY = "model.novelty."
+_BY_NAME = "likelihood.", "output.q_mu", "output.log_q_diag", "output.raw_q_lower"
 _FORMAT_1 = {  # what its runs did without saying so
     "optimiser": "adam",
     "normalise": False,
@@ -42,7 +44,7 @@ _FORMAT_1 = {  # what its runs did without saying so
 }
 
 
-def _names(data: Split | Streamed, architecture: Architecture) -> list[Any]:
+def names_in(data: Split | Streamed, architecture: Architecture) -> list[Any]:
     if architecture.likelihood == "gaussian":
         return column_names(data.columns)
     if data.numeric:
@@ -50,6 +52,13 @@ def _names(data: Split | Streamed, architecture: Architecture) -> list[Any]:
     if len(classes := np.unique(data.classes()).tolist()) < 2:
         raise InputError(f"training needs at least two classes; {data.name} has {classes}")
     return classes
+
+
+def _intake(data: Split | Streamed, settings: Settings) -> Intake:
+    intake = Intake.of(data, resizes=bool(settings.image_size))
+    target = [name for name in data.columns if isinstance(name, str)]
+    intake.reading = {"target": target, "files": settings.files, "layout": settings.layout}
+    return intake
 
 
 class ImageModel(Learner):
@@ -64,10 +73,11 @@ class ImageModel(Learner):
         standardise: Standardise,
         architecture: Architecture,
         intake: Intake,
+        kl_weight: float | None = None,
     ) -> None:
         super().__init__()
         self.model, self.standardise = model, standardise
-        self.architecture, self.intake = architecture, intake
+        self.architecture, self.intake, self.kl_weight = architecture, intake, kl_weight
 
     @property
     def classes(self) -> list[Any]:
@@ -90,8 +100,8 @@ class ImageModel(Learner):
         """Start from the data, apart from the hidden layers that `grow_from` has."""
         settings = settings.suited_to(data)
         architecture, seed = settings.architecture, settings.seed
-        names = _names(data := settings.labelled(data), architecture)
-        intake = Intake.of(data, resizes=bool(settings.image_size))
+        names = names_in(data := settings.labelled(data), architecture)
+        intake = _intake(data, settings)
         count = min(initialise.IMAGES, math.ceil(_START_PIXELS / math.prod(data.shape)))
         rows = np.random.default_rng(seed).permutation(len(data))[:count]
         sample = torch.from_numpy(data[rows].images)
@@ -108,7 +118,49 @@ class ImageModel(Learner):
         )
         model.mirror = settings.flip
         model.likelihood.start(data.require_labels())
-        return cls(model, standardise, architecture, intake)
+        return cls(model, standardise, architecture, intake, settings.kl_weight)
+
+    def continuing(self, settings: Settings) -> Settings:
+        """With this model's own, for all that `continued` cannot change."""
+        own = asdict(self.architecture) | {"whiten": self.standardise.zca is not None}
+        del own["likelihood"], own["smoothing"]
+        own["normalise"], asked, usual = bool(own["normalise"]), settings.flat(), Settings().flat()
+        for name, value in own.items():
+            if asked[name] not in (usual[name], value):
+                raise InputError(
+                    f"cannot start from that model with {name} = {asked[name]!r}: it has "
+                    f"{value!r}. Leave the option out, or use --grow-from."
+                )
+        # The variances that it has learnt, and so the learning rates, suit its KL weight.
+        return settings.updated(**own).filled_from({"kl_weight": self.kl_weight})
+
+    @torch.no_grad()
+    def continued(self, data: Split | Streamed, settings: Settings) -> Self:
+        """A copy for this data. It keeps the outputs whose names remain, and starts the others."""
+        names = names_in(data, architecture := settings.architecture)
+        intake = _intake(data, settings)
+        intake.inherit(self.intake, data)
+        model = initialise.build(architecture, data.shape, names)
+        model.mirror = settings.flip
+        model.likelihood.start(data.require_labels())
+        kept = self.places_of(names, architecture)
+        trained = self.model.state_dict()
+        for key, tensor in model.state_dict().items():
+            if not key.startswith(_BY_NAME):
+                tensor.copy_(trained[key])
+            elif kept:
+                rows = trained[key].cpu().view(len(self.classes), -1)[[*kept.values()]]
+                tensor.view(len(names), -1)[[*kept]] = rows.to(tensor)
+        standardise = copy.deepcopy(self.standardise).cpu()
+        return type(self)(model, standardise, architecture, intake, settings.kl_weight)
+
+    def places_of(self, names: Sequence[Any], architecture: Architecture) -> dict[int, int]:
+        """From each name that it knows, under such a likelihood, to its own place for it."""
+        old, new = self.architecture.task, architecture.task
+        if old is not new and (old.numeric or new.numeric):
+            return {}
+        own = {str(name): place for place, name in enumerate(self.classes)}
+        return {place: own[str(name)] for place, name in enumerate(names) if str(name) in own}
 
     def _check_can_grow(self, other: Architecture, shape: Shape, whiten: bool) -> None:
         def hidden_layers(architecture: Architecture, shape: Shape) -> list[Any]:
@@ -152,6 +204,7 @@ class ImageModel(Learner):
         return self.intake.description() | {
             "architecture": asdict(self.architecture),
             "classes": self.classes,
+            "kl_weight": self.kl_weight,
             "mirror": self.model.mirror,
             "temperature": self.model.likelihood.temperature,
         }
@@ -169,13 +222,15 @@ class ImageModel(Learner):
         if stored := {k.removeprefix(_NOVELTY): t for k, t in tensors.items() if _NOVELTY in k}:
             model.novelty = Novelty.shaped_like(stored)
         standardise = Standardise(intake.shape[0], whiten="standardise.zca" in tensors)
-        return cls(model, standardise, architecture, intake)
+        return cls(model, standardise, architecture, intake, description.get("kl_weight"))
 
     def settings_from(self, stored: dict[str, Any]) -> Settings:
         return Settings().updated(**stored).filled_from(asdict(self.architecture) | _FORMAT_1)
 
     def test_part(self, source: str | Path) -> Split | Streamed:
-        return self.intake.test_part(source).named(self.classes)
+        numeric = self.model.likelihood.numeric
+        data = self.intake.test_part(source, numeric)
+        return data.with_numbers() if numeric else data.named(self.classes)
 
     def batch_size(self, samples: int) -> int:
         """Of a prediction: small enough for a CPU's cache, or large enough to fill a GPU."""

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from ..data import Split, Streamed
+from ..data.parts import several
 from ..limits import require_choice
 from ..training.settings import RunSettings
 from . import recipe
@@ -30,12 +31,17 @@ class Settings(RunSettings):
     learning_rate: Any = None
     kl_weight: Any = None
     validation: Any = None
+    target: Any = None  # these four say how to read the data; see `data.parts.Reading`
+    files: str | None = None
+    group: str | None = None
+    layout: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, choices in _CHOICES.items():
             if getattr(self, name) is not None:
                 require_choice(name, getattr(self, name), choices)
+        object.__setattr__(self, "target", several(self.target) or None)
 
     def filled_from(self, values: dict[str, Any]) -> Self:
         """With these values, named as in `flat`, for the settings that were left open."""
@@ -48,6 +54,13 @@ class Settings(RunSettings):
         chosen = self.filled_from({"likelihood": recipe.likelihood(data)})
         suited = chosen.filled_from(recipe.training(chosen.labelled(data), chosen.flat()))
         return replace(suited, architecture=suited.architecture.suited_to(data.shape, len(data)))
+
+    def reading(self) -> dict[str, Any]:
+        """For `data.for_training`."""
+        numeric = self.architecture.task.numeric if self.architecture.likelihood else None
+        return {key: getattr(self, key) for key in ("target", "files", "group", "layout")} | {
+            "numeric": numeric
+        }
 
     def labelled(self, data: Split | Streamed) -> Split | Streamed:
         """With the labels as the likelihood takes them."""

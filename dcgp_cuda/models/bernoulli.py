@@ -18,7 +18,7 @@ _POINTS = 20  # of the Gauss–Hermite quadrature
 _VARIANCE_FLOOR = 1e-10
 
 
-def _both(probs: Tensor) -> Tensor:
+def as_classes(probs: Tensor) -> Tensor:
     """(…, 2): each label as two classes, absent and present."""
     return torch.stack([1 - probs, probs], -1)
 
@@ -64,17 +64,17 @@ class Bernoulli(Task):
     def predictive(self, mean: Tensor, var: Tensor) -> Probabilities:
         """The entropies are sums over the labels."""
         each, weights = self._logits(mean, var).sigmoid(), self.weights.to(mean)
-        probs, noise = (each @ weights).mean(0), (entropy(_both(each)) @ weights).mean(0)
+        probs, noise = (each @ weights).mean(0), (entropy(as_classes(each)) @ weights).mean(0)
         probs = probs.clamp(1e-15, 1 - 1e-15)
-        total = entropy(_both(probs)).sum(1)
+        total = entropy(as_classes(probs)).sum(1)
         return Probabilities(probs, total, (total - noise.sum(1)).clamp_min(0))
 
     def calibrate(self, found: Probabilities, y: Tensor) -> None:
-        pairs = _both(found.probs.flatten())
+        pairs = as_classes(found.probs.flatten())
         self.temperature = calibration.best_temperature(pairs, y.flatten().long())
 
     def adjusted(self, found: Probabilities, trust: Tensor) -> Probabilities:
-        pairs = found._replace(probs=_both(found.probs))
+        pairs = found._replace(probs=as_classes(found.probs))
         pairs = calibration.adjusted(pairs, self.temperature, trust)
         return pairs._replace(probs=pairs.probs[..., 1])
 
@@ -84,7 +84,9 @@ class Bernoulli(Task):
     def scores(self, found: Probabilities, y: Tensor) -> dict[str, Any]:
         """`accuracy` counts the images whose labels are all right. `nll` is for one label."""
         called, present = found.probs > 0.5, y == 1
-        _, confidence, right = metrics.reliability(_both(found.probs.flatten()), y.flatten().long())
+        _, confidence, right = metrics.reliability(
+            as_classes(found.probs.flatten()), y.flatten().long()
+        )
         return {
             "accuracy": float((called == present).all(1).double().mean()),
             "nll": float(self.losses(found, y).mean()) / y.shape[1],
@@ -92,6 +94,9 @@ class Bernoulli(Task):
             "count": len(y),
         } | metrics.by_label(found.probs, called, present, self.names)
 
-    def guesses(self, found: Probabilities) -> list[Any]:
+    def told(self, y: Tensor) -> list[Any]:
         names = np.array(self.names, str)
-        return ["|".join(names[row]) for row in (found.probs > 0.5).numpy()]
+        return ["|".join(names[row]) for row in y.bool().numpy()]
+
+    def guesses(self, found: Probabilities) -> list[Any]:
+        return self.told(found.probs > 0.5)

@@ -90,8 +90,11 @@ class Categorical(Task):
     def scores(self, found: Probabilities, y: Tensor) -> dict[str, Any]:
         return metrics.scores(found.probs, y) | metrics.by_class(found.probs, y, self.names)
 
+    def told(self, y: Tensor) -> list[Any]:
+        return [self.names[index] for index in y.tolist()]
+
     def guesses(self, found: Probabilities) -> list[Any]:
-        return [self.names[index] for index in found.probs.argmax(1).tolist()]
+        return self.told(found.probs.argmax(1))
 
 
 class Softmax(Categorical):

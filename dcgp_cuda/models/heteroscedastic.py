@@ -103,17 +103,21 @@ class Heteroscedastic(Task):
 
     def scores(self, found: Forecast, y: Tensor) -> dict[str, Any]:
         """`rmse` is a list for several targets. `coverage` is of all their 95% intervals."""
-        observed, (low, high) = self.observed(y), Estimate(*found).interval
+        observed = self.observed(y)
         return {
             "rmse": (observed - found.mean).square().mean(0).sqrt().squeeze().tolist(),
             "log_density": -float(self.losses(found, y).mean()),
-            "coverage": float(((low <= observed) & (observed <= high)).double().mean()),
+            "coverage": float(Estimate(*found).holds(observed).double().mean()),
             "count": len(y),
         }
 
+    def told(self, y: Tensor) -> list[Any]:
+        """The first target alone, as in `guesses`."""
+        return [f"{value:.4g}" for value in self.observed(y)[:, 0].tolist()]
+
     def guesses(self, found: Estimate) -> list[Any]:
         pairs = zip(found.mean[:, 0].tolist(), found.sd[:, 0].tolist(), strict=True)
-        return [f"{mean:.3g} ± {sd:.2g}" for mean, sd in pairs]
+        return [f"{mean:.4g} ± {sd:.2g}" for mean, sd in pairs]
 
     def columns(self, found: Estimate) -> list[tuple[str, Any]]:
         return forecast_columns(self.names, found.mean, found.sd, *found.interval)

@@ -48,3 +48,7 @@ class Estimate(Forecast, Flags):
     def interval(self) -> tuple[Tensor, Tensor]:
         """The ends of the central 95%."""
         return self.mean - _Z_95 * self.sd, self.mean + _Z_95 * self.sd
+
+    def holds(self, y: Tensor) -> Tensor:
+        """(N, targets) bool: whether y lies in that interval."""
+        return (y - self.mean).abs() <= _Z_95 * self.sd

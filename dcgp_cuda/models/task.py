@@ -58,6 +58,10 @@ class Task(Likelihood):
         scores = self.scores(found, y)
         return {name: scores[name] for name in self.watched}, self.losses(found, y)
 
+    def told(self, y: Tensor) -> list[Any]:
+        """Each y in the user's terms."""
+        raise NotImplementedError
+
     def guesses(self, found: Any) -> list[Any]:
         """What it says of each image, in the user's terms."""
         raise NotImplementedError

@@ -13,7 +13,9 @@ from PIL import Image
 from ..data import Split, Streamed, Table
 from ..errors import InputError
 from ..images.learner import ImageModel
+from ..models.bernoulli import Bernoulli, as_classes
 from ..models.dense import DeepGP
+from ..models.heteroscedastic import Heteroscedastic
 from ..tables.regressor import Regressor
 from ..training import storage
 from ..training.trainable import Learner
@@ -30,22 +32,30 @@ def figures(model: Learner, data: Any) -> Figures:
 
 
 @figures.register(ImageModel)
-def _of_classifier(classifier: ImageModel, data: Split | Streamed | None) -> Figures:
-    yield "inducing", layers.inducing_patches(classifier.model)
-    yield "weights", layers.patch_weights(classifier.model)
+def _of_images(learner: ImageModel, data: Split | Streamed | None) -> Figures:
+    yield "inducing", layers.inducing_patches(learner.model)
+    yield "weights", layers.patch_weights(learner.model)
     if data is None:
         return
-    y, prediction = classifier.encode(data), classifier.predict(data)
-    yield "reliability", results.reliability_diagram(prediction.probs, y)
-    yield "confusion", results.confusion_matrix(prediction.probs, y, classifier.classes)
+    y, prediction = learner.encode(data), learner.predict(data)
+    if isinstance(likelihood := learner.model.likelihood, Heteroscedastic):
+        values = likelihood.observed(y), prediction.mean, *prediction.interval
+        yield "observed", results.against_observed(learner.targets, *values)
+    elif isinstance(likelihood, Bernoulli):
+        pairs = as_classes(prediction.probs.flatten())
+        yield "reliability", results.reliability_diagram(pairs, y.flatten().long())
+        yield "roc", results.roc_curves(prediction.probs, y, learner.classes)
+    else:
+        yield "reliability", results.reliability_diagram(prediction.probs, y)
+        yield "confusion", results.confusion_matrix(prediction.probs, y, learner.classes)
     if prediction.novelty is not None:
-        yield "novelty", results.most_novel(data, prediction, classifier)
-    yield "unsure", results.least_sure(data, prediction, classifier.classes)
-    trace = layers.Trace.of(classifier, data)
+        yield "novelty", results.most_novel(data, prediction, learner)
+    yield "unsure", results.least_sure(data, prediction, learner)
+    trace = layers.Trace.of(learner, data)
     for depth in range(1, len(trace.inputs)):
         yield f"draws-{depth}", layers.draws(trace, depth)
     yield "representations", layers.representations(trace)
-    yield "patches", layers.patch_spaces(trace, classifier.model)
+    yield "patches", layers.patch_spaces(trace, learner.model)
 
 
 @figures.register(Regressor)

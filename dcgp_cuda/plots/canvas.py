@@ -22,8 +22,18 @@ def stretched(image: ArrayLike) -> np.ndarray:
     return ((planes - planes.min()) / (np.ptp(planes) or 1)).transpose(1, 2, 0)
 
 
+def depict(axes: Axes, image: ArrayLike) -> None:
+    """(C, H, W) as a picture or, if it is a signal, its first channels as curves."""
+    planes = np.asarray(image, float)
+    if planes.shape[1] > 1 or planes.shape[2] == 1:
+        show(axes, stretched(planes))
+        return
+    axes.plot(planes[:3, 0].T, linewidth=0.7)
+    axes.set(xticks=[], yticks=[], frame_on=False, xmargin=0)
+
+
 def show(axes: Axes, picture: np.ndarray, **colours: Any) -> AxesImage:
-    """A signal's one row is drawn tall enough to be seen."""
+    """A single row is drawn tall enough to be seen."""
     axes.set(xticks=[], yticks=[], frame_on=False)
     aspect = max(1, picture.shape[1] / picture.shape[0] / 4)
     return axes.imshow(picture, interpolation="nearest", aspect=aspect, **colours)

@@ -16,7 +16,8 @@ from ..errors import InputError
 from ..images.initialise import sample_patches
 from ..images.learner import ImageModel
 from ..models.convolutional import DeepConvGP
-from .canvas import panels, show, stretched
+from ..models.heteroscedastic import Heteroscedastic
+from .canvas import depict, panels, show, stretched
 
 _POINTS, _LEAST_POINTS = 1500, 5  # in an embedding
 _MOST_CLASSES, _MOST_CHANNELS, _MOST_PATCHES = 20, 16, 100  # in one picture
@@ -29,21 +30,28 @@ class Trace:
     data: Split | Streamed
     inputs: list[Tensor]  # of each layer
     outputs: Tensor
+    groups: dict[Any, np.ndarray]  # the rows that are alike in their labels
 
     @classmethod
     @torch.no_grad()
-    def of(cls, classifier: ImageModel, data: Split | Streamed) -> "Trace":
+    def of(cls, model: ImageModel, data: Split | Streamed) -> "Trace":
         if len(data) < _LEAST_POINTS:
             raise InputError(f"embedding needs {_LEAST_POINTS} images; {data.name} has {len(data)}")
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]
-        classifier = copy.deepcopy(classifier).cpu()
-        x = next(classifier.inputs(data.images, len(data), "NCHW"))
-        inputs = [x, *classifier.model.representations(x, 1, seed=0)]
-        return cls(data, inputs, classifier.model.output(inputs[-1])[0])
+        model = copy.deepcopy(model).cpu()
+        x = next(model.inputs(data.images, len(data), "NCHW"))
+        inputs = [x, *model.model.representations(x, 1, seed=0)]
+        return cls(data, inputs, model.model.output(inputs[-1])[0], _groups(model, data))
 
-    def rows_by_class(self) -> dict[Any, np.ndarray]:
-        labels = self.data.require_labels()
-        return {label: np.flatnonzero(labels == label) for label in np.unique(labels).tolist()}
+
+def _groups(model: ImageModel, data: Split | Streamed) -> dict[Any, np.ndarray]:
+    """By class, by set of labels, or by fifth of the first continuous target."""
+    y, likelihood = model.encode(data), model.model.likelihood
+    told = np.array(likelihood.told(y))
+    if isinstance(likelihood, Heteroscedastic):
+        fifths = np.array_split(y[:, 0].argsort().numpy(), _LEAST_POINTS)
+        return {f"{told[rows[0]]} to {told[rows[-1]]}": rows for rows in fifths}
+    return {"none" if k == "" else k: np.flatnonzero(told == k) for k in np.unique(told).tolist()}
 
 
 def _embedding(points: Tensor) -> np.ndarray:
@@ -60,15 +68,10 @@ def representations(trace: Trace) -> Figure:
     figure, (row,) = panels(1, len(titles), 3, 3)
     for axes, title, points in zip(row, titles, [*trace.inputs, trace.outputs], strict=True):
         places = _embedding(points)
-        dots = [
-            axes.scatter(*places[rows].T, s=5, linewidths=0)
-            for rows in trace.rows_by_class().values()
-        ]
+        dots = [axes.scatter(*places[rows].T, s=5, linewidths=0) for rows in trace.groups.values()]
         axes.set(title=title, xticks=[], yticks=[])
     if len(dots) <= 10:  # there are ten colours
-        figure.legend(
-            dots, [*map(str, trace.rows_by_class())], loc="outside right center", markerscale=3
-        )
+        figure.legend(dots, [*map(str, trace.groups)], loc="outside right center", markerscale=3)
     return figure
 
 
@@ -105,15 +108,15 @@ def inducing_patches(model: DeepConvGP) -> Figure:
 
 
 def draws(trace: Trace, depth: int) -> Figure:
-    """An image of each class, beside a draw of each channel of that hidden layer."""
-    firsts = [(label, rows[0]) for label, rows in trace.rows_by_class().items()][:_MOST_CLASSES]
+    """An image of each group, beside a draw of each channel of that hidden layer."""
+    firsts = [(label, rows[0]) for label, rows in trace.groups.items()][:_MOST_CLASSES]
     channels = trace.inputs[depth][:, :_MOST_CHANNELS]
     figure, grid = panels(len(firsts), 1 + channels.shape[1], 0.6, 0.6)
     for row, (label, index) in zip(grid, firsts, strict=True):
         for axes, image in zip(
             row, [trace.data.images[index], *channels[index, :, None]], strict=True
         ):
-            show(axes, stretched(image))
+            depict(axes, image)
         row[0].set_ylabel(str(label), rotation=0, ha="right", va="center")
     figure.suptitle(f"Layer {depth}: a draw of each channel")
     return figure

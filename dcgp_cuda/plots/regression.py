@@ -10,6 +10,7 @@ from ..data import Table
 from ..models.dense import DeepGP
 from ..models.dense_layers import DenseLayer
 from ..tables.regressor import Regressor
+from . import results
 from .canvas import panels
 
 _POINTS, _BALLS, _DRAWS = 200, 50, 10
@@ -85,16 +86,7 @@ def samples(regressor: Regressor, table: Table | None = None) -> Figure:
 def against_observed(regressor: Regressor, table: Table) -> Figure:
     table = table.sample(_MOST_DOTS // 4, 0)
     low, median, high = regressor.quantiles(table.x, (0.025, 0.5, 0.975)).numpy()
-    figure, (row,) = panels(1, min(table.y.shape[1], _MOST_PANELS), 3.8, 3.6)
-    for t, axes in enumerate(row):
-        y = table.y[:, t]
-        axes.vlines(y, low[:, t], high[:, t], alpha=0.25)
-        axes.plot(y, median[:, t], ".", markersize=3)
-        axes.axline((y[0], y[0]), slope=1, color="0.4", linestyle="--")
-        covered = ((low[:, t] <= y) & (y <= high[:, t])).mean()
-        axes.set(title=f"The 95% intervals hold {covered:.0%}", ylabel="predicted")
-        axes.set_xlabel(f"observed {regressor.targets[t]}")
-    return figure
+    return results.against_observed(regressor.targets, table.y, median, low, high)
 
 
 @torch.no_grad()

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..data import Split, Streamed
 from ..images.learner import ImageModel
 from ..models import metrics
-from ..models.predictions import Prediction
-from .canvas import panels, show, stretched
+from ..models.heteroscedastic import Heteroscedastic
+from ..models.predictions import Flags
+from .canvas import depict, panels, show
 
-_MOST_NAMED = 20  # classes, in a confusion matrix
+_MOST_NAMED = 20  # classes or labels, in one picture
+_MOST_TARGETS, _MOST_INTERVALS = 4, 500
 _CURVES = {
     "elbo": "ELBO for each datum, at the run's KL weight",
     "rows_per_second": "Rows a second",
@@ -48,25 +51,62 @@ def reliability_diagram(probs: Tensor, y: Tensor) -> Figure:
     )
     row[0].legend()
     row[1].stairs(count, np.linspace(0, 1, len(count) + 1), fill=True)
-    row[1].set(title="Images in each bin", xlabel="confidence")
+    row[1].set(title="Predictions in each bin", xlabel="confidence")
     return figure
 
 
-def least_sure(data: Split | Streamed, prediction: Prediction, classes: Sequence[Any]) -> Figure:
-    figure, grid = panels(3, 8, 1.1, 1.35)
+def least_sure(data: Split | Streamed, prediction: Any, model: ImageModel) -> Figure:
+    figure, grid = panels(3, 8, 1.2, 1.35)
     for axes in grid.flat:
         axes.set_axis_off()
-    order = prediction.entropy.argsort(descending=True).tolist()
-    for axes, index in zip(grid.flat, order, strict=False):
-        probs, truth = prediction.probs[index], data.require_labels()[index]
-        show(axes, stretched(data[index : index + 1].images[0]))
-        guess = classes[int(probs.argmax())]
-        axes.set_title(
-            f"is {truth}\nsays {guess}, {probs.max():.0%}",
-            size=8,
-            color="k" if str(guess) == str(truth) else "C3",
-        )
-    figure.suptitle("The images with the highest predictive entropy")
+    likelihood, y = model.model.likelihood, model.encode(data)
+    truths, guesses = likelihood.told(y), likelihood.guesses(prediction)
+    if isinstance(likelihood, Heteroscedastic):
+        doubt, what = prediction.sd[:, 0], f"widest intervals for {model.targets[0]}"
+        wrong = ~prediction.holds(likelihood.observed(y))[:, 0]
+    else:
+        doubt, what = prediction.entropy, "highest predictive entropy"
+        wrong = np.not_equal(truths, guesses)
+    if not likelihood.numeric:
+        guesses = [f"{g}, {p:.0%}" for g, p in zip(guesses, prediction.probs.amax(1), strict=True)]
+    for axes, index in zip(grid.flat, doubt.argsort(descending=True).tolist(), strict=False):
+        depict(axes, data[index : index + 1].images[0])
+        truth, guess = (str(each[index])[:24] or "none" for each in (truths, guesses))
+        axes.set_title(f"is {truth}\nsays {guess}", size=8, color="C3" if wrong[index] else "k")
+    figure.suptitle(f"The inputs with the {what} (red if wrong)")
+    return figure
+
+
+def against_observed(
+    names: Sequence[str], observed: Any, middle: Any, low: Any, high: Any
+) -> Figure:
+    """Each is (N, targets). `low` and `high` are the ends of the 95% intervals."""
+    figure, (row,) = panels(1, min(observed.shape[1], _MOST_TARGETS), 3.8, 3.6)
+    some = np.random.default_rng(0).permutation(len(observed))[:_MOST_INTERVALS]
+    for t, axes in enumerate(row):
+        y, lows, highs = (np.asarray(each[:, t]) for each in (observed, low, high))
+        axes.vlines(y[some], lows[some], highs[some], alpha=0.25)
+        axes.plot(y[some], middle[some, t], ".", markersize=3)
+        axes.axline((y[0], y[0]), slope=1, color="0.4", linestyle="--")
+        covered = ((lows <= y) & (y <= highs)).mean()
+        axes.set(title=f"The 95% intervals hold {covered:.0%}", ylabel="predicted")
+        axes.set_xlabel(f"observed {names[t]}")
+    return figure
+
+
+def roc_curves(probs: Tensor, y: Tensor, names: Sequence[Any]) -> Figure:
+    from sklearn.metrics import auc, roc_curve  # slow to import
+
+    figure, ((axes,),) = panels(1, 1, 5, 3.6)
+    axes.set_prop_cycle(color=colormaps["tab20"](range(_MOST_NAMED)))
+    (chance,) = axes.plot([0, 1], [0, 1], "--", color="0.6")
+    curves = {"chance": chance}
+    for name, p, truth in zip(names[:_MOST_NAMED], probs.T, y.T, strict=False):
+        if 0 < truth.sum() < len(truth):
+            rates = roc_curve(truth, p)[:2]
+            (curves[f"{name}: {auc(*rates):.3f}"],) = axes.plot(*rates)
+    axes.set(title="Each label's ROC curve", xlabel="false positive rate", ylabel="recall")
+    figure.legend(curves.values(), curves, loc="outside right center", title="AUC", fontsize=8)
     return figure
 
 
@@ -87,21 +127,21 @@ def confusion_matrix(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> Figure
     return figure
 
 
-def most_novel(data: Split | Streamed, prediction: Prediction, classifier: ImageModel) -> Figure:
+def most_novel(data: Split | Streamed, prediction: Flags, model: ImageModel) -> Figure:
     """The least familiar images and the most familiar, over maps of what is new in them."""
     assert prediction.novelty is not None and prediction.unfamiliar is not None
     order = prediction.novelty.argsort(descending=True).tolist()
     chosen = list(dict.fromkeys(order[:7] + order[-2:]))
     images = data[np.array(chosen)]
-    maps = classifier.novelty_map(images).numpy()
+    maps = model.novelty_map(images).numpy()
     figure, (above, below) = panels(2, len(chosen), 1.1, 1.25)
     for top, bottom, index, image, found in zip(
         above, below, chosen, images.images, maps, strict=True
     ):
-        show(top, stretched(image))
+        depict(top, image)
         colour = "C3" if prediction.unfamiliar[index] else "k"
         top.set_title(f"novelty {prediction.novelty[index]:.1f}", size=8, color=colour)
         shown = show(bottom, found, cmap="magma", vmin=0, vmax=maps.max())
     figure.colorbar(shown, ax=below, label="unexplained")
-    figure.suptitle("The least and most familiar images (red if flagged), and what is new in them")
+    figure.suptitle("The least and most familiar inputs (red if flagged), and what is new in them")
     return figure

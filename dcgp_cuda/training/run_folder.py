@@ -54,7 +54,7 @@ class RunFolder:
             self.check_start(resume)  # another run may have ended just now
             yield
 
-    def _read_checkpoint(self, kind: type[Learner]) -> tuple[Learner, Any, Any, dict[str, Tensor]]:
+    def read_checkpoint(self, kind: type[Learner]) -> tuple[Learner, Any, Any, dict[str, Tensor]]:
         learner, training, tensors = storage.read(self.checkpoint, [kind])
         if not training:
             raise InputError(f"{self.checkpoint} holds a model, but no state of training")
@@ -62,13 +62,13 @@ class RunFolder:
 
     def stored_settings(self, kind: type[Learner]) -> Any:
         """The settings of the run that `resume` would continue, or None."""
-        return self._read_checkpoint(kind)[1] if self.checkpoint.exists() else None
+        return self.read_checkpoint(kind)[1] if self.checkpoint.exists() else None
 
     def resume(
         self, kind: type[Learner], settings: RunSettings, fingerprint: str
     ) -> tuple[Learner, float, dict[str, Tensor]]:
         """The model, the seconds so far and the optimiser's state, if this is the same run."""
-        learner, stored, training, tensors = self._read_checkpoint(kind)
+        learner, stored, training, tensors = self.read_checkpoint(kind)
         for name, value in stored.flat().items():
             if name not in ("steps", "minutes") and value != (asked := settings.flat()[name]):
                 raise InputError(

@@ -125,7 +125,7 @@ def test_an_ambiguous_layout_is_a_question(tmp_path):
 @pytest.mark.parametrize(
     ("images", "labels", "cause"),
     [
-        (np.zeros((3, 16)), [0, 1, 0], "images must be"),
+        (np.zeros((3, 15)), [0, 1, 0], "images must be"),
         (np.zeros((0, 4, 4)), [], "no images"),
         (np.zeros((3, 4, 4)), [0, 1], "each of 3 images"),
         (np.zeros((2, 4, 4)), [np.nan, 1], "missing"),

@@ -203,7 +203,7 @@ def test_sizes_past_a_limit_are_refused_with_the_setting_to_lower(tmp_path, monk
     with pytest.raises(InputError, match="1,073,741,825 bytes"):
         pictures.pixels(tmp_path / "huge.png", (1, 8, 8))
     with pytest.raises(InputError, match="Give an image size"):
-        train((torch.rand(2, 3, 1025), [0, 1]), tmp_path, small())
+        train((torch.rand(2, 65, 1025), [0, 1]), tmp_path, small())
     monkeypatch.setattr(limits, "memory_of", lambda device: 1 << 28)
     with pytest.raises(InputError, match=r"has 0\.2 GiB\. Lower inducing"):
         train(stripes(), tmp_path, small(inducing=4000))

@@ -35,5 +35,5 @@ def test_the_least_sure_image_comes_first():
     data = Split.of(*stripes())
     classifier = Classifier.from_data(data, small())
     prediction = classifier.predict(data.images)._replace(entropy=torch.eye(len(data))[17])
-    shown = results.least_sure(data, prediction, classifier.classes).axes[0].images[0].get_array()
+    shown = results.least_sure(data, prediction, classifier).axes[0].images[0].get_array()
     assert np.corrcoef(shown[..., 0].ravel(), data.images[17].ravel())[0, 1] > 0.9999

@@ -27,9 +27,17 @@ class Noise {
 
   // Numbers 2 * pair and 2 * pair + 1 of an image.
   DCGP_INLINE Normals<T> operator()(uint32_t pair, uint32_t image) const {
-    uint32_t a = pair + key_[0], b = image + key_[1];
+    scramble(pair, image);
+    return turned(root(squared_radius(pair)), image);
+  }
+
+  // Its three steps. Each is a long chain, which a CPU overlaps only in a loop of its own.
+  DCGP_INLINE void scramble(uint32_t& a, uint32_t& b) const {
+    a += key_[0], b += key_[1];
     mix<0>(a, b);
-    const T radius = root(-2 * log_of(int32_t(a >> 8) + 1));
+  }
+  static DCGP_INLINE T squared_radius(uint32_t a) { return -2 * log_of(int32_t(a >> 8) + 1); }
+  static DCGP_INLINE Normals<T> turned(T radius, uint32_t b) {
     // The angle is within an eighth of a turn of zero, and two more bits reflect it.
     const T angle = T(int32_t(b) >> 8) * T(1.57079632679489661923 / kRange);
     const T square = angle * angle;
@@ -55,13 +63,22 @@ class Noise {
     if constexpr (Round < 12) mix<Round + 1>(a, b);
   }
 
+  static DCGP_INLINE T horner(T rest, T x, T coefficient) {
+#ifdef __FMA__
+    return kSingle ? __builtin_fmaf(rest, x, coefficient) : __builtin_fma(rest, x, coefficient);
+#else
+    return rest * x + coefficient;
+#endif
+  }
+
   // Taylor's series of cos(x) from Power 0, and of sin(x) / x from Power 1.
   template <int Power>
-  static DCGP_INLINE T series(T square) {
+  static DCGP_INLINE T series(T square, double coefficient = 1) {
     if constexpr (Power >= (kSingle ? 8 : 16)) {
-      return 1;
+      return T(coefficient);
     } else {
-      return 1 - square * T(1.0 / ((Power + 1) * (Power + 2))) * series<Power + 2>(square);
+      const double next = -coefficient / ((Power + 1) * (Power + 2));
+      return horner(series<Power + 2>(square, next), square, T(coefficient));
     }
   }
 
@@ -71,7 +88,7 @@ class Noise {
     if constexpr (Power > (kSingle ? 7 : 19)) {
       return T(2.0 / Power);
     } else {
-      return T(2.0 / Power) + square * log_series<Power + 2>(square);
+      return horner(log_series<Power + 2>(square), square, T(2.0 / Power));
     }
   }
 
@@ -84,7 +101,7 @@ class Noise {
     const int32_t exponent = (mantissa.bits - 0x3f3504f3) >> 23;
     mantissa.bits -= exponent << 23;
     const T s = (T(mantissa.real) - 1) / (T(mantissa.real) + 1);
-    return T(exponent - 24) * T(0.693147180559945309417) + s * log_series(s * s);
+    return horner(log_series(s * s), s, T(exponent - 24) * T(0.693147180559945309417));
   }
 
   uint32_t key_[2];

@@ -101,19 +101,22 @@ class ImageNoise {
   }
 
  private:
-  void generate(T* __restrict values, Index pairs, uint32_t image) const {
+  __attribute__((noinline)) void generate(T* __restrict values, Index pairs, uint32_t image) const {
     const Noise<T> noise(call_.value.key);
-    for (Index first = 0; first < pairs; first += kLanes<T>) {
-      T halves[2][kLanes<T>];
+    constexpr Index kChunk = 256;
+    for (Index first = 0; first < pairs; first += kChunk, values += 2 * kChunk) {
+      const uint32_t count = padded<T>(lesser(kChunk, pairs - first));
+      alignas(64) uint32_t a[kChunk], b[kChunk];
+      alignas(64) T squares[kChunk];
 #pragma omp simd
-      for (uint32_t i = 0; i < kLanes<T>; ++i) {
-        halves[0][i] = noise(uint32_t(first) + i, image).first;
-        halves[1][i] = noise(uint32_t(first) + i, image).second;
+      for (uint32_t i = 0; i < count; ++i) noise.scramble(a[i] = first + i, b[i] = image);
+#pragma omp simd
+      for (uint32_t i = 0; i < count; ++i) squares[i] = noise.squared_radius(a[i]);
+#pragma omp simd
+      for (Index i = 0; i < count; ++i) {
+        values[2 * i] = noise.turned(root(squares[i]), b[i]).first;
+        values[2 * i + 1] = noise.turned(root(squares[i]), b[i]).second;
       }
-      constexpr auto lanes = std::make_integer_sequence<int, kLanes<T>>();
-      store(values + 2 * first, zip<T, 0>(load(halves[0]), load(halves[1]), lanes));
-      store(values + 2 * first + kLanes<T>,
-            zip<T, kLanes<T> / 2>(load(halves[0]), load(halves[1]), lanes));
     }
   }
 

@@ -113,9 +113,21 @@ class Covariance {
     const Vec<T> variance = splat(*call_.value.variance);
     const Vec<T> scale = splat(exponent_scale(*call_.value.lengthscale));
     auto exponentiate = [&](auto distance_at) {
-      for (Index p = 0, m = m_, count = tile.count; p < count; ++p)
-        for (Index j = 0; j < m; j += kLanes<T>)
-          store(k[p] + j, variance * exp2_negative<T>(distance_at(p, j) * scale));
+      auto rows_from = [=, m = m_](Index p, auto together) __attribute__((always_inline)) {
+        constexpr int count = together;
+        for (Index j = 0; j < m; j += kLanes<T>) {
+          Vec<T> t[count];
+#pragma GCC unroll 8
+          for (int i = 0; i < count; ++i) t[i] = distance_at(p + i, j) * scale;
+          exp2_negative<T>(t);
+#pragma GCC unroll 8
+          for (int i = 0; i < count; ++i) store(k[p + i] + j, variance * t[i]);
+        }
+      };
+      constexpr std::integral_constant<int, kVectorBytes == 64 ? 6 : 3> kTogether;
+      Index p = 0;
+      for (; p + kTogether <= tile.count; p += kTogether) rows_from(p, kTogether);
+      for (; p < tile.count; ++p) rows_from(p, std::integral_constant<int, 1>());
     };
     if (!multiplies_) {
       exponentiate([=](Index p, Index j) { return load(squared[p] + j); });
@@ -126,9 +138,10 @@ class Covariance {
                             images.paired_depth());
     else
       product(dots, images.patches(tile), columns_, tile.count, m_, depth_);
+    const bool keeps = cached_ || call_.backward;
     exponentiate([=, x_norms = images.norms(tile), z_norms = columns_[depth_]](Index p, Index j) {
       const Vec<T> found = squared_distance(load(dots[p] + j), *x_norms.row(p) + load(z_norms + j));
-      store(squared[p] + j, found);
+      if (keeps) store(squared[p] + j, found);
       return found;
     });
     return {squared, k};
@@ -215,6 +228,7 @@ class CovarianceGradient {
     T *g_sums = sums_[tile.worker][0], *totals = sums_[tile.worker][1];
     const bool rounds = covariance_.pairs, by_patch = call_.grad.x;
     WideSum<T> all, moments;
+    Vec<T> recent{}, recent_moment{};
     for (Index p = 0, m = m_, count = tile.count; p < count; ++p) {
       const Upstream<T> dk = upstream(p);
       const Vec<T> factor = splat(dk.weight * slope);
@@ -225,8 +239,14 @@ class CovarianceGradient {
         sum += term, g_sum += value;
         moment = multiply_add(term, load(k.squared[p] + j), moment);
         store(g[p] + j, value);
+        __builtin_prefetch(k.squared[p + count] + j, 0, 2);  // the next tile's, if they were saved
       }
-      all.add(sum, dk.weight), moments.add(moment, dk.weight);
+      recent = multiply_add(sum, splat(dk.weight), recent);
+      recent_moment = multiply_add(moment, splat(dk.weight), recent_moment);
+      if (p % 4 == 3 || p + 1 == count) {
+        all.add(recent, 1), moments.add(recent_moment, 1);
+        recent = recent_moment = Vec<T>{};
+      }
       if constexpr (Totals) totals[p] = sum_lanes<T>(sum);
       if (by_patch) g_sums[p] = sum_lanes<T>(g_sum);
     }

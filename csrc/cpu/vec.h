@@ -145,6 +145,11 @@ class WideSum {
 // A NaN stays a NaN.
 template <class V>
 DCGP_INLINE V at_least(V value, V floor) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_maskz_max_ps(0xffff, floor, value);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_max_ps(floor, value);
+#endif
   return value < floor ? floor : value;
 }
 
@@ -174,27 +179,43 @@ DCGP_INLINE T sum_lanes(V vector) {
 }
 
 // Taylor's series of 2^f from the given term on, by Horner's rule.
-template <class T, int Degree, int Term = 0>
-DCGP_INLINE Vec<T> exp2_series(Vec<T> f, double coefficient = 1) {
-  if constexpr (Term == Degree) {
-    return splat(T(coefficient));
-  } else {
-    const double next = coefficient * 0.693147180559945309417 / (Term + 1);
-    return multiply_add(exp2_series<T, Degree, Term + 1>(f, next), f, splat(T(coefficient)));
+template <class T, int Degree, int Term = 0, int Count>
+DCGP_INLINE void exp2_series(Vec<T> (&sums)[Count], const Vec<T> (&f)[Count],
+                             double coefficient = 1) {
+  if constexpr (Term < Degree)
+    exp2_series<T, Degree, Term + 1>(sums, f, coefficient * 0.693147180559945309417 / (Term + 1));
+#pragma GCC unroll 8
+  for (int i = 0; i < Count; ++i) {
+    const Vec<T> term = splat(T(coefficient));
+    sums[i] = Term < Degree ? multiply_add(sums[i], f[i], term) : term;
   }
 }
 
-// 2^t for t <= 0, to about one unit in the last place. It underflows to exactly zero.
-template <class T>
-DCGP_INLINE Vec<T> exp2_negative(Vec<T> t) {
+// 2^t for t <= 0, in place, to about one unit in the last place. It underflows to exactly zero.
+// One vector is a long chain of steps, so several go in step.
+template <class T, int Count>
+DCGP_INLINE void exp2_negative(Vec<T> (&t)[Count]) {
   constexpr bool kSingle = sizeof(T) == 4;
   constexpr int kMantissa = kSingle ? 23 : 52, kBias = kSingle ? 127 : 1023;
   // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
   const Vec<T> shifter = splat(T(1.5 * double(1ll << kMantissa) + kBias));
-  t = at_least(t, splat(T(-kBias)));
-  const Vec<T> rounded = t + shifter;
-  const auto power = Vec<T>(Bits<T>(rounded) << kMantissa);
-  return exp2_series<T, (kSingle ? 7 : 13)>(t - (rounded - shifter)) * power;
+  Vec<T> rounded[Count], f[Count];
+#pragma GCC unroll 8
+  for (int i = 0; i < Count; ++i) {
+    t[i] = at_least(t[i], splat(T(-kBias)));
+    rounded[i] = t[i] + shifter;
+    f[i] = t[i] - (rounded[i] - shifter);
+  }
+  exp2_series<T, (kSingle ? 7 : 13)>(t, f);
+#pragma GCC unroll 8
+  for (int i = 0; i < Count; ++i) t[i] *= Vec<T>(Bits<T>(rounded[i]) << kMantissa);
+}
+
+template <class T>
+DCGP_INLINE Vec<T> exp2_negative(Vec<T> t) {
+  Vec<T> one[] = {t};
+  exp2_negative<T>(one);
+  return one[0];
 }
 
 // Multiplies a squared distance into the argument of exp2_negative.

@@ -53,7 +53,7 @@ constexpr Index kSavedAlign = 16;
 
 // Sizes that an operator does not have are zero.
 struct Shape {
-  Index n;                        // images, or rows of `a`
+  Index n;                        // images
   Index channels, height, width;  // without the padding
   Index patch_h, patch_w, stride_h, stride_w;
   Index pad_h, pad_w;  // zeros on each side; diag and gram take images that are already padded
@@ -66,6 +66,7 @@ struct Shape {
   Index pool_h, pool_w, max_h, max_w;  // a layer's blocks: to average, and then to take the largest
   Index by_batch;                      // whether a layer normalises by its own statistics
   Index rounded;                       // whether x and z are rounded to bfloat16 first
+  Index axes;                          // of `locations`: 2, or 0 if there are none
 
   Index cutout;                                // the side of the square that a batch loses
   Index points;                                // a likelihood's pairs of draws, or its nodes
@@ -91,9 +92,8 @@ struct Tensors {
   T* w;            // (Ho, Wo)
   T* lengthscale;  // ()
   T* variance;     // ()
-  T* jitter;       // (): whitener adds it to the diagonal
+  double* jitter;  // (): whitener adds it to the diagonal
   T* whitener;     // (M, M): the inverse Cholesky factor, zero above the diagonal
-  T* a;            // (N, M): whitened covariances with Z
   T* q_mu;         // (R, M)
   T* q_diag;       // (R, M): the diagonal of S
   T* q_lower;      // (R, triangle(M)): the rest of S, or null if S is diagonal
@@ -105,6 +105,7 @@ struct Tensors {
   // A layer's parameters as it stores them, and what else layer.h describes.
   T *log_lengthscale, *log_variance, *log_q_diag, *raw_q_lower;
   T *filter, *key, *running_mean, *running_var, *statistics, *level;
+  T *raw_w, *locations, *log_reach;  // the last layer's; see head.h
 
   // See batch.h, classes.h and update.h.
   T *deviation, *flips, *cuts, *quadrature, *first, *second;

@@ -14,6 +14,8 @@ from .ops import linalg
 from .ops.arguments import (
     Pair,
     Patches,
+    Posterior,
+    Prior,
     Scalar,
     absolute_jitter,
     centre_of,
@@ -344,3 +346,74 @@ def updater(moved: Sequence[Moved], clock: Clock, rate: float, longest: float = 
             _move(each, gradient * clip, share * rate * pace.scale)
 
     return update
+
+
+def whiteners(priors: Sequence[Prior]) -> list[Tensor]:
+    found = []
+    for z, log_lengthscale, log_variance, jitter, locations, log_reach, rounded in priors:
+        rows = (to_bfloat16(z) if rounded else z).flatten(1).double()
+        if log_lengthscale is not None:
+            rows = rows / log_lengthscale.double().exp()
+        if locations is not None and log_reach is not None:
+            rows = torch.cat([rows, locations / log_reach.double().exp()[None]], 1)
+        variance = log_variance.double().exp()
+        found.append(whitener(rows[:, :, None, None], 1.0, variance, jitter).to(z.dtype))
+    return found
+
+
+def kl(posteriors: Sequence[Posterior]) -> Tensor:
+    terms = []
+    for q_mu, log_q_diag, raw_q_lower in posteriors:
+        terms.append((q_mu.square() + (2 * log_q_diag).expm1() - 2 * log_q_diag).sum())
+        if raw_q_lower is not None:
+            terms.append((0.1 * raw_q_lower).square().sum())
+    return torch.stack(terms).sum() / 2
+
+
+def with_positions(
+    x: Tensor, z: Tensor, locations: Tensor, ratio: Tensor, stride: Pair
+) -> tuple[Tensor, Tensor]:
+    """Padded images and z, with two more channels that hold each pixel's row and column.
+
+    A product of RBF kernels is one RBF kernel on the joined inputs. These channels add
+    |Δposition|² / reach² to its exponent, where `ratio` is lengthscale / reach.
+    """
+    patches = patches_like(x, z, stride, 0)
+    height, width = patches.size
+    axes = zip(x.shape[2:], patches.grid, patches.stride, strict=True)
+    lines = [
+        torch.arange(side, dtype=x.dtype, device=x.device) * (2 / (max(count - 1, 1) * step))
+        for side, count, step in axes
+    ]
+    offsets = torch.stack(torch.meshgrid(*lines, indexing="ij"))
+    scale = ratio / (height * width) ** 0.5
+    of_x = ((offsets - 1) * scale).expand(x.shape[0], -1, -1, -1)
+    of_z = (locations[:, :, None, None] + offsets[:, :height, :width]) * scale
+    return torch.cat([x, of_x], 1), torch.cat([z, of_z], 1)
+
+
+def output_layer(
+    x: Tensor,
+    z: Tensor,
+    factor: Tensor,
+    q_mu: Tensor,
+    log_q_diag: Tensor,
+    raw_q_lower: Tensor,
+    log_lengthscale: Tensor,
+    log_variance: Tensor,
+    raw_w: Tensor,
+    locations: Tensor | None = None,
+    log_reach: Tensor | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+) -> tuple[Tensor, Tensor]:
+    patches = patches_like(x, z, stride, padding)
+    x, w = patches.pad(x), raw_w / raw_w.numel()
+    kernel = log_lengthscale.exp(), log_variance.exp()
+    if locations is not None and log_reach is not None:
+        x, z = with_positions(x, z, locations, (log_lengthscale - log_reach).exp(), stride)
+    a = patch_rbf_sum(x, z, w, *kernel, stride=stride) @ factor.tril().T
+    prior = patch_rbf_diag(x, w, patches.size, *kernel, stride=stride)
+    spread = (a @ linalg.join_factor(log_q_diag.exp(), 0.1 * raw_q_lower)).square().sum(-1).T
+    return a @ q_mu.T, (prior - a.square().sum(1)).clamp_min(0)[:, None] + spread

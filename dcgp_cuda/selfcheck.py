@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from . import backends, ops, reference
 from .errors import BackendError
 from .ops import functions, native, operators
+from .ops.arguments import Prior
 from .ops.update import Clock, Moved, Pace
 
 Tensors = dict[str, Tensor]
@@ -79,6 +80,67 @@ def standard(call: Call, inputs: Tensors, seed: int = 1) -> dict[str, tuple[Tens
     return rule
 
 
+def whiteners_example(sizes: Sequence[int]) -> tuple[Call, Tensors]:
+    """Layers with these M. In turn they are plain, placed, and rounded with a jitter given."""
+    normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    tensors = {}
+    for i, m in enumerate(sizes):
+        tensors |= {f"z {i}": normal(m, 9, 3, 3 - i % 3), f"log_variance {i}": 0.3 * normal(())}
+        tensors |= {f"log_lengthscale {i}": 2 + 0.1 * normal(())}
+        if i % 3 == 1:
+            tensors |= {f"locations {i}": normal(m, 2), f"log_reach {i}": 0.3 * normal(())}
+
+    def call(module: ModuleType, inputs: Tensors) -> Any:
+        fields = [
+            {name: inputs.get(f"{name} {i}") for name in Prior._fields} for i in range(len(sizes))
+        ]
+        given: list[dict[str, Any]] = [
+            each | {"jitter": 0.01 if i % 3 == 2 else None, "rounded": i % 3 == 2}
+            for i, each in enumerate(fields)
+        ]
+        return module.whiteners([Prior(**each) for each in given])
+
+    return call, tensors
+
+
+def kl_example(sizes: Sequence[int]) -> tuple[Call, Tensors]:
+    """Layers with these M, of which every other one has a full S."""
+    normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    tensors, names = {}, ("q_mu", "log_q_diag", "raw_q_lower")
+    for i, m in enumerate(sizes):
+        tensors |= {f"q_mu {i}": normal(15, m), f"log_q_diag {i}": normal(15, m) - 1}
+        if i % 2 and m > 1:
+            tensors[f"raw_q_lower {i}"] = normal(15, m * (m - 1) // 2)
+
+    def call(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
+        return [module.kl([[inputs.get(f"{n} {i}") for n in names] for i in range(len(sizes))])]
+
+    return call, tensors
+
+
+def output_example(n: int, m: int, r: int, side: int, placed: bool) -> tuple[Call, Tensors]:
+    """A last layer on a grid of side × side patches, with a kernel on positions if it is placed."""
+    normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    z, kernel = 1 + normal(m, 3, 3, 2), (torch.tensor(1.4), torch.tensor(0.3))
+    places = {"locations": normal(m, 2), "log_reach": torch.tensor(0.4)} if placed else {}
+    tensors = places | {
+        "x": 1 + normal(n, 3, side, 2 * side),
+        "z": z,
+        "factor": reference.whiteners([Prior(z, *kernel, None, *places.values())])[0],  # type: ignore[arg-type]
+        "q_mu": normal(r, m),
+        "log_q_diag": 0.3 * normal(r, m) - 1,
+        "raw_q_lower": normal(r, m * (m - 1) // 2),
+        "log_lengthscale": kernel[0],
+        "log_variance": kernel[1],
+        "raw_w": 1 + 0.5 * normal(side, side),
+    }
+
+    def call(module: ModuleType, inputs: Tensors) -> Any:
+        return module.output_layer(**inputs, stride=(1, 2), padding=(1, 0))
+
+    return call, tensors
+
+
 def _examples() -> Iterator[tuple[str, Call, Tensors]]:
     """More than one tile on every axis, and a remainder on each."""
     normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
@@ -116,6 +178,9 @@ def _examples() -> Iterator[tuple[str, Call, Tensors]]:
 
     yield "hidden_layer", layer, stored
     yield "hidden_layer", layer, stored | {"raw_q_lower": 0.3 * normal(3, 75 * 37)}
+    yield "whiteners", *whiteners_example((21, 135, 37))
+    yield "kl", *kl_example((21, 37))
+    yield "output_layer", *output_example(19, 70, 3, 3, placed=True)
     yield from _step_examples(normal)
 
 

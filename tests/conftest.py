@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dcgp_cuda import backends, cli
-from dcgp_cuda.ops import linalg, native
+from dcgp_cuda.ops import native
 from tests import emulator, standin
 
 pytest_plugins = ["tests.optional"]
@@ -58,7 +58,6 @@ def running_on(name):
         if name in EMULATED:
             kernels = emulator.load().BACKENDS[name.replace("emulated", "cuda")]
             patch.setitem(backends.KERNELS, name, kernels)
-            patch.setattr(linalg, "_native", lambda tensor: False)
         scratch = native._scratch
         patch.setattr(native, "_scratch", lambda *arguments: scratch(*arguments).fill_(255))
         with backends.use(name):

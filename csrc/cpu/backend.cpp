@@ -4,9 +4,10 @@
 #include "classes.h"
 #include "conditional.h"
 #include "layer.h"
+#include "head.h"
+#include "kl.h"
 #include "pairs.h"
 #include "rbf.h"
-#include "spread.h"
 #include "sum.h"
 #include "update.h"
 #include "whitener.h"
@@ -20,8 +21,9 @@ constexpr Operator<T> kOperators[] = {
     {"diag", pairs<T>, pairs<T>, nullptr},
     {"gram", pairs<T>, pairs<T>, nullptr},
     {"conditional", conditional_forward<T>, conditional_backward<T>, conditional_saved<T>},
-    {"whitener", whitener_forward<T>, whitener_backward<T>, whitener_saved},
-    {"spread", spread_forward<T>, spread_backward<T>, nullptr},
+    {"whitener", whitener<T>, whitener<T>, Whitening<T>::saved},
+    {"kl", kl<T>, kl<T>, nullptr},
+    {"head", head_forward<T>, head_backward<T>, head_saved<T>},
     {"batch", batch_forward<T>, batch_backward<T>, nullptr},
     {"softmax", softmax_forward<T>, classes_backward<T>, classes_saved},
     {"robust_max", robust_max_forward<T>, classes_backward<T>, classes_saved},

@@ -1,5 +1,4 @@
-// |S_r^T a|^2 for a full lower-triangular S_r: on a tile of the conditional, and as the operator
-// `spread` for the last layer, which has few rows and so deals out the outputs instead.
+// |S_r^T a|^2 for a full lower-triangular S_r, on a tile of the conditional.
 #pragma once
 
 #include "product.h"
@@ -68,50 +67,6 @@ void write_factor_gradient(const Call<T>& call, Index r, Index i, const T* row) 
   const Index m = call.shape.m;
   if (call.grad.q_lower) copy(call.grad.q_lower + r * triangle(m) + triangle(i), row, i);
   if (call.grad.q_diag) call.grad.q_diag[r * m + i] = row[i];
-}
-
-template <class T>
-void spread_forward(const Call<T>& call) {
-  const Shape& s = call.shape;
-  const Index workers = lesser(call.threads, s.r);
-  const Factors<T> factors(call, workers);
-  const PerWorker<T> scratch(*call.workspace, workers, kTile, s.m);
-  const Matrix<T> a{call.value.a, s.m}, out{call.value.out, s.r};
-  clear(out.data, s.n * s.r);
-  parallel_for(call.threads, workers, [&](Index worker) {
-    for (Index r = worker; r < s.r; r += workers) {
-      factors[worker].unpack(call, r);
-      for (Index p = 0; p < s.n; p += kTile)
-        factors[worker].forward(out.from(p), r, a.from(p), lesser(kTile, s.n - p), scratch[worker]);
-    }
-  });
-}
-
-template <class T>
-void spread_backward(const Call<T>& call) {
-  const Shape& s = call.shape;
-  const Index workers = lesser(call.threads, s.r);
-  const Factors<T> factors(call, workers);
-  const PerWorker<T> scratch(*call.workspace, workers, kTile, s.m);
-  const PerWorker<T> transposes(*call.workspace, workers, s.m, lesser(kTile, s.n));
-  const PerWorker<T> da(*call.workspace, workers, s.m, s.n);
-  PerWorker<T> ds;
-  if (call.grad.q_diag || call.grad.q_lower) ds = PerWorker<T>(*call.workspace, workers, s.m, s.m);
-  const Matrix<T> a{call.value.a, s.m}, upstream{call.grad.out, s.r};
-  parallel_for(call.threads, workers, [&](Index worker) {
-    da.reset(worker);
-    for (Index r = worker; r < s.r; r += workers) {
-      factors[worker].unpack(call, r);
-      for (Index p = 0; p < s.n; p += kTile)
-        factors[worker].backward(da[worker].from(0, p), ds[worker], p > 0, upstream.from(p), r,
-                                 a.from(p), lesser(kTile, s.n - p), scratch[worker],
-                                 transposes[worker]);
-      for (Index i = 0; i < s.m; ++i) write_factor_gradient(call, r, i, ds[worker][i]);
-    }
-  });
-  if (!call.grad.a) return;
-  for (Index i = 0; i < s.m; ++i) da.total(i);
-  transpose(Matrix<T>{call.grad.a, s.m}, da[0], s.m, s.n);
 }
 
 }  // namespace dcgp::DCGP_ISA

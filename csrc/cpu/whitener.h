@@ -1,8 +1,11 @@
-// whitener: W = L^-1, where L L^T = K + jitter I and K is the kernel matrix of the patches z.
-// A pivot that is not positive gives NaN. `saved` holds K's upper triangle, then W.
+// whitener: each stage is cut into bands of rows, and the bands of all layers are dealt to the
+// threads together. So while one thread factors a layer, which is serial, others factor the rest.
 #pragma once
 
-#include "covariance.h"
+#include <new>
+
+#include "../whitener.h"
+#include "product.h"
 
 namespace dcgp::DCGP_ISA {
 
@@ -36,159 +39,230 @@ void solve_rows(Matrix<T> rows, Matrix<T> upper, Matrix<T> earlier, Index m, Ind
   substitute(rows, upper, earlier, first, count, begin, end, pivot);
 }
 
-// The patches less their mean, so that norms and dot products do not cancel. As (M, D).
+// One layer's stages, in order. `saved` holds K's upper triangle and then W, in double.
 template <class T>
-Matrix<T> centred_rows(const Call<T>& call) {
-  const Index m = call.shape.m, depth = call.shape.depth();
-  const Matrix<T> rows = take_matrix<T>(*call.workspace, m + 1, depth);
-  T* const sum = rows[m];
-  clear(sum, depth);
-  for (Index i = 0; i < m; ++i) add(sum, call.value.z + i * depth, depth);
-  parallel_bands(call.threads, m, [&](Index begin, Index end) {
-    const T share = T(1) / m;
-    for (Index i = begin; i < end; ++i)
-      for (Index d = 0; d < depth; ++d) rows[i][d] = call.value.z[i * depth + d] - sum[d] * share;
-    clear_padding(rows.from(begin), end - begin, depth);
-  });
-  return rows;
-}
+class Whitening {
+  using Doubles = Matrix<double>;
+  static constexpr Index kStep = kLanes<double>;
 
-inline Index saved_pitch(const Shape& s) { return round_up(s.m, kSavedAlign) + kSavedAlign / 2; }
-inline Index whitener_saved(const Shape& s) {
-  return 2 * round_up(s.m, kSavedAlign) * saved_pitch(s);
-}
+ public:
+  static constexpr Index kBand = 24, kPanel = 16;
+  const Prior<T> prior;
+  const Index m, columns;
 
-template <class T>
-Matrix<T> saved_matrix(const Call<T>& call, Index which) {
-  return {call.value.saved + which * whitener_saved(call.shape) / 2, saved_pitch(call.shape)};
-}
+  static Index saved(const Shape& s) { return 2 * s.m * pitch(s.m) * sizeof(double) / sizeof(T); }
 
-// The upper triangle of K, in a matrix of its own and in `saved`.
-template <class T>
-Matrix<T> kernel_matrix(const Call<T>& call) {
-  const Index m = call.shape.m, depth = call.shape.depth();
-  const Matrix<T> rows = centred_rows(call), k = take_matrix<T>(*call.workspace, m, m);
-  const Matrix<T> columns = take_matrix<T>(*call.workspace, depth + 1, m);
-  T* const norms = columns[depth];
-  clear_padding(columns, depth + 1, m);
-  parallel_bands(call.threads, m, [&](Index begin, Index end) {
-    transpose(columns.from(0, begin), rows.from(begin), end - begin, depth);
-    squared_norms(norms + begin, plain(rows.from(begin)), end - begin, depth);
-  });
-  const Vec<T> scale = splat(exponent_scale(*call.value.lengthscale));
-  const T variance = *call.value.variance;
-  parallel_bands(call.threads, m, [&](Index begin, Index end) {
-    const Index left = begin / kLanes<T> * kLanes<T>;
-    product(k.from(0, left), plain(rows), columns.from(0, left), {begin, end}, m - left, depth);
-    for (Index i = begin; i < end; ++i) {
-      for (Index j = left; j < m; j += kLanes<T>) {
-        const Vec<T> squared = squared_distance(load(k[i] + j), norms[i] + load(norms + j));
-        store(k[i] + j, variance * exp2_negative<T>(squared * scale));
-      }
-      if (call.value.saved) copy(saved_matrix(call, 0)[i] + i, k[i] + i, m - i);
+  explicit Whitening(const Call<T>& call)
+      : prior(Prior<T>::of(call)), m(prior.m), columns(prior.columns()) {
+    auto take = [&](Index rows, Index n) { return take_matrix<double>(*call.workspace, rows, n); };
+    if (auto* const saved = reinterpret_cast<double*>(call.value.saved))
+      k_ = {saved, pitch(m)}, w_ = k_.from(m);
+    u_ = take(m + 1, columns);
+    first_ = take(m, m);
+    if (call.backward) {
+      second_ = take(m, m), third_ = take(m, m), sums_ = take(kPriorSums, m);
+      scratch_ = PerWorker<double>(*call.workspace, call.threads, kBand, columns);
+    } else {
+      second_ = take(columns + 1, m), third_ = take(kBlockRows, m);
+      scratch_ = PerWorker<double>(*call.workspace, call.threads, m + kBlockRows, kPanel);
     }
-  });
-  return k;
-}
+  }
 
-template <class T>
-void whitener_forward(const Call<T>& call) {
-  constexpr Index kPanel = 16;
-  const Index m = call.shape.m, panels = ceil_div(m, kPanel);
-  const Matrix<T> upper = kernel_matrix(call);
-  for (Index i = 0; i < m; ++i) upper[i][i] += *call.value.jitter;
+  // The patches' mean goes below u. With it taken off, norms and dot products do not cancel.
+  void find_centre() const {
+    double* __restrict const centre = u_[m];
+    clear(centre, columns);
+    for (Index i = 0; i < m; ++i) add(centre, prior.value.z + i * prior.depth, prior.depth);
+    for (Index d = 0; d < columns; ++d) centre[d] /= m;
+  }
+
+  void scale_rows(Index begin, Index end) const {
+    const Prior<T> p = prior;
+    const double per_length = 1 / p.lengthscale(), per_reach = 1 / p.reach();
+    const double* const centre = u_[m];
+    for (Index i = begin, depth = p.depth; i < end; ++i) {
+      double* __restrict const u = u_[i];
+      for (Index d = 0; d < depth; ++d) u[d] = (p.pixel(i * depth + d) - centre[d]) * per_length;
+      for (Index d = depth; d < columns; ++d)
+        u[d] = p.value.locations[2 * i + d - depth] * per_reach;
+    }
+    clear_padding(u_.from(begin), end - begin, columns);
+  }
+
+  // u^T goes to `second`, with the squared norms below it.
+  void transpose_rows(Index begin, Index end) const {
+    scale_rows(begin, end);
+    transpose(second_.from(0, begin), u_.from(begin), end - begin, columns);
+    squared_norms(second_[columns] + begin, plain(u_.from(begin)), end - begin, columns);
+    if (end == m) clear_padding(second_, columns + 1, m);
+  }
+
+  // The upper triangle of K + jitter I goes to `first`.
+  void kernel_rows(Index begin, Index end) const {
+    const double variance = prior.variance(), jitter = prior.jitter();
+    const double* const norms = second_[columns];
+    const Index left = begin / kStep * kStep;
+    product(first_.from(0, left), plain(u_), second_.from(0, left), {begin, end}, m - left,
+            columns);
+    for (Index i = begin; i < end; ++i) {
+      for (Index j = left; j < m; j += kStep) {
+        const Vec<double> squared = norms[i] + load(norms + j) - 2 * load(first_[i] + j);
+        const Vec<double> power = at_least(squared, Vec<double>{}) * exponent_scale(1.0);
+        store(first_[i] + j, variance * exp2_negative<double>(power));
+      }
+      if (k_.data) copy(k_[i] + i, first_[i] + i, m - i);
+      first_[i][i] += jitter;
+    }
+  }
 
   // U = L^-1 K replaces K, and each row supplies its own pivot.
-  const Matrix<T> earlier = take_matrix<T>(*call.workspace, kBlockRows, m);
-  for (Index first = 0; first < m; first += kBlockRows) {
-    [[maybe_unused]] const FlushDenormals flush;
-    solve_rows(upper, upper, earlier, m, 0, first, first / kLanes<T> * kLanes<T>, m, [&](Index i) {
-      return T(upper[i][i] > 0 ? __builtin_sqrt(upper[i][i]) : __builtin_nan(""));
-    });
+  void factor() const {
+    for (Index top = 0; top < m; top += kBlockRows)
+      solve_rows(first_, first_, third_, m, 0, top, top / kStep * kStep, m, [&](Index i) {
+        return first_[i][i] > 0 ? __builtin_sqrt(first_[i][i]) : __builtin_nan("");
+      });
   }
 
   // W = L^-1 I, whose panels of columns are independent.
-  const Index workers = lesser(call.threads, panels);
-  const PerWorker<T> inverse(*call.workspace, workers, m + kBlockRows, kPanel);
-  parallel_for(call.threads, workers, [&](Index worker) {
-    for (Index left = worker * kPanel; left < m; left += workers * kPanel) {
-      const Index width = lesser(kPanel, m - left);
-      const Matrix<T> columns = inverse[worker];
-      inverse.reset(worker);
-      for (Index j = 0; j < width; ++j) columns[left + j][j] = 1;
-      for (Index first = left; first < m; first += kBlockRows)
-        solve_rows(columns, upper, columns.from(m), m, left, first, 0, width,
-                   [&](Index i) { return upper[i][i]; });
-      for (Index i = 0; i < m; ++i) copy(call.value.out + i * m + left, columns[i], width);
-      if (!call.value.saved) continue;
-      const Matrix<T> w = saved_matrix(call, 1);
-      for (Index i = 0; i < m; ++i) copy(w[i] + left, columns[i], kPanel);
+  void invert_columns(Index left, Index right) const {
+    const Doubles panel = scratch_[omp_get_thread_num()];
+    clear(panel.data, m * panel.pitch);
+    for (Index j = left; j < right; ++j) panel[j][j - left] = 1;
+    for (Index top = left; top < m; top += kBlockRows)
+      solve_rows(panel, first_, panel.from(m), m, left, top, 0, right - left,
+                 [&](Index i) { return first_[i][i]; });
+    for (Index i = 0; i < m; ++i) {
+      for (Index j = left; j < right; ++j) prior.value.out[i * m + j] = panel[i][j - left];
+      if (w_.data) copy(w_[i] + left, panel[i], kPanel);
     }
-  });
-}
+  }
 
-// -W^T Phi(dW W^T) W, where Phi keeps the lower triangle and halves the diagonal, has dK as its
-// symmetric part. This returns it without the sign.
-template <class T>
-Matrix<T> through_cholesky(const Call<T>& call) {
-  const Index m = call.shape.m;
-  const Matrix<T> w = saved_matrix(call, 1), dw{call.grad.out, m};
-  const PerWorker<T> all(*call.workspace, 3, m, m);
-  const Matrix<T> phi = all[0], inner = all[1], w_transposed = all[2];
-  parallel_bands(call.threads, m, [&](Index begin, Index end) {
-    transpose(w_transposed.from(begin), w.from(0, begin), m, end - begin);
-    clear_padding(w_transposed.from(begin), end - begin, m);
-  });
-  parallel_bands(call.threads, m, [&](Index begin, Index end) {
-    product(phi, plain(dw), w_transposed, {begin, end}, m, m, kUpperB | kLowerC);
+  // -W^T Phi(dW W^T) W, where Phi keeps the lower triangle and halves the diagonal, has dK as its
+  // symmetric part. The next three stages leave it in `first`, without the sign.
+  void transpose_inverse(Index begin, Index end) const {
+    scale_rows(begin, end);
+    transpose(third_.from(begin), w_.from(0, begin), m, end - begin);
+    clear_padding(third_.from(begin), end - begin, m);
+  }
+
+  void inner_rows(Index begin, Index end) const {
+    for (Index i = begin; i < end; ++i)
+      for (Index j = 0; j < m; ++j) second_[i][j] = prior.grad.out[i * m + j];
+    product(first_, plain(second_), third_, {begin, end}, m, m, kUpperB | kLowerC);
     for (Index i = begin; i < end; ++i) {
-      phi[i][i] /= 2;
-      clear(phi[i] + i + 1, m - i - 1);
+      first_[i][i] /= 2;
+      clear(first_[i] + i + 1, m - i - 1);
     }
-    product(inner, plain(phi), w, {begin, end}, m, m, kLowerA | kLowerB | kLowerC);
-  });
-  parallel_bands(call.threads, m, [&](Index begin, Index end) {
-    product(phi, plain(w_transposed), inner, {begin, end}, m, m, kUpperA | kLowerB);
-  });
-  return phi;
-}
+    product(second_, plain(first_), w_, {begin, end}, m, m, kLowerA | kLowerB | kLowerC);
+  }
 
-// With G = dK * K off the diagonal: dz_i = 2 sum_j G_ij (z_j - z_i) / lengthscale^2. K depends on
-// z / lengthscale alone, so dlengthscale = -sum_i z_i . dz_i / lengthscale.
-template <class T>
-void whitener_backward(const Call<T>& call) {
-  const Index m = call.shape.m, depth = call.shape.depth();
-  const Tensors<T>& grad = call.grad;
-  const T lengthscale = *call.value.lengthscale;
-  const Matrix<T> outer = through_cholesky(call), k = saved_matrix(call, 0);
-  const Matrix<T> rows = centred_rows(call), g = take_matrix<T>(*call.workspace, m, m);
-  const Matrix<T> pulls = take_matrix<T>(*call.workspace, m, depth);
-  const Matrix<T> sums = take_matrix<T>(*call.workspace, 2, m);  // of G, and of z * dz, by rows
-  parallel_bands(call.threads, m, [&](Index begin, Index end) {
-    transpose(g.from(begin, begin), outer.from(begin, begin), m - begin, end - begin);
+  void outer_rows(Index begin, Index end) const {
+    product(first_, plain(third_), second_, {begin, end}, m, m, kUpperA | kLowerB);
+  }
+
+  // G's upper triangle goes to `second`.
+  void slope_rows(Index begin, Index end) const {
+    const Doubles g = second_;
+    transpose(g.from(begin, begin), first_.from(begin, begin), m - begin, end - begin);
     for (Index i = begin; i < end; ++i) {
-      for (Index j = i + 1; j < m; ++j) g[i][j] = (g[i][j] + outer[i][j]) * T(-0.5) * k[i][j];
+      for (Index j = i + 1; j < m; ++j) g[i][j] = (g[i][j] + first_[i][j]) * -0.5 * k_[i][j];
       g[i][i] = 0;
+      sums_[kTrace][i] = -first_[i][i];
     }
-  });
-  parallel_bands(call.threads, m, [&](Index begin, Index end) {
+  }
+
+  void pull_rows(Index begin, Index end) const {
+    const Doubles g = second_, pulls = scratch_[omp_get_thread_num()];
+    const double per_length = 1 / prior.lengthscale(), per_reach = 1 / prior.reach();
     transpose(g.from(begin), g.from(0, begin), begin, end - begin);
     for (Index i = begin; i < end; ++i)
       for (Index j = begin; j < i; ++j) g[i][j] = g[j][i];
-    product(pulls, plain(g), rows, {begin, end}, depth, m);
-    for (Index i = begin; i < end; ++i) {
-      const T sum = sums[0][i] = total_of(m, [&](Index j) { return g[i][j]; });
-      const T slope = 2 / (lengthscale * lengthscale);
-      for (Index d = 0; d < depth; ++d) pulls[i][d] = (pulls[i][d] - sum * rows[i][d]) * slope;
-      sums[1][i] = total_of(depth, [&](Index d) { return pulls[i][d] * rows[i][d]; });
-      if (grad.z) copy(grad.z + i * depth, pulls[i], depth);
+    product(pulls, plain(g.from(begin)), u_, end - begin, columns, m);
+    for (Index i = begin, depth = prior.depth; i < end; ++i) {
+      const double sum = sums_[kSumOfG][i] = total_of(m, [&](Index j) { return g[i][j]; });
+      // Writes the gradient of some of u's columns, and returns their moment.
+      auto write = [&](T* grad, Index from, Index count, double scale) {
+        double* __restrict const du = pulls[i - begin] + from;
+        const double* const u = u_[i] + from;
+        for (Index d = 0; d < count; ++d) du[d] = 2 * (du[d] - sum * u[d]);
+        if (grad)
+          for (Index d = 0; d < count; ++d) grad[i * count + d] = du[d] * scale;
+        return total_of(count, [&](Index d) { return du[d] * u[d]; });
+      };
+      sums_[kPatchMoment][i] = write(prior.grad.z, 0, depth, per_length);
+      sums_[kPlaceMoment][i] = write(prior.grad.locations, depth, columns - depth, per_reach);
     }
-  });
-  const T trace = -total_of(m, [&](Index i) { return outer[i][i]; });
-  auto total_of_row = [&](Index row) { return total_of(m, [&](Index i) { return sums[row][i]; }); };
-  if (grad.jitter) *grad.jitter = trace;
-  if (grad.variance) *grad.variance = trace + total_of_row(0) / *call.value.variance;
-  if (grad.lengthscale) *grad.lengthscale = -total_of_row(1) / lengthscale;
+  }
+
+  void write_scalar_gradients() const {
+    double totals[kPriorSums];
+    for (int row = 0; row < kPriorSums; ++row)
+      totals[row] = total_of(m, [&](Index i) { return sums_[row][i]; });
+    prior.write_scalar_gradients(totals);
+  }
+
+ private:
+  static Index pitch(Index m) { return round_up(m, kPanel) + kPanel / 2; }
+
+  Doubles k_, w_, u_, first_, second_, third_, sums_;
+  PerWorker<double> scratch_;
+};
+
+// Runs stages on all layers, inside one parallel region. A band's result does not depend on which
+// thread takes it, so each takes the next that is free, from the last layer, which is the largest.
+template <class T>
+class Stages {
+ public:
+  explicit Stages(const Call<T>& first) {
+    for (const Call<T>* call = &first; call; call = call->next) ++count_;
+    layers_ = first.workspace->template take<Whitening<T>>(count_);
+    Index i = count_;
+    for (const Call<T>* call = &first; call; call = call->next)
+      new (layers_ + --i) Whitening<T>(*call);
+  }
+
+  void operator()(void (Whitening<T>::*stage)() const) const {
+#pragma omp for schedule(dynamic)
+    for (Index i = 0; i < count_; ++i) (layers_[i].*stage)();
+  }
+
+  void operator()(void (Whitening<T>::*stage)(Index, Index) const,
+                  Index band = Whitening<T>::kBand) const {
+    for (const Whitening<T>* layer = layers_; layer < layers_ + count_; ++layer) {
+#pragma omp for schedule(dynamic) nowait
+      for (Index begin = 0; begin < layer->m; begin += band)
+        (layer->*stage)(begin, lesser(begin + band, layer->m));
+    }
+#pragma omp barrier
+  }
+
+ private:
+  Whitening<T>* layers_;
+  Index count_ = 0;
+};
+
+template <class T>
+void whitener(const Call<T>& call) {
+  using Layer = Whitening<T>;
+  const Stages<T> run(call);
+#pragma omp parallel num_threads(call.threads)
+  {
+    [[maybe_unused]] const FlushDenormals flush;
+    run(&Layer::find_centre);
+    if (call.backward) {
+      run(&Layer::transpose_inverse);
+      run(&Layer::inner_rows);
+      run(&Layer::outer_rows);
+      run(&Layer::slope_rows);
+      run(&Layer::pull_rows);
+      run(&Layer::write_scalar_gradients);
+    } else {
+      run(&Layer::transpose_rows);
+      run(&Layer::kernel_rows);
+      run(&Layer::factor);
+      run(&Layer::invert_columns, Layer::kPanel);
+    }
+  }
 }
 
 }  // namespace dcgp::DCGP_ISA

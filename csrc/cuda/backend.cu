@@ -3,10 +3,13 @@
 #include "batch.cuh"
 #include "classes.cuh"
 #include "conditional.cuh"
+#include "head.cuh"
+#include "kl.cuh"
 #include "pairs.cuh"
 #include "rbf.cuh"
 #include "sum.cuh"
 #include "update.cuh"
+#include "whitener.cuh"
 
 namespace dcgp {
 namespace cuda {
@@ -31,7 +34,6 @@ void on_device(const Call<T>& call) {
   kPass(call);
 }
 
-// There is no whitener or spread: on CUDA, the M x M algebra is left to torch.
 template <class Policy, class T = typename Policy::Real>
 const Operator<T>* operators() {
   static const Operator<T> list[] = {
@@ -47,6 +49,10 @@ const Operator<T>* operators() {
       {"robust_max", on_device<T, classes_forward<T, RobustMax>>, on_device<T, classes_backward<T>>,
        ClassRows<T>::count_saved},
       {"update", nullptr, on_device<T, updating::update<T>>, nullptr},
+      {"whitener", on_device<T, whitener<T>>, on_device<T, whitener<T>>, Whitening<T>::saved},
+      {"kl", on_device<T, kl<T>>, on_device<T, kl<T>>, nullptr},
+      {"head", on_device<T, head_forward<Policy>>, on_device<T, head_backward<Policy>>,
+       head_saved<Policy>},
       {},
   };
   return list;

@@ -5,6 +5,11 @@
 
 namespace dcgp::cuda {
 
+template <class Policy>
+Index sum_saved(const Shape&) {
+  return 0;
+}
+
 // A tile sums each image's columns while they are still in shared memory. The slot of that partial
 // sum is tile + image, both counted from the chunk's start, which no other pair shares.
 template <class Policy, class T>

@@ -37,9 +37,6 @@ class DeepConvGP(DeepModel[Task]):
         self.mirror = False  # whether half of the draws are for the mirror image
         self.novelty: Novelty | None = None
 
-    def whiteners(self) -> list[Tensor]:
-        return [layer.whitener() for layer in self.layers]
-
     @contextmanager
     def bfloat16(self, wanted: bool = True) -> Iterator[None]:
         """Within it, each hidden layer whose input is normalised rounds that and Z to bfloat16.
@@ -59,7 +56,7 @@ class DeepConvGP(DeepModel[Task]):
         self,
         x: Tensor,
         samples: int,
-        whiteners: Sequence[Tensor] | None,
+        whiteners: Sequence[Tensor],
         seed: int | None,
         made: int = 0,
     ) -> Iterator[tuple[Tensor, Any]]:
@@ -69,7 +66,7 @@ class DeepConvGP(DeepModel[Task]):
         share = MOMENTUM if self.training and seed is None else None
         for depth, layer in enumerate(self.layers[:-1]):
             # The first layer's input is not random, so its moments serve all draws.
-            draws, whitener = 1 if depth else samples, whiteners[depth] if whiteners else None
+            draws, whitener = 1 if depth else samples, whiteners[depth]
             if generator is None:
                 noise = layer.fresh_noise(x, draws)
             else:
@@ -90,6 +87,7 @@ class DeepConvGP(DeepModel[Task]):
         With a seed, all images share the same noise and the stored normalisation, so that none
         depends on its batch.
         """
+        whiteners = whiteners or self.whiteners()
         return (draws for draws, _ in self._draws(x, samples, whiteners, seed))
 
     def forward(
@@ -104,8 +102,9 @@ class DeepConvGP(DeepModel[Task]):
         Without a hidden layer nothing is drawn, and the first axis has size one.
         """
         shape = samples if self.hidden else 1, len(x)
+        whiteners = whiteners or self.whiteners()
         *_, top = x, *self.representations(x, samples, whiteners, seed)
-        mean, var = self.output(top, whiteners[-1] if whiteners else None)
+        mean, var = self.output(top, whiteners[-1])
         return mean.unflatten(0, shape), var.unflatten(0, shape)
 
     def expected_log_prob(self, x: Tensor, y: Tensor, samples: int) -> Tensor:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from .. import ops
 from .layers import PatchGP
 
 
@@ -54,8 +54,12 @@ class DeepModel(nn.Module, Generic[L]):
         """Every layer that has a posterior, as messages call it."""
         return {f"layer {depth}": layer for depth, layer in enumerate(self.layers, 1)}
 
+    def whiteners(self) -> list[Tensor]:
+        """Each layer's L⁻¹, in the model's dtype. They depend on no input."""
+        return ops.whiteners([layer.prior() for layer in self.layers])
+
     def kl(self) -> Tensor:
-        return torch.stack([layer.kl() for layer in self.named_layers().values()]).sum()
+        return ops.kl([layer.stored_posterior() for layer in self.named_layers().values()])
 
     def expected_log_prob(self, x: Tensor, y: Tensor, samples: int) -> Tensor:
         """An estimate of E[log p(y_n | f_n)], averaged over the batch."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..ops.arguments import Prior
 from .kernel import ard_rbf
 from .layers import PatchGP
 
@@ -66,14 +67,11 @@ class DenseLayer(PatchGP):
         """The variance of each output's noise."""
         return self.log_noise.exp() + LEAST_NOISE
 
-    def inducing_patches(self) -> Tensor:
-        return self.z / self.lengthscale[:, None, None]
-
-    def whitener(self) -> Tensor:
-        return ops.whitener(self.inducing_patches(), 1.0, self.variance, self.jitter)
+    def prior(self) -> Prior:
+        return Prior(self.z / self.lengthscale[:, None, None], None, self.log_variance, self.jitter)
 
     def posterior(self) -> Posterior:
-        return self.whitener().to(self.z.dtype), self.q_mu, self.log_q_diag.exp(), self.q_lower
+        return self.whitener(self.z.dtype), self.q_mu, self.log_q_diag.exp(), self.q_lower
 
     @torch.no_grad()
     def quick_posterior(self) -> Posterior:
@@ -93,7 +91,7 @@ class DenseLayer(PatchGP):
 
     def forward(self, x: Tensor, posterior: Posterior | None = None) -> tuple[Tensor, Tensor]:
         """The marginal mean and variance without the noise, both (..., R), for rows (..., D)."""
-        z, images = self.inducing_patches(), (x / self.lengthscale).flatten(0, -2)[:, :, None, None]
+        z, images = self.prior().z, (x / self.lengthscale).flatten(0, -2)[:, :, None, None]
         posterior = posterior or self.posterior()
         moments = ops.whitened_conditional(images, z, *posterior, 1.0, self.variance)
         mean, var = (moment.view(*x.shape[:-1], len(self.q_mu)) for moment in moments)
@@ -102,7 +100,7 @@ class DenseLayer(PatchGP):
     def features(self, x: Tensor) -> Tensor:
         """a = L⁻¹ k(Z, row) as (N, M)."""
         k = ard_rbf(x, self.z.flatten(1), self.lengthscale, self.variance)
-        return k @ self.whitener().to(k.dtype).T
+        return k @ self.whitener(k.dtype).T
 
     def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (R, N) and the covariance (R, N, N) of an output layer, noise included."""

@@ -35,7 +35,6 @@ class HiddenLayer(PatchGP):
     """
 
     mean_filter: Tensor | None
-    rounded = False
     printed = "stride", "padding", "pool", "max_pool"
 
     def __init__(
@@ -73,9 +72,7 @@ class HiddenLayer(PatchGP):
     def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The marginal mean and variance at each patch or pooled block, both (N, R, Ho, Wo)."""
         x, kernel = self._input(x), (self.lengthscale, self.variance)
-        if whitener is None:
-            whitener = ops.whitener(self.z, *kernel, self.jitter)
-        posterior = whitener.to(self.z.dtype), self.q_mu, self.log_q_diag.exp(), self.q_lower
+        posterior = self._factor(whitener), self.q_mu, self.log_q_diag.exp(), self.q_lower
         mean, var = ops.whitened_conditional(
             x, self.z, *posterior, *kernel, stride=self.stride, padding=self.padding
         )
@@ -125,7 +122,7 @@ class HiddenLayer(PatchGP):
         y, found, levels = ops.hidden_layer(
             x,
             self.z,
-            (self.whitener() if whitener is None else whitener).to(self.z.dtype),
+            self._factor(whitener),
             self.q_mu,
             self.log_q_diag,
             self.raw_q_lower,

@@ -5,6 +5,7 @@ with L Lᵀ = k(Z, Z) + jitter·I, output r has u_r = L v_r and q(v_r) = N(q_mu_
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch.nn import functional
 
 from .. import ops
 from ..ops import linalg
-from ..ops.arguments import Pair, pair
+from ..ops.arguments import Pair, Posterior, Prior, pair
 from .kernel import WithRBF
 
 # The part of S below its diagonal is stored divided by this, so Adam moves it a tenth as fast.
@@ -28,6 +29,8 @@ def convolve(x: Tensor, filters: Tensor, stride: Pair = 1, padding: Pair = 0) ->
 
 class PatchGP(WithRBF):
     """What both kinds of layer have: Z as (M, C, h, w), the kernel, and q(v)."""
+
+    rounded = False  # whether the kernel sees its inputs rounded to bfloat16
 
     printed: tuple[str, ...] = "stride", "padding"
 
@@ -75,12 +78,20 @@ class PatchGP(WithRBF):
         """Under autocast, the module below may hand on 16 bits."""
         return x.to(self.z.dtype) if x.dtype in (torch.float16, torch.bfloat16) else x
 
-    def inducing_patches(self) -> Tensor:
-        return self.z
+    def prior(self) -> Prior:
+        kernel = self.log_lengthscale, self.log_variance
+        return Prior(self.z, *kernel, self.jitter, rounded=self.rounded)
 
-    def whitener(self) -> Tensor:
+    def stored_posterior(self) -> Posterior:
+        return self.q_mu, self.log_q_diag, self.raw_q_lower
+
+    def whitener(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """L⁻¹. Nothing is cached; pass it to `forward` to use it for several batches."""
-        return ops.whitener(self.inducing_patches(), self.lengthscale, self.variance, self.jitter)
+        prior: list[Any] = [t.to(dtype) if isinstance(t, Tensor) else t for t in self.prior()]
+        return ops.whiteners([Prior(*prior)])[0]
+
+    def _factor(self, whitener: Tensor | None) -> Tensor:
+        return self.whitener(self.z.dtype) if whitener is None else whitener.to(self.z.dtype)
 
     def _patch_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The padded images and the inducing patches, as the kernel compares them."""
@@ -91,7 +102,7 @@ class PatchGP(WithRBF):
     def unexplained(self, x: Tensor) -> Tensor:
         """(N, H, W): 1 − |a|²/σ², averaged over the patches that cover each pixel."""
         (padded, z), zeros = self._patch_input(self._input(x)), torch.zeros_like(self.q_mu[:1])
-        operands = self.whitener().to(z.dtype), zeros, zeros, None, self.lengthscale, self.variance
+        operands = self.whitener(z.dtype), zeros, zeros, None, self.lengthscale, self.variance
         shares = ops.whitened_conditional(padded, z, *operands, stride=self.stride)[1].flatten(2)
         both = torch.cat([shares.new_ones(1, 1, shares.shape[2]), shares / self.variance])
         spread = both.expand(-1, math.prod(z.shape[2:]), -1)
@@ -100,8 +111,4 @@ class PatchGP(WithRBF):
 
     def kl(self) -> Tensor:
         """Σ_r KL[q(v_r) ‖ N(0, I)] = ½ Σ_r (|q_mu_r|² + |S_r|² − M − 2 log det S_r)"""
-        log_variances = 2 * self.log_q_diag
-        twice = (self.q_mu.square() + log_variances.expm1() - log_variances).sum()
-        if self.raw_q_lower is not None:
-            twice = twice + OFF_DIAGONAL_SCALE**2 * linalg.squared_norm(self.raw_q_lower)
-        return 0.5 * twice
+        return ops.kl([self.stored_posterior()])

@@ -68,7 +68,7 @@ def outline(x: Tensor) -> Tensor:
 
 def features_of(textures: Sequence[Tensor], doubt: Tensor, var: Tensor) -> Features:
     """From the input's outline, each layer's texture, the doubt, and the variance of f."""
-    late = [*textures[2:], (var.mean(1) + 1e-12).log()]
+    late = [*textures[2:], (var.double().mean(1) + 1e-12).log()]
     early = torch.column_stack([*textures[:2]])
     return Features(early, torch.column_stack(late), doubt)
 

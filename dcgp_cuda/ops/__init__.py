@@ -10,6 +10,8 @@ All tensors share one device and one dtype, float32 or float64, and all are diff
 Under autocast, float16 and bfloat16 tensors are cast to float32.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,8 @@ from . import linalg, operators
 from .arguments import (
     Pair,
     Patches,
+    Posterior,
+    Prior,
     Scalar,
     absolute_jitter,
     bits,
@@ -27,6 +31,7 @@ from .arguments import (
     check_noise,
     check_packed,
     check_posterior,
+    check_prior,
     check_tensor,
     pair,
     patches_like,
@@ -34,7 +39,7 @@ from .arguments import (
     scalar,
     sides,
 )
-from .functions import fused
+from .functions import fused, together
 from .update import updater as updater
 
 
@@ -158,7 +163,33 @@ def whitener(
     (z,) = cast_up(z)
     check_tensor("z", z, z, ("M", "C", "h", "w"))
     lengthscale, variance = _kernel(lengthscale, variance, z)
-    return linalg.whitener(z, lengthscale, variance, absolute_jitter(jitter, variance))
+    added = None if jitter is None else absolute_jitter(jitter, variance)
+    stored, kernel = [None] * 4, (lengthscale.double(), variance.double())
+    return fused(operators.WHITENER, z.double(), added, *stored, *kernel)[0]
+
+
+def whiteners(priors: Sequence[Prior]) -> list[Tensor]:
+    """Several layers' L⁻¹ at once. They are worked out in float64, and come in z's dtype."""
+    calls = []
+    for prior in priors:
+        check_prior(prior, priors[0].z, "the first z")
+        z, log_lengthscale, log_variance, jitter, locations, log_reach, rounded = prior
+        added = None if jitter is None else absolute_jitter(jitter, z)
+        operands = z, added, log_lengthscale, log_variance, locations, log_reach
+        calls.append((operands, {"rounded": int(rounded)}))
+    return together(operators.WHITENER, calls) if calls else []
+
+
+def kl(posteriors: Sequence[Posterior]) -> Tensor:
+    """Σ KL[N(q_mu_r, S_r S_rᵀ) ‖ N(0, I)] over one or more layers' outputs, as a 0-d tensor."""
+    for q_mu, log_q_diag, raw_q_lower in posteriors:
+        check_tensor("q_mu", q_mu, posteriors[0][0], ("R", "M"), "the first q_mu")
+        r, m = q_mu.shape
+        check_tensor("log_q_diag", log_q_diag, q_mu, (r, m), "q_mu")
+        if raw_q_lower is not None:
+            check_tensor("raw_q_lower", raw_q_lower, q_mu, (r, m * (m - 1) // 2), "q_mu")
+    calls = [(each, {"out": int(i == 0)}) for i, each in enumerate(posteriors)]
+    return together(operators.KL, calls)[0]
 
 
 def whitened_conditional(
@@ -291,3 +322,36 @@ def robust_max_log_prob(
     """
     check_classes(mean, var, y, "quadrature", quadrature, (2, "points"))
     return fused(operators.ROBUST_MAX, mean, var, y, quadrature, **bits(share=epsilon))[0]
+
+
+def output_layer(
+    x: Tensor,
+    z: Tensor,
+    factor: Tensor,
+    q_mu: Tensor,
+    log_q_diag: Tensor,
+    raw_q_lower: Tensor,
+    log_lengthscale: Tensor,
+    log_variance: Tensor,
+    raw_w: Tensor,
+    locations: Tensor | None = None,
+    log_reach: Tensor | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Pair = 0,
+) -> tuple[Tensor, Tensor]:
+    """The mean and variance of R weighted sums over an image's patches, both (N, R).
+
+    The parameters are as `OutputLayer` stores them, and factor is their L⁻¹ from `whiteners`.
+    """
+    (x,) = cast_up(x)
+    patches = patches_like(x, z, stride, padding)
+    if raw_q_lower is None or log_lengthscale is None:
+        raise TypeError("raw_q_lower and log_lengthscale must be tensors; found None")
+    check_packed(x, z, factor, q_mu, log_q_diag, raw_q_lower)
+    check_prior(Prior(z, log_lengthscale, log_variance, None, locations, log_reach), x)
+    check_tensor("w", raw_w, x, patches.grid)
+    stored = q_mu, log_q_diag, raw_q_lower, log_lengthscale, log_variance, raw_w
+    operands = patches.pad(x), z, factor, *stored, locations, log_reach
+    mean, var = fused(operators.HEAD, *operands, **patches.window)
+    return mean, var

@@ -145,6 +145,35 @@ def check_packed(
         check_tensor("q_lower", q_lower, x, (q_mu.shape[0], m * (m - 1) // 2))
 
 
+class Prior(NamedTuple):
+    """What a layer's k(Z, Z) + jitter·I depends on, as the layer stores it."""
+
+    z: Tensor
+    log_lengthscale: Tensor | None  # None stands for a lengthscale of 1
+    log_variance: Tensor
+    jitter: float | None = None
+    locations: Tensor | None = None  # (M, 2): with `log_reach`, a kernel on positions multiplies k
+    log_reach: Tensor | None = None
+    rounded: bool = False  # whether z is first rounded to bfloat16
+
+
+Posterior = tuple[Tensor, Tensor, Tensor | None]  # q_mu, log_q_diag and raw_q_lower
+
+
+def check_prior(prior: Prior, x: Tensor, x_name: str = "x") -> None:
+    check_tensor("z", prior.z, x, ("M", "C", "h", "w"), x_name)
+    if 0 in prior.z.shape:
+        raise ValueError(f"z must not be empty; found shape {tuple(prior.z.shape)}")
+    check_tensor("log_variance", prior.log_variance, x, (), x_name)
+    if prior.log_lengthscale is not None:
+        check_tensor("log_lengthscale", prior.log_lengthscale, x, (), x_name)
+    if prior.locations is not None and prior.log_reach is not None:
+        check_tensor("locations", prior.locations, x, (prior.z.shape[0], 2), x_name)
+        check_tensor("log_reach", prior.log_reach, x, (), x_name)
+    elif prior.locations is not None or prior.log_reach is not None:
+        raise ValueError("locations and log_reach go together; found only one of them")
+
+
 def check_noise(noise: Tensor, x: Tensor, images: int, cells: tuple[int, ...]) -> None:
     """A key, or noise that consecutive images share in equal groups."""
     is_key = isinstance(noise, Tensor) and noise.ndim == 1

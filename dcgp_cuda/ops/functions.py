@@ -3,7 +3,7 @@
 Each takes the operands and the options of one call after another's, and makes one native call.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple, NoReturn
@@ -43,7 +43,7 @@ def _by_call(plan: Plan, slots: Iterable[Slot], tensors: Inputs) -> list[dict[st
 
 
 def _contiguous(tensors: Inputs) -> list[Tensor | None]:
-    return [t if t is None else t.contiguous() for t in tensors]
+    return [t if t is None else t.resolve_neg().contiguous() for t in tensors]
 
 
 def _empty_results(op: str, plan: Plan, like: Tensor, save: bool) -> list[Tensor]:
@@ -102,29 +102,6 @@ def _backward(
         grads = _by_call(plan, slots, [*given[:count], *gradients])
         native.run(op, saved, plan.sizes, values, grads)
     return gradients
-
-
-def applier(function: Any) -> Callable[..., Any]:
-    """`function.apply`, for a Function with the `setup_context` that torch.func demands.
-
-    Such a Function binds its arguments to a signature on every call, which costs as much as a small
-    operator. So outside torch.func, a twin without `setup_context` stands in.
-    """
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = function.forward(*inputs)
-        function.setup_context(ctx, inputs, output)
-        return output
-
-    methods = {"forward": forward, "backward": function.backward, "jvp": function.jvp}
-    twin: Any = type(
-        function.__name__, (Function,), {k: staticmethod(v) for k, v in methods.items()}
-    )
-
-    def apply(*inputs: Any) -> Any:
-        return (function if torch._C._are_functorch_transforms_active() else twin).apply(*inputs)
-
-    return apply
 
 
 class _Call(NamedTuple):
@@ -225,7 +202,17 @@ class _Gradients(Function):
     backward = jvp = staticmethod(_refuse)
 
 
-_apply_fused = applier(Fused)
+class _Eager(Function):
+    """`Fused` outside torch.func. A Function with `setup_context` binds its arguments to a
+    signature on every call, which costs as much as a small operator."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = Fused.forward(*arguments)
+        Fused.setup_context(ctx, arguments, output)
+        return output
+
+    backward, jvp = staticmethod(Fused.backward), staticmethod(_refuse)
 
 
 def _apply(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
@@ -238,7 +225,8 @@ def _apply(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tens
         given = [t for t in inputs if t is not None]
         if any(t.requires_grad for t in given):
             save = not given[0].is_meta and type(sum(map(Tensor.numel, given))) is int
-    return list(_apply_fused(_Call(op, options, save), *inputs))
+    function: Any = Fused if torch._C._are_functorch_transforms_active() else _Eager
+    return list(function.apply(_Call(op, options, save), *inputs))
 
 
 _library = torch.library.Library("dcgp_cuda", "DEF")

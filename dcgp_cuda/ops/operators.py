@@ -118,8 +118,25 @@ CONDITIONAL = Operator(
     _grid,
     kept={"var": None},
 )
-WHITENER = Operator("whitener", Z | KERNEL | {"jitter": ()}, {"out": ("m", "m")})
-SPREAD = Operator("spread", {"a": ("n", "m")} | S, {"out": ("n", "r")})
+
+PLACES: dict[str, Axes] = {"locations": ("m", "axes"), "log_reach": ()}
+WHITENER = Operator(
+    "whitener",
+    Z | {"jitter": ()} | STORED_KERNEL | PLACES | KERNEL,
+    {"out": ("m", "m")},
+    ("rounded",),
+    dtypes={"jitter": torch.float64},
+    writes=True,
+)
+KL = Operator("kl", {"q_mu": ("r", "m")} | STORED_S, {"out": ()}, ("out",), writes=True)
+HEAD = Operator(
+    "head",
+    X | Z | MEAN | STORED_S | STORED_KERNEL | {"raw_w": GRID} | PLACES,
+    {"out": ("n", "r"), "var": ("n", "r")},
+    WINDOW,
+    _grid,
+    writes=True,
+)
 
 _FIXED: dict[str, Axes] = {
     "filter": ("r", "channels", "patch_h", "patch_w"),

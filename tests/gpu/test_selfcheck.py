@@ -96,10 +96,7 @@ def test_a_fault_that_needs_several_chunks_is_found(spoil):
 def test_the_self_check_runs_every_operator_that_a_gpu_has(machine):
     with mock.patch.object(native, "launch", wraps=native.launch) as run:
         selfcheck.check(CARD, "cuda-fma")
-    on_the_cpu_alone = {"whitener", "spread"}
-    assert {call.args[0] for call in run.call_args_list} == {
-        *operators.OPERATORS
-    } - on_the_cpu_alone
+    assert {call.args[0] for call in run.call_args_list} == {*operators.OPERATORS}
 
 
 def test_a_difference_that_other_inputs_do_not_show_is_no_fault(machine, spoil):

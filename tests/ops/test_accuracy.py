@@ -220,15 +220,3 @@ def test_a_variance_below_zero_is_clipped_and_has_no_gradient(backend):
 def test_a_matrix_that_is_not_positive_definite_gives_nan(each_kind):
     z = torch.ones(2, 1, 3, 3, device=each_kind.device)
     assert ops.whitener(z, 1.0, 1.0, jitter=0.0).isnan().any()
-
-
-@pytest.mark.parametrize(("n", "m", "r"), [(1, 1, 1), (7, 19, 3), (200, 70, 5)])
-def test_spread_and_its_gradients(backend, n, m, r):
-    torch.manual_seed(0)
-    a, s = (torch.randn(shape).double().to(backend.device) for shape in [(n, m), (r, m, m)])
-    inputs = a.requires_grad_(), s.requires_grad_()
-    actual = linalg.spread(a, *linalg.split_factor(s))
-    expected = (a @ s.tril()).square().sum(-1).T
-    assert_value(actual, expected)
-    upstream = torch.randn_like(actual)
-    assert_gradient(*(torch.autograd.grad(out, inputs, upstream) for out in (actual, expected)))

@@ -48,16 +48,18 @@ class Case:
 
     @classmethod
     def of(cls, name: str, image: Image, count: int, settings: Settings, **changes: Any) -> "Case":
-        """What `dcgp train` makes of the settings, for so many images of that shape."""
+        """What `dcgp train` makes of the settings, for so many images of that shape, in float32."""
         blank = np.broadcast_to(np.uint8(0), (count, *image))
         data = Split(blank, labels=np.arange(count) % CLASSES)
-        return cls(name, image, settings.updated(**changes).suited_to(data))
+        return cls(name, image, settings.updated(precision="float32", **changes).suited_to(data))
 
     def changed(self, **changes: Any) -> "Case":
         return replace(self, settings=self.settings.updated(**changes))
 
     def classifier(self) -> Classifier:
-        return copy.deepcopy(_start(self.image, self.settings.updated(batch_size=1)))
+        return copy.deepcopy(
+            _start(self.image, self.settings.updated(batch_size=1, precision="float32"))
+        )
 
     def data(self) -> Split:
         return random_data(self.image, 4 * self.settings.batch_size)
@@ -91,7 +93,8 @@ def distinct(cases: Iterable[Case]) -> list[Case]:
     found: dict[object, Case] = {}
     for case in cases:
         s = case.settings
-        work = case.image, s.architecture, s.whiten, s.flip, s.shift > 0, s.optimiser, s.samples
+        work = case.image, s.architecture, s.whiten, s.flip, s.shift > 0, s.cutout > 0
+        work += s.optimiser, s.samples
         same = found.get(work)
         found[work] = replace(same, name=f"{same.name} = {case.name}") if same else case
     return list(found.values())
@@ -138,7 +141,7 @@ def full() -> Suite:
         recipes=recipes,
         batches=(64, 512),
         paper=[*paper, last],
-        three_layers=Case.of(THREE, MNIST, 60_000, Settings(), layers="4:2,5:1,5:1"),
+        three_layers=Case.of(THREE, MNIST, 60_000, Settings(), layers="4:2,5:1,5:1", inducing=128),
         operators=[paper[0], last.changed(covariance="diagonal", samples=1)],
         scaling=[
             Case.of(

@@ -1,5 +1,6 @@
 """Checking, timing and weighing. Nothing is timed until its results have been checked."""
 
+import math
 import os
 import platform
 import re
@@ -20,9 +21,12 @@ from .baselines import FORMS
 os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or the profiler announces each start and stop
 
 TOLERANCE = 0.01  # of a tensor's norm. The baselines' float32 gradients need much of it.
+MAX_POOL_TOLERANCE = 0.05  # where rounding decides a maximum, its gradient goes elsewhere
 ROUNDS = 3, 15  # the least and the most
 _SECONDS, _SAMPLE_SECONDS = 2.0, 0.05
 _BEHIND = 1.25  # times the fastest baseline
+ROUNDED = "fused bfloat16"  # not the same maths, so it is held only to these, and roughly
+_ROUNDED_KEYS, _ROUNDED_TOLERANCE = ("elbo", "gradient of model.output.q_mu"), 0.1
 OURS = "fused", "1", "2"  # how the names of our contenders begin
 Record = dict[str, Any]
 T = TypeVar("T")
@@ -69,10 +73,12 @@ def captured(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
     return lambda: (replay(), latest[0])[1]
 
 
-def require_agreement(name: str, found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+def require_agreement(
+    name: str, found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float = TOLERANCE
+) -> None:
     for key, truth in expected.items():
         error = (found[key].to(truth) - truth).norm() / truth.norm().clamp_min(1e-30)
-        if not error <= TOLERANCE:
+        if not error <= tolerance:
             raise AssertionError(f"{name} is wrong: its {key} is off by {error:.2g} of the norm")
 
 
@@ -112,6 +118,7 @@ def race(
     contenders: dict[str, Contender],
     device: torch.device,
     compiled: Callable[[str], Contender] | None = None,
+    tolerance: float = TOLERANCE,
 ) -> dict[str, Record]:
     """Check all against the first, time them, and weigh ours and the fastest baseline.
 
@@ -124,7 +131,12 @@ def race(
         began, found = time.perf_counter(), contenders[name].outcome()
         first_seconds[name] = time.perf_counter() - began
         expected.update(expected or found)
-        require_agreement(name, found, expected)
+        if name.startswith(ROUNDED):
+            require_agreement(
+                name, found, {key: expected[key] for key in _ROUNDED_KEYS}, _ROUNDED_TOLERANCE
+            )
+        else:
+            require_agreement(name, found, expected, tolerance)
 
     def rough_seconds(name: str) -> float:
         if first_seconds[name] > 1 and device.type == "cpu":
@@ -148,7 +160,10 @@ def race(
             continue
         contenders = contenders | {f"{name} graph": graphed}
         check(f"{name} graph")
-    results = interleaved({name: each.run for name, each in contenders.items()}, device)
+    first = {name: first_seconds[name] for name in contenders.keys() & FORMS}
+    limit = max(2, 1.5 * min(first.values(), default=0)) if device.type == "cpu" else math.inf
+    runs = {name: each.run for name, each in contenders.items() if first.get(name, 0) <= limit}
+    results = interleaved(runs, device)
     for name in results.keys() & {"fused", "fused graph", fastest_baseline(results)}:
         peak = peaks[name] if name in peaks else peak_bytes(contenders[name].run, device)[1]
         results[name]["mb"] = round(peak / 1e6, 4)

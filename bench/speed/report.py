@@ -9,10 +9,20 @@ from statistics import geometric_mean
 
 from ..markdown import publish, table
 from .cases import THREE
-from .measure import Record, fastest_baseline
+from .measure import ROUNDED, Record, fastest_baseline
 
 KEPT = Path("bench/results/speed.json")  # what docs/speed.md shows
-_RACES = "recipes", "avx2", "training", "prediction", "operators", "scaling", "keops", "gpflow"
+_RACES = (
+    "recipes",
+    "avx2",
+    "three",
+    "training",
+    "prediction",
+    "operators",
+    "scaling",
+    "keops",
+    "gpflow",
+)
 
 
 def _ours(record: Record, name: str = "fused") -> Record:
@@ -56,8 +66,8 @@ def _race_row(record: Record) -> dict[str, object]:
         "Speed-up": f"**{_gain(record):.1f}×**",
         "MB of both": f"{_megabytes(ours)} / {_megabytes(rival)}",
     }
-    if "fused bfloat16" in results:
-        row["Fused with bfloat16, ms"] = _time(_ours(record, "fused bfloat16"))
+    if ROUNDED in results:
+        row["Fused with bfloat16, ms"] = _time(_ours(record, ROUNDED))
     return row
 
 
@@ -110,6 +120,12 @@ def _headline(found: Record) -> Iterator[tuple[str, str]]:
             lambda r: _ours(r, "compiled")["ms"] / _ours(r)["ms"],
             compiled,
             times,
+        ),
+        (
+            "Our step with bfloat16, against ours in float32",
+            lambda r: _ours(r)["ms"] / _ours(r, ROUNDED)["ms"],
+            [r for r in recipes if ROUNDED in r["results"]],
+            "{:.2f}×",
         ),
         ("A step of the paper's models, against the fastest baseline", _gain, paper, times),
         ("Prediction, against the fastest baseline", _gain, found.get("prediction", []), times),

@@ -47,6 +47,7 @@ SECTIONS = {
 }
 OPTIONAL = {
     "avx2": avx2,
+    "three": steps.three,
     "workspace": operators.workspace,
     "operators": operators.speed,
     "scaling": steps.scaling,

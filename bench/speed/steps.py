@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dcgp_cuda import Classifier
+from dcgp_cuda import Classifier, backends
 from dcgp_cuda.models.convolutional import PREDICTION_SAMPLES
 from dcgp_cuda.training.step import Step
 
 from .baselines import FORMS, Form
 from .cases import CLASSES, Case, Suite, random_data
-from .measure import Contender, Record, captured, race
+from .measure import MAX_POOL_TOLERANCE, ROUNDED, TOLERANCE, Contender, Record, captured, race
 from .twin import Twin, below_diagonal
 from .twin_step import TwinStep
 
@@ -101,6 +101,8 @@ def entrants(
         classifier = case.classifier().to(device, dtype)
         if form == "fused":
             return stepping(our_step(case, classifier))
+        if form == ROUNDED:
+            return stepping(our_step(case.changed(precision="bfloat16"), classifier))
         twin = TwinStep(classifier, case.data(), case.settings, form, compiles)
         twin.give(iter(drawn.tensors))
         return stepping(twin)
@@ -111,8 +113,10 @@ def entrants(
 def timed(case: Case, device: torch.device, compiles: bool) -> Record:
     entry = entrants(case, device)
     compiled = functools.partial(entry, compiles=True) if compiles else None
-    contenders = {form: entry(form) for form in ("fused", *FORMS)}
-    return case.record() | {"results": race(contenders, device, compiled)}
+    rounded = [ROUNDED] * backends.has_fast_bfloat16(device)
+    contenders = {form: entry(form) for form in ("fused", *rounded, *FORMS)}
+    tolerance = MAX_POOL_TOLERANCE if ":max" in case.settings.architecture.layers else TOLERANCE
+    return case.record() | {"results": race(contenders, device, compiled, tolerance)}
 
 
 def recipes(suite: Suite, device: torch.device) -> Iterator[Record]:
@@ -122,6 +126,11 @@ def recipes(suite: Suite, device: torch.device) -> Iterator[Record]:
 
 def paper(suite: Suite, device: torch.device) -> Iterator[Record]:
     return (timed(case, device, suite.compiling(case is suite.paper[-1])) for case in suite.paper)
+
+
+def three(suite: Suite, device: torch.device) -> Iterator[Record]:
+    case = suite.three_layers.changed(batch_size=suite.batches[0])
+    yield timed(case, device, suite.compiling(False))
 
 
 def scaling(suite: Suite, device: torch.device) -> Iterator[Record]:

@@ -22,6 +22,7 @@ class Draws(NamedTuple):
 
     moves: Tensor | None  # (2, N, 1)
     coins: Tensor | None  # (N, 1): under a half is a flip
+    cuts: Tensor | None  # (2, N): the middle of the square that is cut out, from 0 to 1
     noises: list[Tensor]
 
 
@@ -37,6 +38,14 @@ def _augmented(images: Tensor, draws: Draws) -> Tensor:
         columns = columns.where(draws.coins >= 0.5, width - 1 - columns)
     sources = (rows[:, :, None] * width + columns[:, None]).view(n, 1, -1).expand(-1, channels, -1)
     return images.flatten(2).gather(2, sources).view_as(images)
+
+
+def _cut(x: Tensor, cuts: Tensor, side: int) -> Tensor:
+    down, across = (
+        (torch.arange(n, device=x.device) - (cut[:, None] * n).long() + side // 2) // side == 0
+        for n, cut in zip(x.shape[2:], cuts, strict=True)
+    )
+    return x.masked_fill(down[:, None, :, None] & across[:, None, None], 0)
 
 
 def _muon(parameter: Tensor, gradient: Tensor, momentum: Tensor, rate: Tensor) -> None:
@@ -95,17 +104,20 @@ class TwinStep:
         if shift or settings.flip:
             moves = torch.randint(-shift, shift + 1, (2, n, 1), **on)
             coins = torch.rand(n, 1, **on) if settings.flip else None
+        cuts = torch.rand(2, n, **on) if settings.cutout else None
         shapes = [(settings.samples, n, *cell) for cell in self.twin.cells()]
         if self.twin.architecture.likelihood == "softmax":
             classes = self.twin.layers[-1].plan.outputs
             shapes.append((_SOFTMAX_PAIRS, settings.samples if shapes else 1, n, classes))
         dtype = self.twin.layers[0].z.dtype
-        return Draws(moves, coins, [torch.randn(shape, dtype=dtype, **on) for shape in shapes])
+        return Draws(
+            moves, coins, cuts, [torch.randn(shape, dtype=dtype, **on) for shape in shapes]
+        )
 
     def give(self, drawn: Iterator[Tensor]) -> None:
         """For the check: the random tensors that our step asked torch for, in their order."""
         own = self.draw()
-        moves, coins = (None if t is None else next(drawn).view_as(t).to(t) for t in own[:2])
+        changes = [None if t is None else next(drawn).view_as(t).to(t) for t in own[:-1]]
         for noise in own.noises:
             ours = next(drawn)
             if ours.shape == (2,):  # a key, from which a layer's kernel makes its noise
@@ -113,10 +125,11 @@ class TwinStep:
             elif noise.ndim == 5:
                 ours = ours.movedim(-3, -1)
             noise.copy_(ours.reshape(noise.shape))
-        self.given = Draws(moves, coins, own.noises)
+        self.given = Draws(*changes, own.noises)
 
     def _elbo(self, draws: Draws) -> Tensor:
         x = self.twin.standardised(_augmented(self.images.index_select(0, self.rows), draws))
+        x = x if draws.cuts is None else _cut(x, draws.cuts, self.settings.cutout)
         kl_share = self.settings.kl_weight / len(self.images)
         return self.twin.elbo(x, self.labels[self.rows], draws.noises, kl_share)
 

@@ -14,7 +14,7 @@ from dcgp_cuda import backends, reference
 CPU = torch.device("cpu")
 TINY = cases.miniature()
 FEATURES = {
-    "recipe": TINY.recipes[0].changed(layers="3:1:same:max2,2:1,2:1", smoothing=0.1, shift=2),
+    "recipe": TINY.recipes[0].changed(layers="3:1:same:max2,2:1,2:1", smoothing=0.1, cutout=3),
     "paper": TINY.paper[0].changed(layers="3:2,2:1,2:1"),
     "others": TINY.recipes[0].changed(layers="2x3:1:pool2,2:1:same", mean="linear", samples=2),
     "one layer": TINY.recipes[0].changed(layers="3:2", flip=False, shift=0, whiten=False),
@@ -126,7 +126,9 @@ def test_the_page_is_filled_from_a_run_and_keeps_no_older_table(one_round, tmp_p
         assert f"<!-- {name} -->\n| Case" in page.read_text()
         assert name in report.parts({"machine": found["machine"], name: found[name][:1]})
     assert "<!-- avx2 -->\nNot measured" in page.read_text()
-    assert len(report.parts(found)["headline"].splitlines()) == 2 + 9
+    assert len(report.parts(found)["headline"].splitlines()) == 2 + 9 + backends.has_fast_bfloat16(
+        CPU
+    )
 
 
 def test_a_user_can_time_their_own_layers(one_round, tmp_path, monkeypatch, capsys):

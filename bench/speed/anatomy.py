@@ -31,6 +31,10 @@ class Counted(TorchDispatchMode):
         self.allocations += 1
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "dcgp_cuda":  # what torch does inside our operators counts too
+            with self:
+                key = torch._C.DispatchKey.CompositeExplicitAutograd
+                return func._op_dk(key, *args, **kwargs or {})
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         if "empty" in name:
             self.allocated(result)

@@ -3,15 +3,15 @@
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import re
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -28,14 +28,20 @@ _ONLY_AVX2 = {  # torch's own kernels, and its two libraries. Each reads this on
 }
 
 
+def _on_avx2(suite: cases.Suite) -> list[measure.Record]:
+    _fair_settings()
+    if (found := torch.backends.cpu.get_cpu_capability()) != "AVX2":
+        raise BackendError(f"the section avx2 needs a torch that runs on AVX2; found {found}")
+    with backends.use("avx2"):
+        return list(steps.recipes(suite, torch.device("cpu")))
+
+
 def avx2(suite: cases.Suite, device: torch.device) -> Iterator[measure.Record]:
     """The section `recipes`, in a process where neither side uses AVX-512."""
-    with tempfile.TemporaryDirectory() as folder:
-        out, compiles = Path(folder, "avx2.json"), "all" if suite.compiles == "all" else "none"
-        options = f"recipes --device cpu --backend avx2 --compile {compiles} --out".split()
-        command = [sys.executable, "-m", "bench.run", *options, out]
-        subprocess.run(command, env=os.environ | _ONLY_AVX2, check=True, stdout=subprocess.DEVNULL)
-        yield from json.loads(out.read_text())["recipes"]
+    suite = replace(suite, compiles="all" if suite.compiling(False) else "none")
+    spawned = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, _ONLY_AVX2), spawned:
+        yield from spawned.submit(_on_avx2, suite).result()
 
 
 SECTIONS = {

@@ -162,7 +162,7 @@ class Twin:
         ]
         shape = 32, samples, 1, self.layers[-1].plan.outputs
         noise, found = torch.randn(shape, generator=generator.manual_seed(1)).to(like), []
-        for batch in images.split(256 if like.is_cuda else 16):  # a CPU gains from its cache
+        for batch in images.split(256 if like.is_cuda else 32):  # a CPU gains from its cache
             x = self.standardised(batch.to(like.device))
             both = torch.cat([x, x.flip(3)]) if self.mirror else x
             mean, sd = (t.reshape(samples, len(x), -1) for t in self._f(both, fixed, noises, False))

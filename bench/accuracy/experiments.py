@@ -91,7 +91,8 @@ DATA_OF = {name: "cifar-10" if "cifar" in name else "mnist" for name in PAPER}
 GROUPS = {
     "headline": [
         _tested("cifar-short", "cifar-10", "cifar", steps=800, rivals=_CNN),
-        _tested("cifar-long", "cifar-10", "cifar", steps=11_500),  # 30 epochs
+        _tested("cifar-10", "cifar-10", "cifar", minutes=10),
+        _tested("cifar-large", "cifar-10", "cifar-large"),
         _tested("cifar-default", "cifar-10", novelty=True, rivals=_CNN),
         _tested("fashion-long", "fashion-mnist", steps=13_800),  # 30 epochs
         _tested("mnist-5", "mnist", minutes=5, novelty=True, rivals=_CNN),

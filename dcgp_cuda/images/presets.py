@@ -20,9 +20,20 @@ _PAPER = Settings(batch_size=32, kl_weight=1.0).updated(
     learning_rate=0.01,
 )
 
+_CIFAR = Settings(steps=20_000, whiten=True, flip=True)
+
 PRESETS = {
     "mnist": Settings(steps=15_000),
-    "cifar": Settings(steps=20_000, whiten=True, flip=True),
+    "cifar": _CIFAR,
+    "cifar-large": _CIFAR.updated(
+        layers="3:1:max2:m48:c48,3:1:max2:m128:c96,3:1:same:m192:c128,"
+        "3:1:same:max2:m192:c128,3:1:m256",
+        learning_rate=0.03,
+        kl_weight=2e-4,
+        smoothing=0.1,
+        shift=3,
+        cutout=8,
+    ),
     "paper-mnist-1": _PAPER.updated(layers="5:1"),
     "paper-mnist-2": _PAPER.updated(layers="5:2,5:1"),
     "paper-mnist-3": _PAPER.updated(layers="4:2,5:1,5:1"),

@@ -52,6 +52,9 @@ const Fields kSizes = {
     FIELD(warm_up),
     FIELD(beta2),
     FIELD(longest),
+    FIELD(tile),
+    FIELD(warp_tile),
+    FIELD(splits),
     // clang-format on
 };
 #undef FIELD

@@ -73,6 +73,11 @@ struct Shape {
   double share;                                // its smoothing, or its ε
   double rate, held, warm_up, beta2, longest;  // see update.h
 
+  // CUDA: the choices that only timing can settle. Zero leaves one to the launch code's rule.
+  Index tile;       // patches in a block: 16, 32 or 64
+  Index warp_tile;  // the side of a warp's square of results: 16 or 32
+  Index splits;     // how many blocks the sums over patches are to make
+
   DCGP_INLINE Index padded_h() const { return height + 2 * pad_h; }
   DCGP_INLINE Index padded_w() const { return width + 2 * pad_w; }
   DCGP_INLINE Index out_h() const { return (padded_h() - patch_h) / stride_h + 1; }

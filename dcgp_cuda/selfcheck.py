@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from . import backends, ops, reference
 from .errors import BackendError
-from .ops import functions, native, operators
+from .ops import functions, native, operators, variants
 from .ops.arguments import Prior
 from .ops.update import Clock, Moved, Pace
 
@@ -32,6 +32,7 @@ FEW, DRAWS = 16, 8
 # A run's own shapes are searched for wrong results, not for rounding. They may be off by this share
 # of a tensor's norm, and by so many times the error of the CPU's kernels.
 _ROUGH_SHARE, _ROUGH_FACTOR = 3e-3, 10
+_ROUNDED_SHARE = 2**-6  # for the gradients of x and z, whose products may take bfloat16 operands
 # Where rounding decides a maximum, its gradient goes elsewhere. A fault shows on other inputs too.
 _TRIES = 3
 
@@ -176,7 +177,13 @@ def _examples() -> Iterator[tuple[str, Call, Tensors]]:
             options = {"pool": 2, "draws": 2, "mean_filter": mean_filter.to(like)}
         return module.hidden_layer(**inputs, **options, noise=key.to(like), padding=(1, 0))[:1]
 
+    def rounded(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
+        """The gradients of x and z are outside the rule."""
+        fixed = {k: t.to(inputs["q_mu"]) for k, t in ({"x": x["x"], "noise": key} | z).items()}
+        return module.hidden_layer(**inputs, **fixed, raw_q_lower=None, stride=2, rounded=True)[:1]
+
     yield "hidden_layer", layer, stored
+    yield "hidden_layer", rounded, {k: t for k, t in stored.items() if k not in ("x", "z")}
     yield "hidden_layer", layer, stored | {"raw_q_lower": 0.3 * normal(3, 75 * 37)}
     yield "whiteners", *whiteners_example((21, 135, 37))
     yield "kl", *kl_example((21, 37))
@@ -253,8 +260,9 @@ def check(device: torch.device, backend: str) -> float:
             for dtype in torch.float32, torch.float64:
                 inputs = _copies(tensors, device, dtype)
                 rule = standard(call, inputs)
-                for size in native.CHUNK_BYTES, 1:  # one chunk, and as many as there can be
-                    with _chunks_of(size):
+                # One chunk of small tiles, and as many chunks of large ones as there can be.
+                for size, variant in (native.CHUNK_BYTES, {}), (1, {"tile": 64, "warp_tile": 32}):
+                    with _chunks_of(size), variants.forced(variant):
                         found = differentiate(functools.partial(call, ops), inputs)
                     for name, (truth, allowed) in rule.items():
                         error = (found[name][0] - truth).abs().max()
@@ -307,8 +315,11 @@ def _compare(op: str, operands: functions.Inputs, options: list[int], seed: int)
 
     exact, plain = outcome("cpu", torch.float64), outcome("cpu", first.dtype)
     found = outcome(first.device, first.dtype)
+    rounded = dict(zip(operator.options, options, strict=False)).get("rounded")
     for name, truth in exact.items():
-        allowed = _ROUGH_SHARE * truth.norm() + _ROUGH_FACTOR * (plain[name] - truth).norm()
+        loose = rounded and name.startswith(("gradient of x ", "gradient of z "))
+        share = _ROUNDED_SHARE if loose else _ROUGH_SHARE
+        allowed = share * truth.norm() + _ROUGH_FACTOR * (plain[name] - truth).norm()
         if allowed.isfinite():  # otherwise the model is at fault, and training will say how
             what = f"{name} of {op} on {tuple(first.shape)}"
             _share((found[name] - truth).norm(), allowed, what, first.device)

@@ -5,6 +5,7 @@
 #include "conditional.cuh"
 #include "head.cuh"
 #include "kl.cuh"
+#include "layer.cuh"
 #include "pairs.cuh"
 #include "rbf.cuh"
 #include "sum.cuh"
@@ -37,12 +38,16 @@ void on_device(const Call<T>& call) {
 template <class Policy, class T = typename Policy::Real>
 const Operator<T>* operators() {
   static const Operator<T> list[] = {
-      {"rbf", on_device<T, rbf_forward<Policy>>, on_device<T, rbf_backward<Policy>>, nullptr},
-      {"sum", on_device<T, sum_forward<Policy>>, on_device<T, sum_backward<Policy>>, nullptr},
+      {"rbf", on_device<T, rbf_forward<Policy>>, on_device<T, rbf_backward<Policy>>,
+       rbf_saved<Policy>},
+      {"sum", on_device<T, sum_forward<Policy>>, on_device<T, sum_backward<Policy>>,
+       sum_saved<Policy>},
       {"diag", on_device<T, pairs_forward<T>>, on_device<T, pairs_backward<T>>, nullptr},
       {"gram", on_device<T, pairs_forward<T>>, on_device<T, pairs_backward<T>>, nullptr},
       {"conditional", on_device<T, conditional_forward<Policy>>,
-       on_device<T, conditional_backward<Policy>>, conditional_saved},
+       on_device<T, conditional_backward<Policy>>, conditional_saved<Policy>},
+      {"layer", on_device<T, layer_forward<Policy>>, on_device<T, layer_backward<Policy>>,
+       layer_saved<Policy>},
       {"batch", on_device<T, batch_forward<T>>, on_device<T, batch_backward<T>>, nullptr},
       {"softmax", on_device<T, classes_forward<T, Softmax>>, on_device<T, classes_backward<T>>,
        ClassRows<T>::count_saved},

@@ -20,6 +20,14 @@ __device__ __forceinline__ Layout& shared() {
   return *reinterpret_cast<Layout*>(shared_memory);
 }
 
+// Neighbours that are read or written together.
+template <class T, int Count>
+struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Vector {
+  T values[Count];
+
+  __device__ __forceinline__ T operator[](int i) const { return values[i]; }
+};
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next call would report it again

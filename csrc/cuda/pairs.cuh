@@ -7,7 +7,7 @@
 // slopes, which never leaves shared memory, against b's patches.
 #pragma once
 
-#include "patches.cuh"
+#include "few_pairs.cuh"
 
 namespace dcgp::cuda {
 
@@ -17,15 +17,18 @@ constexpr int kPairBlocks = 4;
 
 template <class T>
 struct alignas(16) PairMemory {
-  T left[kPairColumns][kPairRows];          // a's patches by (d, p), or the slopes by (q, p)
-  T right[kPairColumns][kPairColumns + 4];  // b's patches by (d, q), or by (q, d)
+  static constexpr int kPitch = kPairColumns + 4;
+  union {
+    T left[kPairColumns][kPairRows];  // a's patches by (d, p)
+    T slopes[kPairRows][kPitch];      // by (p, q)
+  };
+  T right[kPairColumns][kPitch];  // b's patches by (d, q), or by (q, d)
 };
 
 template <class T>
-struct PairTile {
-  const Index *origins, *offsets;
-  const T *w, *lengthscale, *variance;
-  Index positions, depth, pixels;
+struct PairTile : PairOperands<T> {
+  using PairOperands<T>::origins, PairOperands<T>::offsets, PairOperands<T>::w;
+  using PairOperands<T>::lengthscale, PairOperands<T>::positions, PairOperands<T>::depth;
 
   DCGP_INLINE Index row_tiles() const { return ceil_div(positions, kPairRows); }
   static __device__ __forceinline__ int row(int i) { return threadIdx.x / 16 * 2 + i; }
@@ -37,27 +40,31 @@ struct PairTile {
     return image + __ldg(origins + lesser(p, positions - 1));
   }
 
-  // Calls put(d, p, value) for `count` values, from d0, of Patches patches from p0.
-  template <int Patches, class Put>
+  // Calls put(d, p, value) for `count` values, from d0, of Patches patches from p0. Neighbouring
+  // lanes take Run patches, and then the next d.
+  template <int Patches, int Run, class Put>
   __device__ __forceinline__ void gather(const T* image, Index p0, Index d0, int count,
                                          Put put) const {
-    const T* source = patch(image, p0 + threadIdx.x % Patches);
+#pragma unroll 1
+    for (int p = threadIdx.x % Run; p < Patches; p += Run) {
+      const T* source = patch(image, p0 + p);
 #pragma unroll 4
-    for (int d = threadIdx.x / Patches; d < count; d += kThreads / Patches)
-      put(d, threadIdx.x % Patches, __ldg(source + __ldg(offsets + d0 + d)));
+      for (int d = threadIdx.x / Run; d < count; d += kThreads / Run)
+        put(d, p, __ldg(source + __ldg(offsets + d0 + d)));
+    }
   }
 
-  // totals[i][j] += sum over k < count of term(left[k][row(i)], right[k][column(j)], i, j).
+  // totals[i][j] += sum over k < count of term(k, right[k][column(j)], i, j).
   template <class Term>
   static __device__ __forceinline__ void accumulate(T (&totals)[2][4], int count, Term term) {
-    const auto& memory = shared<PairMemory<T>>();
+    const auto& right = shared<PairMemory<T>>().right;
     T sums[2][4] = {};
 #pragma unroll 4
-    for (int k = 0; k < count; ++k)
+    for (int k = 0; k < count; ++k) {
+      const Vector<T, 4> values = reinterpret_cast<const Vector<T, 4>&>(right[k][column(0)]);
 #pragma unroll
-      for (int n = 0; n < 8; ++n)
-        sums[n / 4][n % 4] +=
-            term(memory.left[k][row(n / 4)], memory.right[k][column(n % 4)], n / 4, n % 4);
+      for (int n = 0; n < 8; ++n) sums[n / 4][n % 4] += term(k, values[n % 4], n / 4, n % 4);
+    }
 #pragma unroll
     for (int n = 0; n < 8; ++n) totals[n / 4][n % 4] += sums[n / 4][n % 4];
   }
@@ -71,13 +78,15 @@ struct PairTile {
     T squared[2][4] = {};
     for (Index d0 = 0; d0 < depth; d0 += kPairColumns) {
       const int count = lesser(kPairColumns, depth - d0);
-      gather<kPairRows>(a, p0, d0, count,
-                        [&](int d, int p, T value) { memory.left[d][p] = value; });
-      gather<kPairColumns>(b, q0, d0, count,
-                           [&](int d, int q, T value) { memory.right[d][q] = value; });
+      gather<kPairRows, kPairRows>(a, p0, d0, count,
+                                   [&](int d, int p, T value) { memory.left[d][p] = value; });
+      gather<kPairColumns, kPairColumns>(
+          b, q0, d0, count, [&](int d, int q, T value) { memory.right[d][q] = value; });
       __syncthreads();
-      accumulate(squared, count,
-                 [](T left, T right, int, int) { return (left - right) * (left - right); });
+      accumulate(squared, count, [&](int d, T value, int i, int) {
+        const T difference = memory.left[d][row(i)] - value;
+        return difference * difference;
+      });
       __syncthreads();
     }
     const T scale = exponent_scale(*lengthscale);
@@ -86,21 +95,22 @@ struct PairTile {
       body(n / 4, n % 4, squared[n / 4][n % 4], exp2(squared[n / 4][n % 4] * scale));
   }
 
-  // pulls[d][p] = (or +=) sum_q slopes[q][p] (b_q - a_p), with the slopes in shared memory.
+  // pulls[d][p] = (or +=) sum_q slopes[p][q] (b_q - a_p), with the slopes in shared memory.
   __device__ __forceinline__ void pull(const T* a, Index p0, const T* b, Index q0, T* pulls,
                                        Index pitch, bool first) const {
     auto& memory = shared<PairMemory<T>>();
     for (Index d0 = 0; d0 < depth; d0 += kPairColumns) {
       const int count = lesser(kPairColumns, depth - d0);
-      gather<kPairColumns>(b, q0, d0, count,
-                           [&](int d, int q, T value) { memory.right[q][d] = value; });
+      gather<kPairColumns, 8>(b, q0, d0, count,
+                              [&](int d, int q, T value) { memory.right[q][d] = value; });
       T own[2][4], sums[2][4] = {};
 #pragma unroll
       for (int n = 0; n < 8; ++n)
         own[n / 4][n % 4] = patch(a, p0 + row(n / 4))[offsets[d0 + min(column(n % 4), count - 1)]];
       __syncthreads();
-      accumulate(sums, lesser(kPairColumns, positions - q0),
-                 [&](T slope, T value, int i, int j) { return slope * (value - own[i][j]); });
+      accumulate(sums, lesser(kPairColumns, positions - q0), [&](int q, T value, int i, int j) {
+        return memory.slopes[row(i)][q] * (value - own[i][j]);
+      });
       __syncthreads();
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
@@ -112,16 +122,6 @@ struct PairTile {
     }
   }
 };
-
-template <class T>
-PairTile<T> pair_tile(const Call<T>& call) {
-  const Shape& s = call.shape;
-  Index* origins = call.workspace->template take<Index>(s.positions());
-  Index* offsets = call.workspace->template take<Index>(s.depth());
-  index_patches(call.stream, s, {0, s.positions()}, origins, offsets);
-  return {origins,       offsets,   call.value.w, call.value.lengthscale, call.value.variance,
-          s.positions(), s.depth(), s.pixels()};
-}
 
 // A block for each pair and tile of rows. Without x2, an image is its own partner, and half of the
 // columns will do.
@@ -150,7 +150,8 @@ __global__ void __launch_bounds__(kThreads, kPairBlocks)
 
 template <class T>
 void pairs_forward(const Call<T>& call) {
-  const PairTile<T> tile = pair_tile(call);
+  if (has_few_pairs(call)) return few_pairs_forward(call);
+  const PairTile<T> tile{pair_operands(call)};
   const Index partners = call.value.x2 ? call.shape.m : 1, pairs = call.shape.n * partners;
   const Index warps = tile.row_tiles() * kThreads / kWarp;  // for each pair
   const Index capacity = lesser(pairs, ceil_div(call.chunk_bytes, warps * sizeof(T)));
@@ -160,11 +161,11 @@ void pairs_forward(const Call<T>& call) {
     launch<PairMemory<T>>(call.stream, count * tile.row_tiles(), pair_sums_kernel<T>, tile,
                           call.value.x, call.value.x2, partners, first, warp_sums);
     T* out = call.value.out + first;
-    for_each(call.stream, count, [=] __device__(Index pair) {
-      double total = 0;
-      for (Index warp = 0; warp < warps; ++warp) total += warp_sums[pair * warps + warp];
-      out[pair] = total;
-    });
+    run_jobs(call.stream,
+             sums(
+                 count, warps,
+                 [=] __device__(Index pair, Index warp) { return warp_sums[pair * warps + warp]; },
+                 [=] __device__(Index pair, T sum) { out[pair] = sum; }));
   }
 }
 
@@ -176,9 +177,9 @@ struct PairSide {
   const T* upstream;
   Index a_step, b_step;  // in `upstream`
   Index partners, layers;
-  // By (layer, patch in the chunk): sum_q upstream w_q k, and the same times the squared distance.
-  T *sums, *moments;
-  T* pulls;  // by (layer, d, patch in the chunk), or null
+  T* sums;     // by (layer, patch in the chunk): sum_q upstream w_q k
+  T* scalars;  // by block: those times w_p, with the squared distances and without
+  T* pulls;    // by (layer, d, patch in the chunk), or null
   Index pitch;
 };
 
@@ -190,81 +191,100 @@ __global__ void __launch_bounds__(kThreads, kPairBlocks)
   const Index local = blockIdx.x / tile.row_tiles() / side.layers, image = first_image + local;
   const T* a = side.a + image * tile.pixels;
   const T factor = (side.b ? 1 : 2) * *tile.variance / (*tile.lengthscale * *tile.lengthscale);
-  auto& slopes = shared<PairMemory<T>>().left;
+  auto& slopes = shared<PairMemory<T>>().slopes;
   T sums[2] = {}, moments[2] = {};
   for (Index partner = layer; partner < side.partners; partner += side.layers) {
     const T* b = side.b ? side.b + partner * tile.pixels : a;
     const T upstream = side.upstream[image * side.a_step + partner * side.b_step];
     for (Index q0 = 0; q0 < tile.positions; q0 += kPairColumns) {
+      Vector<T, 4> own[2];
       tile.for_each(a, p0, b, q0, [&](int i, int j, T squared, T k) {
         const T term = upstream * tile.weight(q0 + tile.column(j)) * k;
         sums[i] += term;
         moments[i] += term * squared;
-        if (side.pulls)
-          slopes[tile.column(j)][tile.row(i)] = term * tile.weight(p0 + tile.row(i)) * factor;
+        own[i].values[j] = term * tile.weight(p0 + tile.row(i)) * factor;
       });
-      if (side.pulls)
-        tile.pull(a, p0, b, q0,
-                  side.pulls + layer * tile.depth * side.pitch + local * tile.positions, side.pitch,
-                  partner == layer && q0 == 0);
+      if (!side.pulls) continue;
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        reinterpret_cast<Vector<T, 4>&>(slopes[tile.row(i)][tile.column(0)]) = own[i];
+      tile.pull(a, p0, b, q0, side.pulls + layer * tile.depth * side.pitch + local * tile.positions,
+                side.pitch, partner == layer && q0 == 0);
     }
   }
+  T moment = 0, total = 0;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const T sum = sum_lanes<16>(sums[i]), moment = sum_lanes<16>(moments[i]);
     const Index p = p0 + tile.row(i), at = layer * side.pitch + local * tile.positions + p;
-    if (tile.column(0) == 0 && p < tile.positions) side.sums[at] = sum, side.moments[at] = moment;
+    moment += tile.weight(p) * moments[i], total += tile.weight(p) * sums[i];
+    const T sum = sum_lanes<16>(sums[i]);
+    if (tile.column(0) == 0 && p < tile.positions) side.sums[at] = sum;
   }
+  moment = sum_threads(moment), total = sum_threads(total);
+  T* scalars = side.scalars + 2 * Index(blockIdx.x);
+  if (threadIdx.x == 0) scalars[0] = moment, scalars[1] = total;
 }
 
-// Adds one side's share to dx, grad.w and, where they are not null, the scalars' gradients.
+// One side's share of dx, grad.w and, where they are not null, the scalars' gradients. The second
+// side adds to grad.w.
 template <class T>
-void add_side(const Call<T>& call, PairTile<T> tile, PairSide<T> side, Index images, T* dx,
-              T* d_lengthscale, T* d_variance) {
-  constexpr Index kEnoughBlocks = 4 * 132;  // for an H100
+void pair_side(const Call<T>& call, PairTile<T> tile, PairSide<T> side, Index images, T* dx,
+               T* d_lengthscale, T* d_variance, bool second) {
+  constexpr Index kEnoughPairBlocks = 4 * 132;  // for an H100
   if (!dx && !call.grad.w && !d_lengthscale && !d_variance) return;
   const Index positions = tile.positions;
   const Index image_bytes = positions * (2 + (dx ? tile.depth : 0)) * sizeof(T);
   const Index room = greater(1, call.chunk_bytes / image_bytes), capacity = lesser(images, room);
   side.layers = lesser(lesser(side.partners, room / capacity),
-                       ceil_div(kEnoughBlocks, capacity * tile.row_tiles()));
+                       ceil_div(kEnoughPairBlocks, capacity * tile.row_tiles()));
   side.pitch = capacity * positions;
-  side.sums = call.workspace->template take<T>(2 * side.layers * side.pitch);
-  side.moments = side.sums + side.layers * side.pitch;
+  side.sums = call.workspace->template take<T>(side.layers * side.pitch);
+  side.scalars = call.workspace->template take<T>(2 * capacity * side.layers * tile.row_tiles());
   if (dx) side.pulls = call.workspace->template take<T>(side.layers * tile.depth * side.pitch);
+  T* dw = call.grad.w;
 
   for (Index first = 0; first < images; first += capacity) {
-    const Index count = lesser(capacity, images - first), patches = count * positions;
-    launch<PairMemory<T>>(call.stream, count * side.layers * tile.row_tiles(),
-                          pair_slopes_kernel<T>, tile, side, first);
-    if (dx)
-      fold(call.stream, call.shape, {first * positions, patches}, side.pulls, side.pitch,
-           side.layers, dx);
-    add_sums(call.stream, call.grad.w, positions, side.layers * count,
-             [=] __device__(Index p, Index t) {
-               return (side.b ? 1 : 2) * *tile.variance *
-                      side.sums[t / count * side.pitch + t % count * positions + p];
-             });
-    add_sums(call.stream, d_variance, 1, side.layers * patches, [=] __device__(Index, Index t) {
-      return tile.w[t % positions] * side.sums[t / patches * side.pitch + t % patches];
-    });
-    add_sums(call.stream, d_lengthscale, 1, side.layers * patches, [=] __device__(Index, Index t) {
-      const T l = *tile.lengthscale, factor = *tile.variance / (l * l * l);
-      return factor * tile.w[t % positions] * side.moments[t / patches * side.pitch + t % patches];
-    });
+    const Index count = lesser(capacity, images - first);
+    const Index blocks = count * side.layers * tile.row_tiles();
+    const bool adds = first > 0;
+    launch<PairMemory<T>>(call.stream, blocks, pair_slopes_kernel<T>, tile, side, first);
+    run_jobs(
+        call.stream,
+        sums(
+            2, blocks, [=] __device__(Index i, Index block) { return side.scalars[2 * block + i]; },
+            [=] __device__(Index i, T sum) {
+              if (T* to = i ? d_variance : d_lengthscale)
+                *to = (adds ? *to : 0) + tile.scalar_gradient(i, sum);
+            }),
+        sums(
+            dw ? positions : 0, side.layers * count,
+            [=] __device__(Index p, Index t) {
+              return side.sums[t / count * side.pitch + t % count * positions + p];
+            },
+            [=] __device__(Index p, T sum) {
+              dw[p] = (adds || second ? dw[p] : 0) + (side.b ? 1 : 2) * *tile.variance * sum;
+            }),
+        fold(call.shape, {first * positions, count * positions}, dx,
+             [=] __device__(Index p, Index d) {
+               T total = 0;
+               for (Index layer = 0; layer < side.layers; ++layer)
+                 total += side.pulls[(layer * tile.depth + d) * side.pitch + p];
+               return total;
+             }));
   }
 }
 
 template <class T>
 void pairs_backward(const Call<T>& call) {
+  if (has_few_pairs(call)) return few_pairs_backward(call);
   const Tensors<T>&value = call.value, &grad = call.grad;
   const Index n = call.shape.n, partners = value.x2 ? call.shape.m : 1;
-  const PairTile<T> tile = pair_tile(call);
-  add_side<T>(call, tile, {value.x, value.x2, grad.out, partners, 1, partners}, n, grad.x,
-              grad.lengthscale, grad.variance);
+  const PairTile<T> tile{pair_operands(call)};
+  pair_side<T>(call, tile, {value.x, value.x2, grad.out, partners, 1, partners}, n, grad.x,
+               grad.lengthscale, grad.variance, false);
   if (value.x2)
-    add_side<T>(call, tile, {value.x2, value.x, grad.out, 1, partners, n}, partners, grad.x2,
-                nullptr, nullptr);
+    pair_side<T>(call, tile, {value.x2, value.x, grad.out, 1, partners, n}, partners, grad.x2,
+                 nullptr, nullptr, true);
 }
 
 }  // namespace dcgp::cuda

@@ -1,139 +1,177 @@
-// The two ways to multiply a pair of slabs into registers. Each sums one slab from zero and then
-// adds that to its totals, which keeps the rounding error of a long sum low.
+// The ways in which a warp multiplies a packed matrix and a panel.
+//
+// A warp makes Side x Side results, where Side is 16 or 32. With g = lane / 4 and t = lane % 4, a
+// thread holds rows t + 4 i and columns g * Side / 8 + j, whatever the arithmetic.
+//
+// The left operand is packed in strips of 16 rows, in the order in which `step` reads it, 16 bytes
+// a lane. A strip has kValues reals for each k. `step` adds kStep terms: `strips` point at this
+// lane's part of the first of them, and `right` at this thread's first column in that row.
+// Long says that they are among at least 32.
 #pragma once
 
-#include "operands.cuh"
+#include "panel.cuh"
 
 namespace dcgp::cuda {
 
-// Fused multiply-adds. The threads form an 8 x 16 grid, and each holds 8 x 4 results.
+template <class T, int Side>
+using Results = T[Side / 4][Side / 8];
+
+template <int Side, class T>
+__device__ __forceinline__ Vector<T, Side / 8> load_row(const T* right, int row) {
+  return *reinterpret_cast<const Vector<T, Side / 8>*>(right + row * Panel<T>::kBand);
+}
+
+// Through the read-only cache, 16 bytes at a time.
+template <class V>
+__device__ __forceinline__ V load_constant(const void* from) {
+  uint4 words[sizeof(V) / 16];
+#pragma unroll
+  for (unsigned i = 0; i < sizeof(V) / 16; ++i)
+    words[i] = __ldg(static_cast<const uint4*>(from) + i);
+  V value;
+  memcpy(&value, words, sizeof(V));
+  return value;
+}
+
+// Fused multiply-adds.
 template <class T>
 struct Fma {
   using Real = T;
-  static constexpr int kStages = sizeof(T) == 4 ? 3 : 2;
-  static constexpr int kLeastBlocks = sizeof(T) == 4 ? 3 : 1;  // resident on a multiprocessor
+  using Rounded = Fma;  // for operands that are bfloat16 numbers
+  static constexpr int kValues = kStrip, kStep = 4, kUnroll = 2;
+  static constexpr int kWidestSide = sizeof(T) == 4 ? 32 : 16;
 
-  T totals[2][4][4] = {};
+  static __device__ __forceinline__ int lane_offset() { return threadIdx.x % 4 * 4; }
 
-  // The i-th of the four rows that belong to `owner`, out of 16: neighbours if the slab is stored
-  // along its rows, else interleaved. Either way a thread reads 16 bytes at a time.
-  template <class Stage>
-  static __device__ __forceinline__ int row_of(int owner, int i) {
-    return Stage::kAlongK ? owner + 16 * i : 4 * owner + i;
+  static __device__ __forceinline__ void put(T* strip, int row, int k, T value) {
+    strip[Index(k) * kValues + row % 4 * 4 + row / 4] = value;
   }
 
-  // out[i][k] for the owner's four rows, and four values of k.
-  template <class Stage>
-  static __device__ __forceinline__ void read(T (&out)[4][4], const Stage& slab, int owner,
-                                              int k0) {
-    struct alignas(16) Quad {
-      T values[4];
-    };
+  template <int Side, bool Long>
+  static __device__ __forceinline__ void step(Results<T, Side>& sums, Results<T, Side>&,
+                                              const T* const (&strips)[Side / 16], const T* right) {
 #pragma unroll
-    for (int line = 0; line < 4; ++line) {
-      const T& first = Stage::kAlongK ? slab.at(row_of<Stage>(owner, line), k0)
-                                      : slab.at(row_of<Stage>(owner, 0), k0 + line);
-      const Quad quad = reinterpret_cast<const Quad&>(first);
+    for (int k = 0; k < kStep; ++k) {
+      const auto row = load_row<Side>(right, k);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) (Stage::kAlongK ? out[line][i] : out[i][line]) = quad.values[i];
-    }
-  }
-
-  template <class Left, class Right>
-  __device__ __forceinline__ void add(const Left& left, const Right& right) {
-    T sums[2][4][4] = {};
+      for (int strip = 0; strip < Side / 16; ++strip) {
+        const Vector<T, 4> left = load_constant<Vector<T, 4>>(strips[strip] + k * kValues);
 #pragma unroll
-    for (int k0 = 0; k0 < kSlab; k0 += 4) {
-      T a[4][4], b[4][4];
-      read(b, right, threadIdx.x % 16, k0);
+        for (int i = 0; i < 4; ++i)
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        read(a, left, threadIdx.x / 16 + 8 * half, k0);
-#pragma unroll
-        for (int k = 0; k < 4; ++k)
-#pragma unroll
-          for (int i = 0; i < 16; ++i)
-            sums[half][i / 4][i % 4] = fma(a[i / 4][k], b[i % 4][k], sums[half][i / 4][i % 4]);
+          for (int j = 0; j < Side / 8; ++j)
+            sums[4 * strip + i][j] = fma(left[i], row[j], sums[4 * strip + i][j]);
       }
     }
-#pragma unroll
-    for (int i = 0; i < 32; ++i) totals[i / 16][i / 4 % 4][i % 4] += sums[i / 16][i / 4 % 4][i % 4];
-  }
-
-  template <class Left, class Right>
-  __device__ __forceinline__ void write(T (&result)[kTile][kTile + 1]) const {
-#pragma unroll
-    for (int i = 0; i < 32; ++i)
-      result[row_of<Left>(threadIdx.x / 16 + 8 * (i / 16), i / 4 % 4)]
-            [row_of<Right>(threadIdx.x % 16, i % 4)] = totals[i / 16][i / 4 % 4][i % 4];
   }
 };
 
-// Tensor cores, at float32's accuracy: each operand is split into two TF32 numbers, and
-// a b = a_low b_high + a_high b_low + a_high b_high. Each warp holds a 32 x 32 quarter of the tile.
-struct Tf32x3 {
+// What the tensor cores' policies share. The panel's columns are the instruction's rows, so its
+// columns 2t and 2t + 1 are the rows t and t + 4 of the results.
+struct TensorCores {
   using Real = float;
-  static constexpr int kStages = 3, kLeastBlocks = 3, kSteps = kSlab / 8;
+  using Words = Vector<uint32_t, 4>;
+  static constexpr int kWidestSide = 32;
 
-  float totals[2][4][4] = {};
+  static __device__ __forceinline__ int lane_offset() { return threadIdx.x % kWarp * 4; }
 
-  template <int Count>
-  struct Fragment {
-    uint32_t high[Count], low[Count];
-
-    // Adding half of the last place that the tensor core reads makes it round to nearest. That
-    // would carry a NaN's bits into a zero, so the low part, which the NaN reaches, is not rounded.
-    __device__ __forceinline__ void set(int i, float value) {
-      high[i] = (__float_as_uint(value) + 0x1000u) & 0xffffe000u;
-      low[i] = __float_as_uint(value - __uint_as_float(high[i]));
-    }
-  };
-
-  template <class Left, class Right>
-  __device__ __forceinline__ void add(const Left& left, const Right& right) {
-    const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-    Fragment<4> a[2][kSteps];
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-#pragma unroll
-        for (int e = 0; e < 4; ++e)
-          a[i][step].set(e,
-                         left.at(warp / 2 * 32 + 16 * i + g + e % 2 * 8, 8 * step + t + e / 2 * 4));
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      Fragment<2> b[kSteps];
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-#pragma unroll
-        for (int e = 0; e < 2; ++e)
-          b[step].set(e, right.at(warp % 2 * 32 + 8 * j + g, 8 * step + t + 4 * e));
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        // A tensor core truncates its sum, so the small terms go first.
-        float sums[4] = {};
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          mma_tf32(sums, a[i][step].low, b[step].high);
-          mma_tf32(sums, a[i][step].high, b[step].low);
-        }
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) mma_tf32(sums, a[i][step].high, b[step].high);
-#pragma unroll
-        for (int e = 0; e < 4; ++e) totals[i][j][e] += sums[e];
-      }
-    }
+  // Where the 16 bytes start that hold this row, out of eight, and this k, out of four.
+  static __device__ __forceinline__ int owner_offset(int row, int k) {
+    return ((row % 4 * 2 + row % 8 / 4) * 4 + k % 4) * 4;
   }
 
-  template <class Left, class Right>
-  __device__ __forceinline__ void write(float (&result)[kTile][kTile + 1]) const {
-    const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  // One instruction, on eight rows and a pair of this thread's columns.
+  template <auto Mma, int Side>
+  static __device__ __forceinline__ void add(Results<float, Side>& sums, int tile, int pair,
+                                             const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    float c[4];
+    const uint32_t b[] = {b0, b1};
 #pragma unroll
-    for (int n = 0; n < 32; ++n) {
-      const int i = n / 16, j = n / 4 % 4, e = n % 4;
-      result[warp / 2 * 32 + 16 * i + g + e / 2 * 8][warp % 2 * 32 + 8 * j + 2 * t + e % 2] =
-          totals[i][j][e];
+    for (int e = 0; e < 4; ++e) c[e] = sums[2 * tile + e % 2][2 * pair + e / 2];
+    Mma(c, a, b);
+#pragma unroll
+    for (int e = 0; e < 4; ++e) sums[2 * tile + e % 2][2 * pair + e / 2] = c[e];
+  }
+};
+
+// Operands that are bfloat16 numbers already, so that their products are exact. A word holds the
+// terms k and k + 4.
+struct Bfloat16 : TensorCores {
+  static constexpr int kValues = kStrip / 2, kStep = 16, kUnroll = 2;
+
+  static __device__ __forceinline__ void put(float* strip, int row, int k, float value) {
+    float* word = strip + Index(k / 16) * 128 + owner_offset(row, k) + row / 8 * 2 + k % 16 / 8;
+    reinterpret_cast<uint16_t*>(word)[k % 8 / 4] = __float_as_uint(value) >> 16;
+  }
+
+  template <int Side, bool Long>
+  static __device__ __forceinline__ void step(Results<float, Side>& sums, Results<float, Side>&,
+                                              const float* const (&strips)[Side / 16],
+                                              const float* right) {
+    uint32_t a[Side / 16][4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = threadIdx.x % 4 + 8 * half;
+      const auto low = load_row<Side>(right, row), high = load_row<Side>(right, row + 4);
+#pragma unroll
+      for (int j = 0; j < Side / 8; ++j)
+        a[j / 2][2 * half + j % 2] =
+            __byte_perm(__float_as_uint(low[j]), __float_as_uint(high[j]), 0x7632);
+    }
+#pragma unroll
+    for (int strip = 0; strip < Side / 16; ++strip) {
+      const Words b = load_constant<Words>(strips[strip]);
+#pragma unroll
+      for (int n = 0; n < Side / 8; ++n)
+        add<mma_bf16, Side>(sums, 2 * strip + n % 2, n / 2, a[n / 2], b[n % 2 * 2],
+                            b[n % 2 * 2 + 1]);
+    }
+  }
+};
+
+// float32's accuracy from three TF32 products: a b = a_low b_high + a_high b_low + a_high b_high.
+// A tensor core truncates its sum, so the two small ones have a sum of their own.
+struct Tf32x3 : TensorCores {
+  using Rounded = Bfloat16;
+  static constexpr int kValues = 2 * kStrip, kStep = 8, kUnroll = 4;
+  static constexpr uint32_t kMask = 0xffffe000u, kHalfPlace = 0x1000u;
+
+  // Rounding would carry a NaN's bits into a zero, so the low part, which it reaches, is left
+  // alone.
+  static __device__ __forceinline__ void put(float* strip, int row, int k, float value) {
+    float* at = strip + Index(k / 8) * 256 + row / 8 * 128 + owner_offset(row, k) + k % 8 / 4;
+    const float high = __uint_as_float((__float_as_uint(value) + kHalfPlace) & kMask);
+    at[0] = high, at[2] = value - high;
+  }
+
+  template <int Side, bool Long>
+  static __device__ __forceinline__ void step(Results<float, Side>& sums,
+                                              Results<float, Side>& small,
+                                              const float* const (&strips)[Side / 16],
+                                              const float* right) {
+    // Rounding costs an instruction for each value. A small square saves it in long sums, where the
+    // tensor core's own truncation is the larger error.
+    constexpr uint32_t kRounding = Side == 16 && Long ? 0 : kHalfPlace;
+    uint32_t high[Side / 16][4], low[Side / 16][4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto row = load_row<Side>(right, threadIdx.x % 4 + 4 * half);
+#pragma unroll
+      for (int j = 0; j < Side / 8; ++j) {
+        const uint32_t bits = (__float_as_uint(row[j]) + kRounding) & kMask;
+        high[j / 2][2 * half + j % 2] = bits;
+        low[j / 2][2 * half + j % 2] = __float_as_uint(row[j] - __uint_as_float(bits));
+      }
+    }
+#pragma unroll
+    for (int tile = 0; tile < Side / 8; ++tile) {
+      const Words b = load_constant<Words>(strips[tile / 2] + tile % 2 * 128);
+#pragma unroll
+      for (int pair = 0; pair < Side / 16; ++pair) {
+        add<mma_tf32, Side>(small, tile, pair, low[pair], b[0], b[1]);
+        add<mma_tf32, Side>(sums, tile, pair, high[pair], b[0], b[1]);
+        add<mma_tf32, Side>(small, tile, pair, high[pair], b[2], b[3]);
+      }
     }
   }
 };

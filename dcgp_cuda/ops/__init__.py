@@ -18,14 +18,12 @@ from torch import Tensor
 from . import linalg, operators
 from .arguments import (
     Pair,
-    Patches,
     Posterior,
     Prior,
     Scalar,
     absolute_jitter,
     bits,
     cast_up,
-    centre_of,
     check_batch,
     check_classes,
     check_noise,
@@ -47,11 +45,6 @@ def _kernel(lengthscale: Scalar, variance: Scalar, x: Tensor) -> tuple[Tensor, T
     return scalar("lengthscale", lengthscale, x), scalar("variance", variance, x)
 
 
-def _centred(x: Tensor, z: Tensor, patches: Patches) -> tuple[Tensor, Tensor]:
-    centre = centre_of(z)
-    return patches.pad(x) - centre, z - centre
-
-
 def patch_rbf(
     x: Tensor,
     z: Tensor,
@@ -65,7 +58,7 @@ def patch_rbf(
     x, z = cast_up(x, z)
     patches = patches_like(x, z, stride, padding)
     kernel = _kernel(lengthscale, variance, x)
-    return fused(operators.RBF, *_centred(x, z, patches), *kernel, **patches.window)[0]
+    return fused(operators.RBF, x, z, *kernel, **patches.padded_window)[0]
 
 
 def patch_rbf_sum(
@@ -83,7 +76,7 @@ def patch_rbf_sum(
     patches = patches_like(x, z, stride, padding)
     check_tensor("w", w, x, patches.grid)
     kernel = _kernel(lengthscale, variance, x)
-    return fused(operators.SUM, *_centred(x, z, patches), w, *kernel, **patches.window)[0]
+    return fused(operators.SUM, x, z, w, *kernel, **patches.padded_window)[0]
 
 
 def patch_rbf_diag(
@@ -214,8 +207,8 @@ def whitened_conditional(
     patches = patches_like(x, z, stride, padding)
     check_packed(x, z, factor, q_mu, q_diag, q_lower)
     lengthscale, variance = _kernel(lengthscale, variance, x)
-    operands = *_centred(x, z, patches), lengthscale, variance, factor, q_mu, q_diag, q_lower
-    mean, var = fused(operators.CONDITIONAL, *operands, **patches.window)
+    operands = x, z, lengthscale, variance, factor, q_mu, q_diag, q_lower
+    mean, var = fused(operators.CONDITIONAL, *operands, **patches.padded_window)
     return mean, var
 
 

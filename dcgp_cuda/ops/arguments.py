@@ -93,6 +93,11 @@ class Patches(NamedTuple):
     def window(self) -> dict[str, int]:
         return sides(patch=self.size, stride=self.stride)
 
+    @property
+    def padded_window(self) -> dict[str, int]:
+        """For an operator that pads the images itself."""
+        return self.window | sides(pad=self.padding)
+
     def pad(self, x: Tensor) -> Tensor:
         rows, columns = self.padding
         return functional.pad(x, (columns, columns, rows, rows)) if rows or columns else x

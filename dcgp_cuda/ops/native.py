@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from .. import backends
+from . import variants
 from .operators import OPERATORS, Sizes
 
 Calls = list[dict[str, Tensor]]
 Addresses = list[dict[str, int]]
 
-CHUNK_BYTES = 16 << 20  # CUDA's workspace for a chunk of patches; it fits a large card's L2 cache
+CHUNK_BYTES = 512 << 20  # the most that passes between a CUDA operator's kernels at a time
 _IS_DOUBLE = {torch.float32: False, torch.float64: True}
 
 
@@ -52,12 +53,12 @@ def launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads: 
         workspace.append(_scratch(size, device))
         return _address("workspace", workspace[-1], torch.uint8, device)
 
-    on_gpu = device.type == "cuda"
+    on_gpu, backend = device.type == "cuda", backends.current(device)
     with backends.selected(device):
-        backends.KERNELS[backends.current(device)].run(
+        backends.KERNELS[backend].run(
             op,
             _IS_DOUBLE[dtype],
-            sizes,
+            [variants.chosen(backend, op, bool(grads), like, call) for call in sizes],
             values,
             grads,
             allocate,

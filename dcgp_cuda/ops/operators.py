@@ -93,7 +93,8 @@ def _pooling(s: Sizes) -> Sizes:
     return found | {"drawn": s["draws"] * s["n"]}
 
 
-WINDOW, PADDING = ("patch_h", "patch_w", "stride_h", "stride_w"), ("pad_h", "pad_w")
+WINDOW = "patch_h", "patch_w", "stride_h", "stride_w"
+PADDED = *WINDOW, "pad_h", "pad_w"
 IMAGE, GRID = ("channels", "height", "width"), ("out_h", "out_w")
 CELLS, BLOCKS = ("cells_h", "cells_w"), ("blocks_h", "blocks_w")
 X: dict[str, Axes] = {"x": ("n", *IMAGE)}
@@ -106,17 +107,18 @@ S: dict[str, Axes] = {"q_diag": ("r", "m"), "q_lower": ("r", "lower")}
 STORED_KERNEL: dict[str, Axes] = {"log_lengthscale": (), "log_variance": ()}
 STORED_S: dict[str, Axes] = {"log_q_diag": ("r", "m"), "raw_q_lower": ("r", "lower")}
 
-RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)}, WINDOW, _grid)
-SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")}, WINDOW, _grid)
+RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)}, PADDED, _grid, writes=True)
+SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")}, PADDED, _grid, writes=True)
 DIAG = Operator("diag", X | W | KERNEL, {"out": ("n",)}, WINDOW, _grid)
 GRAM = Operator("gram", X | {"x2": ("m", *IMAGE)} | W | KERNEL, {"out": ("n", "m")}, WINDOW, _grid)
 CONDITIONAL = Operator(
     "conditional",
     X | Z | KERNEL | MEAN | S,
     {"out": ("n", "r", *GRID), "var": ("n", "r", *GRID)},
-    WINDOW,
+    PADDED,
     _grid,
     kept={"var": None},
+    writes=True,
 )
 
 PLACES: dict[str, Axes] = {"locations": ("m", "axes"), "log_reach": ()}
@@ -150,7 +152,7 @@ LAYER = Operator(
     "layer",
     X | Z | MEAN | STORED_S | STORED_KERNEL | _FIXED,
     {"out": ("drawn", "r", *BLOCKS), "statistics": (2, "r"), "level": ("n", *CELLS)},
-    (*WINDOW, *PADDING, *_POOLS, "draws", "by_batch", "rounded", "statistics", "level"),
+    (*PADDED, *_POOLS, "draws", "by_batch", "rounded", "statistics", "level"),
     _pooling,
     constants=(*_FIXED, "statistics", "level"),
     kept={"out": "by_batch"},

@@ -28,6 +28,10 @@ struct dim3 {
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
 inline dim3 threadIdx, blockIdx;
 
 using cudaError_t = const char*;  // the message, or null
@@ -112,11 +116,24 @@ T __ldg(const T* address) {
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int lanes) {
+T __shfl_sync(unsigned mask, T value, int lane) {
   if (mask != ~0u) emulator::fault("only whole warps can shuffle here");
   const auto* offers = emulator::exchange(&value, sizeof value);
-  std::memcpy(&value, offers[(threadIdx.x % emulator::kWarp) ^ lanes], sizeof value);
+  std::memcpy(&value, offers[lane % emulator::kWarp], sizeof value);
   return value;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lanes) {
+  return __shfl_sync(mask, value, threadIdx.x ^ lanes);
+}
+
+// Each hex digit of `choice` picks a byte: 0 to 3 are low's, and 4 to 7 are high's.
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choice) {
+  const uint64_t both = uint64_t(high) << 32 | low;
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= uint32_t(both >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
 }
 
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }

@@ -22,4 +22,8 @@ inline void mma_tf32(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[
   emulator::multiply(c, a, b, emulator::Format::tf32);
 }
 
+inline void mma_bf16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  emulator::multiply(c, a, b, emulator::Format::bf16);
+}
+
 }  // namespace dcgp::cuda

@@ -1,0 +1,124 @@
+// patch_rbf_diag for a small batch of images that have few patches, as a deep model's last layer
+// does. A tile of pairs would be nearly empty, and would walk over all of a patch's values alone.
+// Here many threads share each distance, and all else is plain sums.
+#pragma once
+
+#include "patches.cuh"
+
+namespace dcgp::cuda {
+
+// What this file and pairs.cuh read, besides the images.
+template <class T>
+struct PairOperands {
+  const Index *origins, *offsets;
+  const T *w, *lengthscale, *variance;
+  Index positions, depth, pixels;
+
+  // From the sum of upstream w_p w_q k / variance: times the squared distance for the lengthscale's
+  // gradient, and as it is for the variance's.
+  __device__ __forceinline__ T scalar_gradient(bool of_variance, T sum) const {
+    return of_variance ? sum : sum * *variance / (*lengthscale * *lengthscale * *lengthscale);
+  }
+};
+
+template <class T>
+PairOperands<T> pair_operands(const Call<T>& call) {
+  const Shape& s = call.shape;
+  Index* origins = call.workspace->template take<Index>(s.positions());
+  Index* offsets = call.workspace->template take<Index>(s.depth());
+  run_jobs(call.stream, IndexPatches{s, origins, offsets, s.positions(), s.depth()}.job());
+  return {origins,       offsets,   call.value.w, call.value.lengthscale, call.value.variance,
+          s.positions(), s.depth(), s.pixels()};
+}
+
+template <class T>
+bool has_few_pairs(const Call<T>& call) {
+  const Index positions = call.shape.positions();
+  return !call.value.x2 && positions <= 16 && call.shape.patches() * positions <= 1 << 16;
+}
+
+// Pair (p, q) of an image is number (image * positions + p) * positions + q.
+template <class T>
+struct FewPairs {
+  PairOperands<T> o;
+  const T* x;
+  T* squared;
+  int positions;
+
+  __device__ __forceinline__ T weight(int pair) const {
+    return o.w[pair / positions % positions] * o.w[pair % positions];
+  }
+  __device__ __forceinline__ int image(int pair) const { return pair / positions / positions; }
+  __device__ __forceinline__ T k(int pair) const {  // without the variance
+    return exp2(squared[pair] * exponent_scale(*o.lengthscale));
+  }
+  __device__ __forceinline__ T difference(int pair, Index d) const {
+    const T* values = x + image(pair) * o.pixels + o.offsets[d];
+    return values[o.origins[pair % positions]] - values[o.origins[pair / positions % positions]];
+  }
+};
+
+template <class T>
+FewPairs<T> few_pairs(const Call<T>& call) {
+  const Index positions = call.shape.positions(), count = call.shape.patches() * positions;
+  const FewPairs<T> pairs{pair_operands(call), call.value.x,
+                          call.workspace->template take<T>(count), int(positions)};
+  run_jobs(call.stream, sums(
+                            count, call.shape.depth(),
+                            [=] __device__(Index pair, Index d) {
+                              const T difference = pairs.difference(pair, d);
+                              return difference * difference;
+                            },
+                            [=] __device__(Index pair, T sum) { pairs.squared[pair] = sum; }));
+  return pairs;
+}
+
+template <class T>
+void few_pairs_forward(const Call<T>& call) {
+  const FewPairs<T> pairs = few_pairs(call);
+  const int square = pairs.positions * pairs.positions;
+  T* out = call.value.out;
+  run_jobs(call.stream,
+           sums(
+               call.shape.n, square,
+               [=] __device__(Index image, Index t) {
+                 return pairs.weight(t) * pairs.k(image * square + t);
+               },
+               [=] __device__(Index image, T sum) { out[image] = *pairs.o.variance * sum; }));
+}
+
+template <class T>
+void few_pairs_backward(const Call<T>& call) {
+  const FewPairs<T> pairs = few_pairs(call);
+  const PairOperands<T> o = pairs.o;
+  const int positions = pairs.positions, patches = call.shape.patches();
+  const T* upstream = call.grad.out;
+  T *dw = call.grad.w, *d_lengthscale = call.grad.lengthscale, *d_variance = call.grad.variance;
+  run_jobs(call.stream,
+           sums(
+               2, patches * positions,
+               [=] __device__(Index i, int pair) {
+                 const T term = upstream[pairs.image(pair)] * pairs.weight(pair) * pairs.k(pair);
+                 return i ? term : term * pairs.squared[pair];
+               },
+               [=] __device__(Index i, T sum) {
+                 if (T* to = i ? d_variance : d_lengthscale) *to = o.scalar_gradient(i, sum);
+               }),
+           sums(
+               dw ? positions : 0, patches,
+               [=] __device__(int q, int patch) {
+                 return upstream[patch / positions] * o.w[patch % positions] *
+                        pairs.k(patch * positions + q);
+               },
+               [=] __device__(Index q, T sum) { dw[q] = 2 * *o.variance * sum; }),
+           fold(call.shape, {0, patches}, call.grad.x, [=] __device__(int patch, Index d) {
+             T sum = 0;
+#pragma unroll 1
+             for (int pair = patch * positions; pair < (patch + 1) * positions; ++pair)
+               sum += pairs.weight(pair) * pairs.k(pair) * pairs.difference(pair, d);
+             const T factor = 2 * *o.variance / (*o.lengthscale * *o.lengthscale);
+             return upstream[patch / positions] * factor * sum;
+           }));
+}
+
+}  // namespace dcgp::cuda

@@ -1,0 +1,50 @@
+"""The choices in the CUDA tile kernels that only timing can settle. csrc/params.h describes them.
+
+winners.json has those that were timed, as {card: {key: variant}}. Any other call is left to the
+rules in the launch code.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from .operators import Sizes
+
+TUNED = "rbf", "sum", "conditional", "layer", "head"  # the operators that run on those kernels
+VARIANTS: list[Sizes] = [
+    {},
+    *({"tile": tile, "warp_tile": 16} for tile in (16, 32, 64)),
+    *({"tile": tile, "warp_tile": 32} for tile in (32, 64)),
+    *({"splits": blocks} for blocks in (132, 792)),  # these change only a backward pass
+]
+TABLE = Path(__file__).with_name("winners.json")
+WINNERS: dict[str, dict[str, Sizes]] = json.loads(TABLE.read_text())
+_forced: list[Sizes] = []
+
+
+def key(backend: str, op: str, backward: bool, is_double: bool, sizes: Sizes) -> str:
+    kind = f"{'backward' if backward else 'forward'} float{64 if is_double else 32}"
+    return " ".join([backend, op, kind, *(f"{k}={n}" for k, n in sorted(sizes.items()) if n)])
+
+
+@contextmanager
+def forced(variant: Sizes) -> Iterator[None]:
+    """Run every call as this variant, in all threads."""
+    _forced.append(variant)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def chosen(backend: str, op: str, backward: bool, like: torch.Tensor, sizes: Sizes) -> Sizes:
+    """A call's sizes, with its variant."""
+    if _forced:
+        return sizes | _forced[-1]
+    if not like.is_cuda or op not in TUNED:
+        return sizes
+    winners = WINNERS.get(torch.cuda.get_device_name(like.device), {})
+    return sizes | winners.get(key(backend, op, backward, like.dtype == torch.float64, sizes), {})

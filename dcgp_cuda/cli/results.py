@@ -119,14 +119,17 @@ def plot(
     out: Annotated[
         Path | None, typer.Option(help="A folder  [default: plots, beside the model]")
     ] = None,
+    umap: Annotated[
+        bool, typer.Option("--umap", help="Embed by UMAP, which takes a minute or more")
+    ] = False,
     target: Target = None,
 ) -> None:
     """Draw the training curves and the layers and, with DATA, the predictions for its test part."""
-    require_extra("plot", "matplotlib", "umap")
+    require_extra("plot", "matplotlib", *["umap"] * umap)
     from .. import plots
 
     model, folder = load(run, "cpu"), RunFolder(run if run.is_dir() else run.parent)
     data = _test_part(model, source, target) if source else None
     records = folder.records() if run.is_dir() else []
-    for path in plots.write_all(model, records, data, out or folder.path / "plots"):
+    for path in plots.write_all(model, records, data, out or folder.path / "plots", umap):
         print(path)

@@ -26,13 +26,15 @@ _SOFTWARE, _DPI = "dcgp_cuda", 110
 
 
 @functools.singledispatch
-def figures(model: Learner, data: Any) -> Figures:
+def figures(model: Learner, data: Any, by_umap: bool = False) -> Figures:
     """A model's pictures by name. Those that need data are left out where it is None."""
     raise NotImplementedError
 
 
 @figures.register(ImageModel)
-def _of_images(learner: ImageModel, data: Split | Streamed | None) -> Figures:
+def _of_images(
+    learner: ImageModel, data: Split | Streamed | None, by_umap: bool = False
+) -> Figures:
     yield "inducing", layers.inducing_patches(learner.model)
     yield "weights", layers.patch_weights(learner.model)
     if data is None:
@@ -54,12 +56,12 @@ def _of_images(learner: ImageModel, data: Split | Streamed | None) -> Figures:
     trace = layers.Trace.of(learner, data)
     for depth in range(1, len(trace.inputs)):
         yield f"draws-{depth}", layers.draws(trace, depth)
-    yield "representations", layers.representations(trace)
-    yield "patches", layers.patch_spaces(trace, learner.model)
+    yield "representations", layers.representations(trace, by_umap)
+    yield "patches", layers.patch_spaces(trace, learner.model, by_umap)
 
 
 @figures.register(Regressor)
-def _of_regressor(regressor: Regressor, table: Table | None) -> Figures:
+def _of_regressor(regressor: Regressor, table: Table | None, by_umap: bool = False) -> Figures:
     yield "fit", regression.fit(regressor, table)
     yield "samples", regression.samples(regressor, table)
     if table is not None:
@@ -91,12 +93,12 @@ def _save(figure: Figure, path: Path) -> None:
 
 
 def write_all(
-    model: Learner, records: list[dict[str, float]], data: Any, folder: Path
+    model: Learner, records: list[dict[str, float]], data: Any, folder: Path, by_umap: bool = False
 ) -> Iterator[Path]:
     """Write PNGs for a model and its log, and yield each path."""
     folder.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # labels stay text
         curves = [("training", results.training_curves(records))] if records else []
-        for name, figure in itertools.chain(curves, figures(model, data)):
+        for name, figure in itertools.chain(curves, figures(model, data, by_umap)):
             _save(figure, path := folder / f"{name}.png")
             yield path

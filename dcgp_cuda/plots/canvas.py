@@ -22,10 +22,28 @@ def stretched(image: ArrayLike) -> np.ndarray:
     return ((planes - planes.min()) / (np.ptp(planes) or 1)).transpose(1, 2, 0)
 
 
+def _is_signal(planes: np.ndarray) -> bool:
+    return planes.shape[1] == 1 and planes.shape[2] > 1
+
+
+def depict_in_cell(axes: Axes, image: ArrayLike, row: int, column: int) -> None:
+    """As `depict`, within the unit square around (column, row) of axes whose y points down."""
+    planes, reach = np.asarray(image, float), 0.45
+    if _is_signal(planes):
+        curves = planes[:3, 0]
+        heights = row + reach * (1 - 2 * (curves - curves.min()) / (np.ptp(curves) or 1))
+        for index, curve in enumerate(heights):
+            axes.plot(column + np.linspace(-reach, reach, len(curve)), curve, f"C{index}", lw=0.7)
+        return
+    down, across = (reach * max(side / max(planes.shape[1:]), 0.25) for side in planes.shape[1:])
+    extent = column - across, column + across, row + down, row - down
+    axes.imshow(stretched(planes), interpolation="nearest", extent=extent)
+
+
 def depict(axes: Axes, image: ArrayLike) -> None:
     """(C, H, W) as a picture or, if it is a signal, its first channels as curves."""
     planes = np.asarray(image, float)
-    if planes.shape[1] > 1 or planes.shape[2] == 1:
+    if not _is_signal(planes):
         show(axes, stretched(planes))
         return
     axes.plot(planes[:3, 0].T, linewidth=0.7)

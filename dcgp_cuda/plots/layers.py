@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
+from torch.nn import functional
 
 from ..data import Split, Streamed
 from ..errors import InputError
@@ -17,10 +18,11 @@ from ..images.initialise import sample_patches
 from ..images.learner import ImageModel
 from ..models.convolutional import DeepConvGP
 from ..models.heteroscedastic import Heteroscedastic
-from .canvas import depict, panels, show, stretched
+from .canvas import depict_in_cell, panels, show, stretched
 
 _POINTS, _LEAST_POINTS = 1500, 5  # in an embedding
 _MOST_CLASSES, _MOST_CHANNELS, _MOST_PATCHES = 20, 16, 100  # in one picture
+_METHODS = "The first two principal components", "Embedded by UMAP"
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,13 @@ def _groups(model: ImageModel, data: Split | Streamed) -> dict[Any, np.ndarray]:
     return {"none" if k == "" else k: np.flatnonzero(told == k) for k in np.unique(told).tolist()}
 
 
-def _embedding(points: Tensor) -> np.ndarray:
+def _embedding(points: Tensor, by_umap: bool) -> np.ndarray:
     rows = points.detach().flatten(1).double()
+    if not by_umap:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            left, lengths, _ = torch.pca_lowrank(rows, min(10, *rows.shape), niter=4)
+        return functional.pad(left * lengths, (0, 1))[:, :2].numpy()  # there may be only one
     with warnings.catch_warnings(action="ignore"):  # about parts of UMAP that are not used
         from umap import UMAP  # slow to import
 
@@ -63,31 +70,32 @@ def _embedding(points: Tensor) -> np.ndarray:
         return umap.fit_transform(torch.cdist(rows, rows).fill_diagonal_(0).numpy())
 
 
-def representations(trace: Trace) -> Figure:
+def representations(trace: Trace, by_umap: bool = False) -> Figure:
     titles = ["Images", *(f"Layer {depth}" for depth in range(1, len(trace.inputs) + 1))]
     figure, (row,) = panels(1, len(titles), 3, 3)
     for axes, title, points in zip(row, titles, [*trace.inputs, trace.outputs], strict=True):
-        places = _embedding(points)
+        places = _embedding(points, by_umap)
         dots = [axes.scatter(*places[rows].T, s=5, linewidths=0) for rows in trace.groups.values()]
         axes.set(title=title, xticks=[], yticks=[])
     if len(dots) <= 10:  # there are ten colours
         figure.legend(dots, [*map(str, trace.groups)], loc="outside right center", markerscale=3)
+    figure.suptitle(_METHODS[by_umap])
     return figure
 
 
-def patch_spaces(trace: Trace, model: DeepConvGP) -> Figure:
+def patch_spaces(trace: Trace, model: DeepConvGP, by_umap: bool = False) -> Figure:
     figure, (row,) = panels(1, len(model.layers), 3.4, 3.4)
     generator = torch.Generator().manual_seed(0)
     for depth, (axes, layer, x) in enumerate(zip(row, model.layers, trace.inputs, strict=True), 1):
-        places = _embedding(
-            torch.cat([sample_patches(x, layer, _POINTS, generator), layer.z.cpu().flatten(1)])
-        )
+        patches = sample_patches(x, layer, _POINTS, generator)
+        places = _embedding(torch.cat([patches, layer.z.cpu().flatten(1)]), by_umap)
         axes.scatter(*places[:_POINTS].T, s=5, linewidths=0, color="0.65", label="patches")
         axes.scatter(*places[_POINTS:].T, s=9, linewidths=0, color="C3", label="inducing patches")
         axes.set(title=f"Layer {depth}", xticks=[], yticks=[])
     figure.legend(
         *row[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, markerscale=2
     )
+    figure.suptitle(_METHODS[by_umap])
     return figure
 
 
@@ -111,13 +119,16 @@ def draws(trace: Trace, depth: int) -> Figure:
     """An image of each group, beside a draw of each channel of that hidden layer."""
     firsts = [(label, rows[0]) for label, rows in trace.groups.items()][:_MOST_CLASSES]
     channels = trace.inputs[depth][:, :_MOST_CHANNELS]
-    figure, grid = panels(len(firsts), 1 + channels.shape[1], 0.6, 0.6)
-    for row, (label, index) in zip(grid, firsts, strict=True):
-        for axes, image in zip(
-            row, [trace.data.images[index], *channels[index, :, None]], strict=True
-        ):
-            depict(axes, image)
-        row[0].set_ylabel(str(label), rotation=0, ha="right", va="center")
+    # One set of axes with a cell for each picture: a grid of them takes seconds to lay out.
+    columns = 1 + channels.shape[1]
+    figure, ((axes,),) = panels(1, 1, 0.6 * columns, 0.6 * len(firsts))
+    for row, (_, index) in enumerate(firsts):
+        for column, image in enumerate([trace.data.images[index], *channels[index, :, None]]):
+            depict_in_cell(axes, image, row, column)
+    axes.set_yticks(range(len(firsts)), [str(label) for label, _ in firsts])
+    axes.tick_params(length=0)
+    limits = {"xlim": (-0.5, columns - 0.5), "ylim": (len(firsts) - 0.5, -0.5)}
+    axes.set(xticks=[], frame_on=False, aspect=1, **limits)
     figure.suptitle(f"Layer {depth}: a draw of each channel")
     return figure
 

@@ -3,8 +3,6 @@
 import io
 import json
 import signal
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -65,12 +63,9 @@ def test_regress_evaluate_and_predict(gpu, dcgp, tmp_path, csv, layers):
     assert_predicts_as_the_cpu_does(dcgp, run, csv)
 
 
-def test_the_model_that_train_returns_can_be_scored_and_drawn(gpu, tmp_path, monkeypatch):
+def test_the_model_that_train_returns_can_be_scored_and_drawn(gpu, tmp_path):
     from dcgp_cuda import plots
 
-    embedding = SimpleNamespace(fit_transform=lambda distances: np.asarray(distances)[:, :2])
-    slow_to_compile = SimpleNamespace(UMAP=lambda *_, **__: embedding)
-    monkeypatch.setitem(sys.modules, "umap", slow_to_compile)
     classifier = train(DATA, tmp_path, small())
     assert next(classifier.parameters()).device == gpu
     assert {"inducing", "weights", "patches"} <= dict(plots.figures(classifier, DATA)).keys()

@@ -1,5 +1,8 @@
 """The pictures."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 from matplotlib.image import imread
@@ -23,6 +26,31 @@ def test_every_picture_is_written_whatever_the_labels(tmp_path, monkeypatch):
         "representations patches"
     )
     assert all(imread(path).std() > 0.02 for path in paths)
+
+
+def test_the_default_embedding_keeps_the_distances_in_a_plane():
+    torch.manual_seed(0)
+    flat = torch.randn(30, 2).double() @ torch.randn(2, 50).double() + 7
+    places = torch.from_numpy(layers._embedding(flat, by_umap=False))
+    torch.testing.assert_close(torch.pdist(places), torch.pdist(flat))
+    assert layers._embedding(flat[:, :1], by_umap=False).shape == (30, 2)
+
+
+def test_umap_is_used_only_on_request(dcgp, tmp_path, monkeypatch):
+    """It is stood in for, as it takes half a minute to compile."""
+    given = []
+    embedding = SimpleNamespace(fit_transform=lambda matrix: given.append(matrix) or matrix[:, :2])
+    umap = SimpleNamespace(UMAP=lambda *_, **__: embedding, __spec__=sys.__spec__)
+    monkeypatch.setitem(sys.modules, "umap", umap)
+    monkeypatch.setattr(layers, "_POINTS", 20)
+    monkeypatch.setattr(plots, "_save", lambda *_: None)
+    images, labels = stripes()
+    np.savez(tmp_path / "data.npz", images=images, labels=labels)
+    train((images, labels), tmp_path / "run", small(layers="3:1", steps=1), device="cpu")
+    dcgp("plot", tmp_path / "run", tmp_path / "data.npz")
+    assert not given
+    dcgp("plot", tmp_path / "run", tmp_path / "data.npz", "--umap")
+    assert [matrix.shape for matrix in given] == [(20, 20), (20, 20), (32, 32)]
 
 
 def test_the_reliability_diagram_sets_accuracy_against_confidence():

@@ -1,5 +1,7 @@
 """The `dcgp` command. Nothing slow may be imported before `main` has taken charge of Ctrl-C."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -12,8 +14,13 @@ def main() -> None:
     if (before := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
     try:
+        # What is imported lives to the end, and looking for garbage in it takes a third of a start.
+        gc.disable()
         from .app import run
 
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.freeze)
         signal.signal(signal.SIGINT, before)
         run()
     except KeyboardInterrupt:

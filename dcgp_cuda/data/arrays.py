@@ -210,7 +210,9 @@ def resized(images: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
     if images.shape[2:] == size:
         return images
     shape = *images.shape[:2], *size
-    require_memory({"Lower image size.": math.prod(shape) * images.itemsize}, torch.device("cpu"))
+    if len(images) > 1:  # the check takes longer than a picture
+        needs = {"Lower image size.": math.prod(shape) * images.itemsize}
+        require_memory(needs, torch.device("cpu"))
     result = np.empty(shape, images.dtype)
     for index in np.ndindex(images.shape[:2]):
         plane = Image.fromarray(images[index])

@@ -14,7 +14,7 @@ from .step import Step
 from .trainable import Learner
 from .validation import Validation
 
-CHECKPOINT_SECONDS = 30.0
+CHECKPOINT_SECONDS = 30.0  # between two, or this many for each second that the last one took
 _BURST_SECONDS = 0.25  # the host looks at the device, the clock and signals this often
 _RECORDS = 100  # in a run, beside those of its validations
 
@@ -99,7 +99,7 @@ class Loop:
     def run(self, advance: Callable[[], None], signals: list[int]) -> int:
         """Take steps until the end or a signal. Returns the signal's number, or else zero."""
         self.origin, self.signals = time.monotonic() - self.seconds, signals
-        seconds_per_step, last_save = _BURST_SECONDS, self.seconds
+        seconds_per_step, last_save, saving = _BURST_SECONDS, self.seconds, 0.0
         batches, validation = self.step.batches, self.validation
         steps, elbo, busy = 0, 0.0, 0.0  # since the last record
         share, self.stop_signal = self.share_done(), 0.0
@@ -125,9 +125,10 @@ class Loop:
                 if self.folder:
                     self.folder.log(record)
                 steps, elbo, busy = 0, 0.0, 0.0
-            if self.seconds - last_save > CHECKPOINT_SECONDS:
-                self.save()
+            if saves := self.seconds - last_save > CHECKPOINT_SECONDS * max(1, saving):
                 last_save = self.seconds
+                self.save()
             self.look()
+            saving = self.seconds - last_save if saves else saving
         self.save()
         return int(self.stop_signal) if share < 1 else 0

@@ -1,6 +1,7 @@
 """The folder that a training run writes."""
 
 import fcntl
+import functools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,13 @@ from ..errors import InputError, require_extra
 from . import storage
 from .settings import RunSettings
 from .trainable import Learner
+
+
+# The command, the trainer and its job all look at a checkpoint, which may be large. A new one is a
+# new file, so it has another stamp.
+@functools.lru_cache(maxsize=1)
+def _read(path: Path, kind: type[Learner], stamp: object) -> tuple[Learner, Any, dict[str, Tensor]]:
+    return storage.read(path, [kind])
 
 
 class RunFolder:
@@ -55,7 +63,10 @@ class RunFolder:
             yield
 
     def read_checkpoint(self, kind: type[Learner]) -> tuple[Learner, Any, Any, dict[str, Tensor]]:
-        learner, training, tensors = storage.read(self.checkpoint, [kind])
+        """Until `resume` takes them, all callers share these objects."""
+        status = self.checkpoint.stat()
+        stamp = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+        learner, training, tensors = _read(self.checkpoint, kind, stamp)
         if not training:
             raise InputError(f"{self.checkpoint} holds a model, but no state of training")
         return learner, learner.settings_from(training["settings"]), training, tensors
@@ -69,6 +80,7 @@ class RunFolder:
     ) -> tuple[Learner, float, dict[str, Tensor]]:
         """The model, the seconds so far and the optimiser's state, if this is the same run."""
         learner, stored, training, tensors = self.read_checkpoint(kind)
+        _read.cache_clear()
         for name, value in stored.flat().items():
             if name not in ("steps", "minutes") and value != (asked := settings.flat()[name]):
                 raise InputError(

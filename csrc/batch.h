@@ -58,9 +58,6 @@ struct Batch {
   DCGP_INLINE const T* taps(int to, int from) const {
     return zca + (to * channels + from) * kZcaSide * kZcaSide;
   }
-  DCGP_INLINE T centred(Index at, int channel) const {
-    return (reals ? reals[at] : T(bytes[at])) - mean[channel];
-  }
 
   DCGP_INLINE MovedAxis rows(Index image) const { return axis(image, height, false); }
   DCGP_INLINE MovedAxis columns(Index image) const {

@@ -94,6 +94,7 @@ const Fields kTensors = {
     FIELD(flips),
     FIELD(cuts),
     FIELD(quadrature),
+    FIELD(entropy),
     FIELD(first),
     FIELD(second),
     FIELD(bytes),

@@ -1,4 +1,5 @@
-// E[log p(y | f)] under the softmax and the robust-max, for all back ends.
+// E[log p(y | f)] under the softmax and the robust-max, and the softmax's prediction, for all back
+// ends.
 //
 // A team of lanes takes one row of classes. It has a type `Values`, which holds what one member has
 // of the row at a time: a vector on a CPU, and a number in a warp. The forward pass saves each
@@ -165,15 +166,82 @@ struct RobustMax {
   }
 };
 
+// The averages of p = softmax(f) and of its entropy over f = mean + deviation · noise, where the
+// noise is (draws, classes, points). Here a team's lanes share the points, and each goes through
+// the classes.
+template <class T>
+struct SoftmaxMoments {
+  Index rows, n;
+  int classes, points;
+  const T *mean, *var, *noise;
+  T *probs, *entropy;   // the results or, in the backward pass, their gradients
+  T *by_mean, *by_var;  // they start at zero
+
+  DCGP_INLINE explicit SoftmaxMoments(const Call<T>& call)
+      : rows(call.shape.draws * call.shape.n),
+        n(call.shape.n),
+        classes(call.shape.r),
+        points(call.shape.points),
+        mean(call.value.mean),
+        var(call.value.var),
+        noise(call.value.noise),
+        probs(call.backward ? call.grad.out : call.value.out),
+        entropy(call.backward ? call.grad.entropy : call.value.entropy),
+        by_mean(call.grad.mean),
+        by_var(call.grad.var) {}
+
+  template <bool kBackward, class Team>
+  DCGP_TEAM void of(Index row, Team team) const {
+    using V = typename Team::Values;
+    const Index first = row * classes;
+    const bool writes = team.first() == 0;
+    auto deviation = [&](int r) { return math::sqrt(var[first + r] + T(kVarianceFloor)); };
+    T entropies = 0;
+    for (int begin = 0; begin < points; begin += Team::kStep) {
+      const int k = begin + team.first();
+      auto normal = [&](int r) { return team.get(noise + (row / n * classes + r) * points, k, 0); };
+      auto drawn = [&](int r) { return mean[first + r] + deviation(r) * normal(r); };
+      V peak = drawn(0), total{}, lags{}, pulls{};
+      for (int r = 1; r < classes; ++r) {
+        const V f = drawn(r);
+        peak = f > peak ? f : peak;
+      }
+      for (int r = 0; r < classes; ++r) {
+        const V lag = drawn(r) - peak, odds = team.exp(lag);
+        total += odds, lags += odds * lag;
+        if constexpr (kBackward) pulls += odds * probs[first + r];
+      }
+      const V inverse = 1 / total, share = team.inside(k) * (T(1) / points);
+      if constexpr (!kBackward) entropies += team.sum(share * (team.log(total) - lags * inverse));
+      for (int r = 0; r < classes; ++r) {
+        const V lag = drawn(r) - peak, part = share * inverse * team.exp(lag);
+        if constexpr (kBackward) {
+          const V by_f =
+              part * (probs[first + r] - pulls * inverse - entropy[row] * (lag - lags * inverse));
+          const T sum = team.sum(by_f), spread = team.sum(by_f * normal(r));
+          if (writes && by_mean) by_mean[first + r] += sum;
+          if (writes && by_var) by_var[first + r] += T(0.5) * spread / deviation(r);
+        } else if (const T sum = team.sum(part); writes) {
+          probs[first + r] = begin ? probs[first + r] + sum : sum;
+        }
+      }
+    }
+    if (!kBackward && writes) entropy[row] = entropies;
+  }
+};
+
 // What every team of single numbers has. A back end adds `first`, `kStep` and the reductions.
 template <class T>
 struct SingleValues {
   using Values = T;
+  int count;  // of the values in a row
 
-  static DCGP_INLINE T get(const T* row, int r, T) { return row[r]; }
+  DCGP_INLINE T inside(int r) const { return r < count; }
+  DCGP_INLINE T get(const T* row, int r, T beyond) const { return r < count ? row[r] : beyond; }
   static DCGP_INLINE void put(T* row, int r, T value) { row[r] = value; }
   static DCGP_INLINE T one_hot(int r, int label) { return r == label; }
   static DCGP_INLINE T sqrt(T value) { return math::sqrt(value); }
+  static DCGP_INLINE T log(T value) { return math::log(value); }
   static DCGP_INLINE T exp(T value) { return math::exp(value); }
 };
 

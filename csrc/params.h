@@ -113,7 +113,7 @@ struct Tensors {
   T *raw_w, *locations, *log_reach;  // the last layer's; see head.h
 
   // See batch.h, classes.h and update.h.
-  T *deviation, *flips, *cuts, *quadrature, *first, *second;
+  T *deviation, *flips, *cuts, *quadrature, *entropy, *first, *second;
   uint8_t* bytes;
   int64_t *moves, *labels, *steps;
   float* age;

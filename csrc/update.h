@@ -1,8 +1,8 @@
 // The update of all parameters, for all back ends. Each of the calls that go together is one
 // parameter, and the first also has what they share.
 //
-// Muon works on Y, its direction with the longer axis first. Each Newton–Schulz step is
-// G = YᵀY, P = b G + c G², Y ← a Y + Y P, and the first one also divides Y by its norm.
+// Muon works on Y, its direction with the longer axis first, divided by its norm. Each
+// Newton–Schulz step is Y ← Y (a + b G + c G²), where G = YᵀY.
 #pragma once
 
 #include "functions.h"
@@ -12,6 +12,7 @@ namespace dcgp {
 constexpr double kDecayShare = 0.8;  // the rate falls linearly to zero over this last part of a run
 constexpr double kAdamBeta1 = 0.9, kAdamEpsilon = 1e-8, kMuonMomentum = 0.8;
 constexpr int kNewtonSchulzSteps = 4;
+constexpr double kMuonA = 3.4445, kMuonB = -4.775, kMuonC = 2.0315;  // Keller Jordan's
 
 // What one step does to one parameter.
 template <class T>
@@ -111,21 +112,11 @@ struct Parameter {
   }
 };
 
-enum Stage { kGram, kPolynomial, kApply };
-
-// A stage's result is product · (its product) + addend · (its left factor).
+// What Muon's direction is multiplied by. The floor is above any norm whose squares underflow, with
+// which the steps would diverge.
 template <class T>
-struct StageWeights {
-  T product, addend;
-
-  // `squares` is the direction's squared norm, which only the first step reads.
-  DCGP_INLINE StageWeights(Stage stage, int step, T squares) {
-    constexpr T a = 3.4445, b = -4.775, c = 2.0315;  // Keller Jordan's
-    // The floor is above any norm whose squares underflow, with which the steps would diverge.
-    const T scale = step ? 1 : 1 / (math::sqrt(squares) + T(1e-15));
-    product = stage == kGram ? scale * scale : stage == kPolynomial ? c : scale;
-    addend = stage == kGram ? 0 : stage == kPolynomial ? b : a * scale;
-  }
-};
+DCGP_INLINE T inverse_norm(T squares) {
+  return 1 / (math::sqrt(squares) + T(1e-15));
+}
 
 }  // namespace dcgp

@@ -289,6 +289,12 @@ def softmax_log_prob(
     )
 
 
+def softmax_moments(mean: Tensor, var: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    check_classes(mean, var, None, "noise", noise, (*mean.shape[::2], "points"))
+    logs = (mean[..., None] + (var[..., None] + 1e-10).sqrt() * noise[:, None]).log_softmax(2)
+    return logs.exp().mean(3), -(logs.exp() * logs).sum(2).mean(2)
+
+
 def chance_largest(mean: Tensor, var: Tensor, y: Tensor, quadrature: Tensor) -> Tensor:
     """P(f_y > f_r for all other r), by quadrature over f_y."""
     (nodes, weights), squash = quadrature, 1e-6  # it keeps each CDF off 0 and 1, as in GPflow

@@ -206,11 +206,13 @@ def _step_examples(normal: Callable[..., Tensor]) -> Iterator[tuple[str, Call, T
     yield "prepare_batch", batch, {"x": normal(3, 3, 11, 17)}
 
     y, noise, rule = torch.arange(5) * 9, normal(2, 3, 5, 37), normal(2, 4).abs()
+    points = normal(3, 37, 35)
 
     def likelihoods(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
         given = (mean := inputs["mean"]), inputs["var"], y.to(mean.device)
         softmax = module.softmax_log_prob(*given, noise.to(mean), 0.1)
-        return softmax, module.robust_max_log_prob(*given, rule.to(mean), 1e-3)
+        predicted = module.softmax_moments(*given[:2], points.to(mean))
+        return softmax, module.robust_max_log_prob(*given, rule.to(mean), 1e-3), *predicted
 
     moments = {"mean": normal(3, 5, 37) + 2 * torch.eye(37)[y], "var": normal(3, 5, 37).exp()}
     yield "the likelihoods", likelihoods, moments

@@ -27,6 +27,7 @@ constexpr Operator<T> kOperators[] = {
     {"batch", batch_forward<T>, batch_backward<T>, nullptr},
     {"softmax", softmax_forward<T>, classes_backward<T>, classes_saved},
     {"robust_max", robust_max_forward<T>, classes_backward<T>, classes_saved},
+    {"softmax_moments", softmax_moments<T, false>, softmax_moments<T, true>, nullptr},
     {"update", nullptr, update<T>, nullptr},
     {"layer", layer_forward<T>, layer_backward<T>, layer_saved<T>},
     {},

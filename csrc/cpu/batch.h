@@ -47,13 +47,18 @@ void batch_forward(const Call<T>& call) {
       for (int j = 0; j < pitch; ++j) source[j] = across.source(j - margin);
       for (int channel = 0; channel < batch.channels; ++channel) {
         const Index first = batch.plane(image, channel);
+        auto standardise = [&](const auto* pixels) {
+          const T mean = batch.mean[channel], deviation = batch.deviation[channel];
+          const Index count = Index(height) * width;
 #pragma omp simd
-        for (Index k = 0; k < Index(height) * width; ++k)
-          spare[k] = batch.centred(first + k, channel) / batch.deviation[channel];
+          for (Index k = 0; k < count; ++k) spare[k] = (T(pixels[k]) - mean) / deviation;
+        };
+        batch.reals ? standardise(batch.reals + first) : standardise(batch.bytes + first);
         T* to = batch.zca ? planes[channel] : call.value.out + first;
         for (int i = -margin; i < height + margin; ++i, to += pitch) {
           const T* row = spare + down.source(i) * width;
-          for (int j = 0; j < pitch; ++j) to[j] = row[source[j]];
+#pragma omp simd
+          for (int j = 0; j < int(pitch); ++j) to[j] = row[source[j]];
         }
       }
       for (int channel = 0; channel < batch.channels; ++channel) {
@@ -61,7 +66,8 @@ void batch_forward(const Call<T>& call) {
         if (batch.zca) whiten_plane(batch, channel, planes, pitch, spare);
         for (int i = 0; i < height; ++i) {
           if (batch.zca) copy(out + i * width, spare + i * pitch, width);
-          for (int j = 0; down.cuts(i) && j < width; ++j)
+          if (!down.cuts(i)) continue;
+          for (int j = 0; j < width; ++j)
             if (across.cuts(j)) out[i * width + j] = 0;
         }
       }

@@ -9,7 +9,7 @@ namespace dcgp::DCGP_ISA {
 template <class T>
 struct OneLane : SingleValues<T> {
   static constexpr int kStep = 1;
-  explicit OneLane(int) {}
+  explicit OneLane(int count) : SingleValues<T>{count} {}
 
   static int first() { return 0; }
   static T sum(T value) { return value; }
@@ -19,7 +19,7 @@ template <class T>
 struct VectorLanes {
   using Values = Vec<T>;
   static constexpr int kStep = kLanes<T>;
-  int count;  // of classes
+  int count;  // of the values in a row
 
   static int first() { return 0; }
 
@@ -39,6 +39,11 @@ struct VectorLanes {
     for (int i = 0; i < kStep; ++i)
       if (i < count - r) (row + r)[i] = lanes[i];
   }
+  DCGP_INLINE Values inside(int r) const {
+    Values values;
+    for (int i = 0; i < kStep; ++i) values[i] = r + i < count;
+    return values;
+  }
   static DCGP_INLINE Values one_hot(int r, int label) {
     Values values{};
     if (label >= r && label < r + kStep) values[label - r] = 1;
@@ -51,6 +56,10 @@ struct VectorLanes {
 #pragma omp simd
     for (int i = 0; i < kStep; ++i) lanes[i] = math::sqrt(lanes[i]);
     return load(lanes);
+  }
+  static DCGP_INLINE Values log(Values values) {
+    for (int i = 0; i < kStep; ++i) values[i] = math::log(T(values[i]));
+    return values;
   }
   static DCGP_INLINE Values exp(Values values) {
     return exp2_negative<T>(values * T(1.44269504088896340736));
@@ -89,6 +98,15 @@ void classes_backward(const Call<T>& call) {
   for (Index row = 0; row < all.rows; ++row)
     for (Index i = row * all.classes; i < (row + 1) * all.classes; ++i)
       all.scale(row, i, call.grad.out, call.grad.mean, call.grad.var);
+}
+
+template <class T, bool kBackward>
+void softmax_moments(const Call<T>& call) {
+  const SoftmaxMoments<T> all(call);
+  const int threads = all.rows * all.classes * all.points < kWorthThreads ? 1 : call.threads;
+  parallel_bands(threads, all.rows, [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) all.template of<kBackward>(i, VectorLanes<T>{all.points});
+  });
 }
 
 inline Index classes_saved(const Shape& shape) { return ClassRows<float>::count_saved(shape); }

@@ -1,5 +1,9 @@
 // The update. Every pass deals pieces of all parameters to the threads at once, and no result
 // depends on which thread took which.
+//
+// Two Newton–Schulz steps share their products with Y, which is most often far longer than it is
+// wide: with Q(G) = a + b G + c G², they are Y ← Y Q₀ Q(Q₀ G Q₀), where Q₀ = Q(G). All factors but
+// Y are symmetric and commute. Four steps taken in this way would break the accuracy rule.
 #pragma once
 
 #include "../update.h"
@@ -35,16 +39,31 @@ class Update {
 
     deal([](const Entry& e) { return e.p.muon() ? e.bands() : ceil_div(e.p.size, kPiece); },
          [](const Entry& e, Index piece) { e.p.muon() ? e.begin(piece) : e.adam(piece); });
-    for (int step = 0; step < kNewtonSchulzSteps; ++step) {
-      for (Stage stage : {kGram, kPolynomial})
+    for (int pair = 0; pair < kPairs; ++pair) {
+      for (int stage = 0; stage < kStages; ++stage)
         deal([](const Entry& e) { return ceil_div(e.side, kBand); },
-             [&](const Entry& e, Index band) { e.symmetric(stage, step, band); });
+             [&](const Entry& e, Index band) { e.symmetric(pair, stage, band); });
       deal([](const Entry& e) { return e.bands(); },
-           [&](const Entry& e, Index band) { e.apply(step, band); });
+           [&](const Entry& e, Index band) { e.apply(pair, band); });
     }
   }
 
  private:
+  // squares[result] = squares[left] squares[right], or Q of that square. -1 stands for Y.
+  struct Stage {
+    int result, left, right;
+    bool polynomial;
+  };
+  static constexpr int kPairs = kNewtonSchulzSteps / 2, kStages = 6;
+  static constexpr Stage kProgram[kStages] = {
+      {0, -1, -1, false},  // G
+      {1, 0, 0, true},     // Q₀
+      {2, 0, 1, false},    // G Q₀
+      {0, 2, 1, false},    // G Q₀ Q₀
+      {2, 0, 0, true},     // Q₁
+      {0, 1, 2, false},    // Q₀ Q₁
+  };
+
   static constexpr Index kPiece = 4096;
   // Rows. Whole micro-kernels and whole vectors, so no product writes right of its band's end.
   static constexpr Index kBand = 48;
@@ -53,7 +72,7 @@ class Update {
     Parameter<T> p;
     Move<T> move{};
     Index length = 0, side = 0;  // of Y; zero under Adam
-    Matrix<T> y[2]{}, gram{}, polynomial{};
+    Matrix<T> y[2]{}, squares[3]{};
     T* band_squares = nullptr;
 
     Index bands() const { return ceil_div(length, kBand); }
@@ -69,10 +88,10 @@ class Update {
       const Index pitch = (ceil_div(side, kLine) | 1) * kLine, tall = bands() * kBand;
       if (memory) {
         y[0] = {memory, pitch}, y[1] = y[0].from(tall);
-        gram = y[1].from(tall), polynomial = gram.from(side);
-        band_squares = polynomial[side];
+        for (int i = 0; i < 3; ++i) squares[i] = y[1].from(tall + i * side);
+        band_squares = squares[2][side];
       }
-      return 2 * (tall + side) * pitch + round_up(bands(), kLine);
+      return (2 * tall + 3 * side) * pitch + round_up(bands(), kLine);
     }
 
     void adam(Index piece) const {
@@ -100,51 +119,50 @@ class Update {
       const Window w = window(rows);
       const Parameter<T> own = p;
       const Move<T> how = move;
-      double squares = 0;
+      double sum = 0;
       for (Index i = 0, pitch = p.columns(); i < w.rows; ++i) {
         T* row = w.values[i];
-        squares += total_of(w.columns, [&](Index j) {
+        sum += total_of(w.columns, [&](Index j) {
           row[j] = own.direction(w.first + i * pitch + j, how);
           return row[j] * row[j];
         });
       }
-      band_squares[band] = squares;
+      band_squares[band] = sum;
       if (wide()) transpose(y[0].from(rows.begin), w.values, w.rows, w.columns);
       clear_padding(y[0].from(rows.begin), rows.end - rows.begin, side);
     }
 
-    void weigh(Stage stage, int step, Matrix<T> c, Matrix<T> left, Rows rows, Index columns) const {
-      const auto squares = [&](Index band) { return double(band_squares[band]); };
-      const StageWeights<T> w(stage, step, total_of(bands(), squares));
-      for (Index i = rows.begin; i < rows.end; ++i) {
-        for (Index j = 0; j < (stage == kApply ? columns : i + 1); j += kLanes<T>) {
-          const Vec<T> weighed = w.product * load(c[i] + j);
-          store(c[i] + j, multiply_add(splat(w.addend), load(left[i] + j), weighed));
-        }
-      }
-    }
-
-    // Takes the band's part of the lower triangle, and mirrors it.
-    void symmetric(Stage stage, int step, Index reversed) const {
+    // Takes the band's part of the lower triangle, and mirrors it. The longest bands come first.
+    void symmetric(int pair, int number, Index reversed) const {
+      const Stage stage = kProgram[number];
       const Rows rows = band_of(ceil_div(side, kBand) - 1 - reversed, side);
-      const Matrix<T> c = stage == kGram ? gram : polynomial,
-                      b = stage == kGram ? y[step % 2] : gram;
-      product(c, stage == kGram ? transposed(b) : plain(b), b, rows, rows.end,
-              stage == kGram ? length : side, kLowerC);
-      weigh(stage, step, c, b, rows, side);
+      const bool gram = number == 0, last = number == kStages - 1;
+      const Matrix<T> c = squares[stage.result], b = gram ? y[pair % 2] : squares[stage.right];
+      product(c, gram ? transposed(b) : plain(squares[stage.left]), b, rows, rows.end,
+              gram ? length : side, kLowerC);
+
+      const auto of_band = [&](Index band) { return double(band_squares[band]); };
+      const T scale = pair ? 1 : inverse_norm(T(total_of(bands(), of_band)));
+      const T weight = stage.polynomial ? T(kMuonC) : gram ? scale * scale : last ? scale : 1;
+      for (Index i = rows.begin; weight != 1 && i < rows.end; ++i) {
+        for (Index j = 0; j <= i; j += kLanes<T>) {
+          const Vec<T> linear = stage.polynomial ? T(kMuonB) * load(b[i] + j) : Vec<T>{};
+          store(c[i] + j, multiply_add(splat(weight), load(c[i] + j), linear));
+        }
+        if (stage.polynomial) c[i][i] += T(kMuonA);
+      }
       transpose(c.from(0, rows.begin), c.from(rows.begin), rows.end - rows.begin, rows.begin);
       for (Index i = rows.begin; i < rows.end; ++i)
         for (Index j = rows.begin; j < i; ++j) c[j][i] = c[i][j];
       clear_padding(c.from(rows.begin), rows.end - rows.begin, side);
     }
 
-    void apply(int step, Index band) const {
+    void apply(int pair, Index band) const {
       const Rows rows = band_of(band, length);
-      const Matrix<T> from = y[step % 2], to = y[1 - step % 2];
-      product(to, plain(from), polynomial, rows, side, side);
-      weigh(kApply, step, to, from, rows, side);
-      if (step < kNewtonSchulzSteps - 1) return;
-      static_assert(kNewtonSchulzSteps % 2 == 0, "the last Y must be in y[0]");
+      const Matrix<T> to = y[1 - pair % 2];
+      product(to, plain(y[pair % 2]), squares[0], rows, side, side);
+      if (pair < kPairs - 1) return;
+      static_assert(kNewtonSchulzSteps % 4 == 0, "the last Y must be in y[0]");
       const Window w = window(rows);
       if (wide()) transpose(w.values, to.from(rows.begin), w.columns, w.rows);
       const T rate = move.rate;

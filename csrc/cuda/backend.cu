@@ -53,6 +53,8 @@ const Operator<T>* operators() {
        ClassRows<T>::count_saved},
       {"robust_max", on_device<T, classes_forward<T, RobustMax>>, on_device<T, classes_backward<T>>,
        ClassRows<T>::count_saved},
+      {"softmax_moments", on_device<T, softmax_moments<T, false>>,
+       on_device<T, softmax_moments<T, true>>, nullptr},
       {"update", nullptr, on_device<T, updating::update<T>>, nullptr},
       {"whitener", on_device<T, whitener<T>>, on_device<T, whitener<T>>, Whitening<T>::saved},
       {"kl", on_device<T, kl<T>>, on_device<T, kl<T>>, nullptr},

@@ -24,7 +24,8 @@ __device__ __forceinline__ T prepared(const Batch<T>& batch, BatchPlace at) {
   if (down.cuts(at.row) && across.cuts(at.column)) return 0;
   auto centred = [&](int channel, int row, int column) {
     const int pixel = down.source(row) * batch.width + across.source(column);
-    return batch.centred(batch.plane(at.image, channel) + pixel, channel);
+    const Index i = batch.plane(at.image, channel) + pixel;
+    return (batch.reals ? batch.reals[i] : T(batch.bytes[i])) - batch.mean[channel];
   };
   if (!batch.zca) return centred(at.channel, at.row, at.column) / batch.deviation[at.channel];
   T sum = 0;

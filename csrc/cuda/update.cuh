@@ -152,6 +152,8 @@ struct SlabInFlight {
   }
 };
 
+enum Stage { kGram, kPolynomial, kApply };  // G = YᵀY, P = b G + c G², Y ← a Y + Y P
+
 constexpr int kTileRows = 4, kTileColumns = 2;  // of a thread
 constexpr int kAcross = kSide / kTileColumns, kDown = kSide / kTileRows;
 static_assert(kAcross * kDown == kThreads);
@@ -165,7 +167,9 @@ __global__ void __launch_bounds__(kThreads)
   const Move<T> move = *m.move;
   if (!move.sound) return;
   auto& slabs = shared<Slabs<T>>();
-  const StageWeights<T> weights(stage, step, total_of(m.squares, step ? 0 : m.pieces, slabs.sums));
+  const T scale = step ? 1 : inverse_norm(total_of(m.squares, m.pieces, slabs.sums));
+  const T of_product = stage == kGram ? scale * scale : stage == kPolynomial ? T(kMuonC) : scale;
+  const T of_left = stage == kGram ? 0 : stage == kPolynomial ? T(kMuonB) : T(kMuonA) * scale;
 
   const Index size = Index(m.length) * m.side;
   auto like_y = [&](T* data) { return View<T>{data, m.wide ? 1 : m.side, m.wide ? m.length : 1}; };
@@ -213,8 +217,7 @@ __global__ void __launch_bounds__(kThreads)
     const int i = top + row + e / kTileColumns * kDown;
     const int j = left + column + e % kTileColumns * kAcross;
     if (i >= rows || j >= m.side) continue;
-    const T result =
-        weights.product * totals[e / kTileColumns][e % kTileColumns] + weights.addend * a.at(j, i);
+    const T result = of_product * totals[e / kTileColumns][e % kTileColumns] + of_left * a.at(j, i);
     c.at(i, j) = last ? c.at(i, j) - move.rate * result : result;
     if (stage != kApply && down != across) c.at(j, i) = result;
   }

@@ -60,8 +60,8 @@ class Categorical(Task):
         raise NotImplementedError
 
     def _nodes(self, classes: int) -> int:
-        """How many values `predict` takes for each of its inputs."""
-        raise NotImplementedError
+        """How many values `predict` holds for each of its inputs."""
+        return 1
 
     def predictive(self, mean: Tensor, var: Tensor) -> Probabilities:
         draws, count, classes = mean.shape
@@ -114,23 +114,20 @@ class Softmax(Categorical):
         self.smoothing = smoothing
         self.training_pairs, self.prediction_pairs = training_pairs, prediction_pairs
 
-    @staticmethod
-    def _draw(mean: Tensor, var: Tensor, noise: Tensor) -> Tensor:
-        return torch.addcmul(mean, (var + _VARIANCE_FLOOR).sqrt(), torch.cat([noise, -noise]))
-
     def _expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
         noise = torch.randn(self.training_pairs, *mean.shape, device=mean.device).to(mean.dtype)
         return ops.softmax_log_prob(mean, var, y, noise, self.smoothing)
 
     def predict(self, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         # The same draws for every image, so that its result does not depend on its batch.
-        shape = self.prediction_pairs, *mean.shape[:-2], 1, mean.shape[-1]
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(mean)
-        probs = self._draw(mean, var, noise).softmax(-1)
-        return probs.mean(0), entropy(probs).mean(0)
-
-    def _nodes(self, classes: int) -> int:
-        return 2 * self.prediction_pairs
+        draws, classes = math.prod(mean.shape[:-2]), mean.shape[-1]
+        shape = self.prediction_pairs, draws, classes
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(1)).permute(1, 2, 0)
+        means, variances = (moment.reshape(draws, -1, classes) for moment in (mean, var))
+        probs, entropies = ops.softmax_moments(
+            means, variances, torch.cat([noise, -noise], 2).to(mean)
+        )
+        return probs.view(mean.shape), entropies.view(mean.shape[:-1])
 
 
 class RobustMax(Categorical):

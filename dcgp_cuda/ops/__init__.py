@@ -306,6 +306,16 @@ def softmax_log_prob(
     return fused(operators.SOFTMAX, mean, var, y, noise, **bits(share=smoothing))[0]
 
 
+def softmax_moments(mean: Tensor, var: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The averages of softmax(f), as (draws, N, R), and of its entropy, as (draws, N).
+
+    f is mean + √(var + 1e-10) · noise, and all rows of a draw share its noise, (draws, R, points).
+    """
+    check_classes(mean, var, None, "noise", noise, (*mean.shape[::2], "points"))
+    probs, entropy = fused(operators.SOFTMAX_MOMENTS, mean, var, noise)
+    return probs, entropy
+
+
 def robust_max_log_prob(
     mean: Tensor, var: Tensor, y: Tensor, quadrature: Tensor, epsilon: float
 ) -> Tensor:

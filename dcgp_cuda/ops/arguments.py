@@ -213,13 +213,21 @@ def check_batch(pixels: Tensor, mean: Tensor, std: Tensor, *optional: Tensor | N
 
 
 def check_classes(
-    mean: Tensor, var: Tensor, y: Tensor, name: str, points: Tensor, shape: tuple[int | str, ...]
+    mean: Tensor,
+    var: Tensor,
+    y: Tensor | None,
+    name: str,
+    points: Tensor,
+    shape: tuple[int | str, ...],
 ) -> None:
     check_tensor("mean", mean, mean, ("draws", "N", "R"))
     check_tensor("var", var, mean, tuple(mean.shape), "mean")
-    _check_whole("y", y, mean, (mean.shape[1],))
+    if y is not None:
+        _check_whole("y", y, mean, (mean.shape[1],))
     check_tensor(name, points, mean, shape, "mean")
-    if mean.shape[2] == 0 or points.shape[name == "quadrature"] == 0:
+    if mean.shape[2] == 0 or any(
+        isinstance(axis, str) and size == 0 for axis, size in zip(shape, points.shape, strict=True)
+    ):
         raise ValueError(f"there must be at least one class, and one point in {name}")
 
 

@@ -179,11 +179,13 @@ BATCH = Operator(
 )
 
 
+ROWS = "draws", "n", "r"
+
+
 def _likelihood(name: str, points: dict[str, Axes]) -> Operator:
-    rows = "draws", "n", "r"
     return Operator(
         name,
-        {"mean": rows, "var": rows, "labels": ("n",)} | points,
+        {"mean": ROWS, "var": ROWS, "labels": ("n",)} | points,
         {"out": ("draws", "n")},
         ("share",),
         constants=("labels", *points),
@@ -192,8 +194,14 @@ def _likelihood(name: str, points: dict[str, Axes]) -> Operator:
     )
 
 
-SOFTMAX = _likelihood("softmax", {"noise": ("points", "draws", "n", "r")})
+SOFTMAX = _likelihood("softmax", {"noise": ("points", *ROWS)})
 ROBUST_MAX = _likelihood("robust_max", {"quadrature": (2, "points")})
+SOFTMAX_MOMENTS = Operator(
+    "softmax_moments",
+    {"mean": ROWS, "var": ROWS, "noise": ("draws", "r", "points")},
+    {"out": ROWS, "entropy": ("draws", "n")},
+    constants=("noise",),
+)
 
 # It has a backward pass alone, which takes the gradient of x and, as that of `out`, the ELBO.
 _CLOCK = {"steps": torch.int64, "left": torch.float64, "elbo_sum": torch.float64}

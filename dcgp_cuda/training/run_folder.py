@@ -19,7 +19,7 @@ from .trainable import Learner
 # The command, the trainer and its job all look at a checkpoint, which may be large. A new one is a
 # new file, so it has another stamp.
 @functools.lru_cache(maxsize=1)
-def _read(path: Path, kind: type[Learner], stamp: object) -> tuple[Learner, Any, dict[str, Tensor]]:
+def _read(path: Path, kind: Any, stamp: object) -> tuple[Learner, Any, dict[str, Tensor]]:
     return storage.read(path, [kind])
 
 

@@ -63,7 +63,11 @@ def test_the_likelihoods(backend, dtype, shape):
     def robust_max(module, inputs):
         return [module.robust_max_log_prob(*given(inputs), rule.to(inputs["var"]), 1e-3)]
 
-    for call in softmax, robust_max:
+    def predicted(module, inputs):
+        return module.softmax_moments(**inputs, noise=points.to(inputs["var"]))
+
+    points = torch.randn(shape[0], shape[2], shape[1] + 10)
+    for call in softmax, robust_max, predicted:
         assert_within_rule(call, {"mean": mean, "var": var})
 
 
@@ -110,6 +114,7 @@ def test_a_bad_argument_is_named(module):
         "var": lambda: module.softmax_log_prob(mean, var[:, :2], y, mean[None]),
         "y": lambda: module.softmax_log_prob(mean, var, y.int(), mean[None]),
         "noise": lambda: module.softmax_log_prob(mean, var, y, mean[None][:0]),
+        "points": lambda: module.softmax_moments(mean, var, mean),
         "quadrature": lambda: module.robust_max_log_prob(mean, var, y, torch.ones(3, 5), 0.1),
         "images": lambda: module.prepare_batch(images[:, :2], ones, ones),
         "moves": lambda: module.prepare_batch(images, ones, ones, moves=y),

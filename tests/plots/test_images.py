@@ -46,7 +46,7 @@ def test_umap_is_used_only_on_request(dcgp, tmp_path, monkeypatch):
     monkeypatch.setattr(plots, "_save", lambda *_: None)
     images, labels = stripes()
     np.savez(tmp_path / "data.npz", images=images, labels=labels)
-    train((images, labels), tmp_path / "run", small(layers="3:1", steps=1), device="cpu")
+    train(stripes(seed=1), tmp_path / "run", small(layers="3:1", steps=1), device="cpu")
     dcgp("plot", tmp_path / "run", tmp_path / "data.npz")
     assert not given
     dcgp("plot", tmp_path / "run", tmp_path / "data.npz", "--umap")

@@ -31,7 +31,7 @@ bench: install
 	$(PYTHON) -m bench.run
 
 gpu-check: install
-	$(PYTHON) -m bench.gpu_check $(STAGES) $(if $(MINUTES),--minutes $(MINUTES))
+	$(PYTHON) -m bench.gpu_check $(STAGES) $(if $(MINUTES),--minutes $(MINUTES)) $(if $(CIFAR),--cifar $(CIFAR))
 
 install-check:
 	python3 scripts/check_install.py

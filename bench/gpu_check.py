@@ -1,4 +1,4 @@
-"""python -m bench.gpu_check [STAGE ...] [--minutes T] [--out DIR] [--rehearse]"""
+"""python -m bench.gpu_check [STAGE ...] [--minutes T] [--out DIR] [--cifar DATA] [--rehearse]"""
 
 from .gpu.check import main
 

@@ -1,4 +1,4 @@
-"""python -m bench.kernels > docs/cuda-kernels.md"""
+"""python -m bench.kernels [CUBIN] [--page PAGE.md]"""
 
 from .gpu.machine_code import main
 

@@ -69,8 +69,12 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30, help="for all stages; default: 30")
     parser.add_argument("--out", type=Path, help="default: reports, or reports/rehearsal")
     parser.add_argument("--rehearse", action="store_true", help="in miniature, on the stand-in GPU")
+    parser.add_argument("--cifar", type=Path, metavar="DATA", help="CIFAR-10, for its stage")
     arguments = parser.parse_args()
-    known = stages.rehearsal() if arguments.rehearse else stages.on_a_card()
+    if arguments.cifar and not arguments.cifar.exists():
+        parser.error(f"--cifar must name the data on this machine; there is no {arguments.cifar}")
+    cifar = arguments.cifar and arguments.cifar.resolve()
+    known = stages.rehearsal() if arguments.rehearse else stages.on_a_card(cifar)
     if unknown := set(arguments.stages) - set(known):
         parser.error(f"there is no stage {unknown.pop()!r}; there are {names}")
     if not 0 < arguments.minutes < float("inf"):

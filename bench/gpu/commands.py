@@ -18,6 +18,15 @@ class OutOfTime(Exception):
     pass
 
 
+def words_of(command: str, folders: dict[str, Path]) -> list[str]:
+    """`folders` has the paths for words that begin with their names."""
+    words = []
+    for word in shlex.split(command):
+        first, slash, rest = word.partition("/")
+        words.append(f"{({'python': sys.executable} | folders).get(first, first)}{slash}{rest}")
+    return words
+
+
 def succeeds(
     command: str,
     log: TextIO,
@@ -25,11 +34,8 @@ def succeeds(
     folders: dict[str, Path],
     environment: dict[str, str],
 ) -> bool:
-    """Its output goes to `log`. `folders` has the paths for words that begin with their names."""
-    words = []
-    for word in shlex.split(command):
-        first, slash, rest = word.partition("/")
-        words.append(f"{({'python': sys.executable} | folders).get(first, first)}{slash}{rest}")
+    """Its output goes to `log`."""
+    words = words_of(command, folders)
     print(f"$ {command}", file=log, flush=True)
     if (seconds := deadline - GRACE_SECONDS - time.monotonic()) <= 0:
         raise OutOfTime

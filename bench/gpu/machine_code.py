@@ -1,112 +1,88 @@
-"""What the compiler made of each CUDA kernel.
+"""What the compiler made of each CUDA kernel, for compute capability 9.0.
 
-It needs nvcc, and cuobjdump and nvdisasm on PATH, but no GPU. It fails if a kernel spills, or if a
-tile kernel lacks its asynchronous copies or its tensor-core instructions.
+It needs nvcc, and cuobjdump and nvdisasm on PATH, but no GPU. It fails if a kernel spills, or if
+one for the tensor cores has no loop of their instructions.
 """
 
+import argparse
 import re
+import shutil
 import subprocess
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-from ..markdown import table
+from ..markdown import publish, table
+from .commands import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
-THREADS = 128
-# An H100's multiprocessor. Registers are dealt in eights, and each block loses 1 KB to the system.
-REGISTERS, SHARED_BYTES, MOST_THREADS = 65536, 228 * 1024, 2048
-POLICIES = "Tf32x3", "Fma<float>", "Fma<double>"
-LAYOUTS = [f"TileMemory<{policy}>" for policy in POLICIES] + [
-    "PairMemory<float>",
-    "PairMemory<double>",
-]
+_FLAGS = "-std=c++17 -O3 --extended-lambda -Icsrc/cuda/ptx -arch=sm_90 -cubin"
+PRODUCTS = {"TF32": r"HMMA\S*TF32", "bfloat16": r"HMMA\S*BF16"}
 
 
-def _output(*command: object, text: str | None = None) -> str:
-    return subprocess.check_output([str(part) for part in command], input=text, text=True, cwd=ROOT)
+def _output(*command: object) -> str:
+    return subprocess.check_output([str(part) for part in command], text=True, cwd=ROOT)
 
 
-def _shared_sizes(folder: Path) -> dict[str, int]:
-    """The kernels ask for shared memory at launch, so the machine code does not say how much."""
-    lines = "".join(f'printf("%zu ", sizeof({layout}));' for layout in LAYOUTS)
-    source = '#include <cstdio>\n#include "csrc/cuda/pairs.cuh"\n#include "csrc/cuda/tile.cuh"\n'
-    source += f"using namespace dcgp::cuda; int main() {{ {lines} }}"
-    _output(
-        "c++",
-        "-std=c++17",
-        "-I.",
-        "-Itests/emulator",
-        "-xc++",
-        "-",
-        "-o",
-        folder / "sizes",
-        text=source,
+def instructions_per(product: str, code: str) -> Iterator[float]:
+    """For each innermost loop that has the instruction: its length over its count of them."""
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/(.*?);", code)]
+    places = [at for at, text in lines if re.search(product, text)]
+    jumps = ((re.search(r"\bBRA\b.*0x([0-9a-f]+)", text), at) for at, text in lines)
+    loops = [range(int(jump[1], 16), end + 1) for jump, end in jumps if jump]
+    loops = [loop for loop in loops if any(at in loop for at in places)]
+    for loop in loops:
+        if not any(other != loop and other[0] in loop and other[-1] in loop for other in loops):
+            yield sum(at in loop for at, _ in lines) / sum(at in loop for at in places)
+
+
+def _kind(symbol: str) -> tuple[str, str]:
+    """A kernel's name, and the arithmetic that it is a template of."""
+    text = _output("c++filt", "--no-recurse-limit", symbol)
+    text = re.sub(r"^void |dcgp::(cuda::)?", "", text)
+    policy = re.match(r"\w+<(Tf32x3|Fma<\w+>)", text)
+    name = re.match(r"\w+", text)[0].removesuffix("_kernel")
+    return f"`{name}`", f"`{policy[1]}`" if policy else "–"
+
+
+def _range(values: list[float]) -> str:
+    ends = dict.fromkeys(f"{pick(values):.1f}" for pick in (min, max)) if values else "–"
+    return " to ".join(ends)
+
+
+def describe(cubin: Path) -> str:
+    usage = _output("cuobjdump", "--dump-resource-usage", cubin)
+    _, *parts = re.split(r"Function : (\S+)", _output("cuobjdump", "--dump-sass", cubin))
+    code, groups = dict(zip(parts[::2], parts[1::2], strict=True)), defaultdict(list)
+    for symbol, registers, stack in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", usage):
+        kind = _kind(symbol)
+        loops = [[*instructions_per(product, code[symbol])] for product in PRODUCTS.values()]
+        if int(stack) or ("Tf32x3" in kind[1] and not loops[0]):
+            raise SystemExit(f"{' '.join(kind)}: {stack} B of stack, {len(loops[0])} loops of HMMA")
+        groups[kind].append((int(registers), *loops))
+    rows = []
+    for kind, variants in sorted(groups.items()):
+        registers, *loops = zip(*variants, strict=True)
+        ratios = (_range([ratio for each in found for ratio in each]) for found in loops)
+        rows.append([*kind, len(variants), max(registers), *ratios])
+    columns = "|".join(f"Instructions for each {name} HMMA" for name in PRODUCTS)
+    version = re.search(r"release (\S+),", _output("nvcc", "--version"))[1]
+    return f"From nvcc {version}, for compute capability 9.0. No kernel spills.\n\n" + table(
+        f"Kernel|Arithmetic|Instances|Most registers|{columns}", rows
     )
-    return dict(zip(LAYOUTS, map(int, _output(folder / "sizes").split()), strict=True))
-
-
-def _describe(symbol: str, sizes: dict[str, int]) -> tuple[str, str, int]:
-    """A kernel's name, its arithmetic, and its bytes of shared memory."""
-    text = re.sub(r"dcgp::(cuda::)?", "", symbol)
-    kind, arguments = re.match(r"void (\w+)_kernel<(.*)", text).groups()
-    real = "double" if re.search(r"(Fma|Call|Tile|PairSide)<double|fold<double", text) else "float"
-    if kind.startswith("pair"):
-        return kind, real, sizes[f"PairMemory<{real}>"]
-    if kind != "tile":
-        return f"{kind} (bookkeeping)", "any", 32 if kind == "sums" else 1
-    policy, body = arguments.split(", ", 1)
-    while "<" in (body := re.sub(r"<[^<>]*>", "", body)):
-        pass
-    return f"{body.split('(')[0]}", policy, sizes[f"TileMemory<{policy}>"]
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        cubin, sizes = Path(name) / "kernels.cubin", _shared_sizes(Path(name))
-        flags = "-std=c++17 -O3 --extended-lambda -Icsrc/cuda/ptx -arch=sm_90 -cubin"
-        _output("nvcc", *flags.split(), "csrc/cuda/backend.cu", "-o", cubin)
-        usage = _output("cuobjdump", "--dump-resource-usage", cubin)
-        _, *parts = re.split(r"Function : (\S+)", _output("cuobjdump", "--dump-sass", cubin))
-    code = dict(zip(parts[::2], parts[1::2], strict=True))
-    groups = defaultdict(list)
-    for symbol, registers, stack in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", usage):
-        name, product, shared = _describe(_output("c++filt", "--no-recurse-limit", symbol), sizes)
-        mma, copies = (
-            len(re.findall(op, code[symbol])) for op in (r"HMMA\.1688\.F32\.TF32", "LDGSTS")
-        )
-        if int(stack) or bool(mma) != (product == "Tf32x3") or (product in POLICIES and not copies):
-            raise SystemExit(f"{name}, {product}: {stack} B of stack, {mma} HMMA, {copies} LDGSTS")
-        groups[product, name, shared].append((int(registers), mma, copies))
-
-    rows = []
-    for (product, name, shared), variants in sorted(groups.items()):
-        registers, mma, copies = map(max, zip(*variants, strict=True))
-        by_registers = REGISTERS // (-(-registers // 8) * 8 * THREADS)
-        blocks = min(by_registers, SHARED_BYTES // (shared + 1024), MOST_THREADS // THREADS)
-        occupancy = f"{blocks} ({blocks * THREADS / MOST_THREADS:.0%})"
-        rows.append(
-            [
-                f"`{name}`",
-                f"`{product}`",
-                len(variants),
-                registers,
-                f"{shared:,}",
-                occupancy,
-                mma,
-                copies,
-            ]
-        )
-    version = re.search(r"release (\S+),", _output("nvcc", "--version"))[1]
-    print(f"""# The CUDA kernels' resources
-
-Made by `python -m bench.kernels` from nvcc {version}'s machine code for compute capability 9.0.
-Every block has {THREADS} threads, and no kernel spills. A row gives the most of its variants.
-Occupancy is computed from an H100's limits, not measured. `HMMA` counts TF32 tensor-core
-instructions, and `LDGSTS` asynchronous copies.
-""")
-    print(
-        table(
-            "Kernel|Arithmetic|Variants|Registers|Shared bytes|Blocks (occupancy)|HMMA|LDGSTS", rows
-        )
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cubin", type=Path, nargs="?", help="default: compile csrc/cuda/backend.cu")
+    parser.add_argument("--page", type=Path, help="a page whose table to fill")
+    arguments = parser.parse_args()
+    if missing := [name for name in ("nvcc", "cuobjdump", "nvdisasm") if not shutil.which(name)]:
+        parser.error(f"put {' and '.join(missing)} from the CUDA toolkit on PATH")
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = (arguments.cubin or Path(folder, "kernels.cubin")).resolve()
+        if not arguments.cubin:
+            _output("nvcc", *_FLAGS.split(), "csrc/cuda/backend.cu", "-o", cubin)
+        print(text := describe(cubin))
+    if arguments.page:
+        publish(arguments.page, {"kernels": text})

@@ -6,9 +6,11 @@ Nothing here imports the package, which may not be built yet.
 
 import json
 import re
+import shlex
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 _DCGP = "python -m dcgp_cuda"
 _STAND_IN = "python -m tests.standin"
@@ -17,7 +19,8 @@ _SANITIZER = "compute-sanitizer --error-exitcode 1 --kernel-name kns=dcgp"
 # Without this, `doctor` and the tests would pass on a machine that has no usable GPU.
 _HAS_GPU = "python -c 'from dcgp_cuda import backends; backends.choose_device(\"cuda\")'"
 _PYTEST = {"pytest and hypothesis": "python -c 'import pytest, hypothesis'"}
-_STEPS = "training prediction recipes scaling"
+_STEPS = "recipes three training prediction"
+_WINNERS = "OUT/winners.json"
 
 
 class Failed(Exception):
@@ -43,13 +46,14 @@ def _doctor(output: str) -> list[str]:
     return _lines(r"^cuda:.*|^  cuda-.*", output)
 
 
-def _training(least: float) -> Callable[[str], list[str]]:
+def _training(data: str, least: float) -> Callable[[str], list[str]]:
     def findings(output: str) -> list[str]:
         found = _lines(r"Back end: .*|^[^$\n].*CUDA graph.*|Going on with .*", output)
         if not (scores := _lines(r"^\{.*\}$", output)):
             raise Failed("No test accuracy was reported", *found)
         accuracy = json.loads(scores[-1])["accuracy"]
-        found.append(f"The test accuracy on digits is {accuracy:.1%}, and must reach {least:.0%}")
+        bound = f", and must reach {least:.0%}" * bool(least)
+        found.append(f"The test accuracy on {data} is {accuracy:.1%}{bound}")
         if not accuracy >= least:
             raise Failed(*found)
         return found
@@ -71,25 +75,32 @@ def _sanitizer(output: str) -> list[str]:
 
 
 def _benchmark(output: str) -> list[str]:
-    return _lines(r"^No graph for .*|^Skipped .*|^\w+: checked .*", output)
+    return _lines(r"^No graph for .*|^Skipped .*|^\w+: checked .*|^Tuned .*", output)
 
 
-def _train(dcgp: str, steps: int, least: float) -> Stage:
+def _train(dcgp: str, data: str, options: str, least: float) -> Stage:
     commands = [
-        f"{dcgp} train digits --out SCRATCH --steps {steps} --device cuda",
-        f"{dcgp} evaluate SCRATCH digits --json --device cuda",
+        f"{dcgp} train {shlex.quote(data)} --out SCRATCH {options} --device cuda",
+        f"{dcgp} evaluate SCRATCH {shlex.quote(data)} --json --device cuda",
     ]
-    return Stage(commands, findings=_training(least))
+    return Stage(commands, findings=_training(Path(data).name, least))
 
 
-def on_a_card() -> dict[str, Stage]:
-    bench = "python -m bench.run --device cuda"
+def _skipped(need: str) -> Stage:
+    return Stage([], weight=1, needs={need: "false"})
+
+
+def on_a_card(cifar: Path | None = None) -> dict[str, Stage]:
+    def bench(stage: str, options: str) -> list[str]:
+        return [f"python -m bench.run {options} --device cuda --out OUT/{stage}.json"]
+
     chosen = "-m 'not standin' -k 'not emulated and not portable and not avx'"
     driver = ["nvidia-smi"] if shutil.which("nvidia-smi") else []
+    five_minutes = _train(_DCGP, str(cifar), "--preset cifar --minutes 5", least=0)
     return {
         "build": Stage([f"{_PIP} --editable ."]),
         "doctor": Stage([*driver, f"{_DCGP} doctor", _HAS_GPU], findings=_doctor),
-        "train": _train(_DCGP, steps=1500, least=0.95),
+        "train": _train(_DCGP, "digits", "--steps 1500", least=0.95),
         "sanitizer": Stage(
             [_HAS_GPU]
             + [
@@ -107,23 +118,41 @@ def on_a_card() -> dict[str, Stage]:
             environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         ),
         "tests": Stage([_HAS_GPU, f"python -m pytest -q {chosen}"], 3, _PYTEST, _tests),
-        "steps": Stage([f"{bench} {_STEPS} --out OUT/steps.json"], 3, findings=_benchmark),
+        "tune": Stage(
+            [f"python -m bench.gpu.tune {_WINNERS}", f"cp {_WINNERS} dcgp_cuda/ops/winners.json"],
+            weight=3,
+            findings=_benchmark,
+        ),
+        "steps": Stage(bench("steps", f"{_STEPS} --compile none"), 3, findings=_benchmark),
+        "cifar": replace(five_minutes, weight=6) if cifar else _skipped("--cifar DATA"),
+        "compiled": Stage(
+            bench("compiled", "recipes --compile all"),
+            weight=2,
+            needs={"triton": "python -c 'import triton'"},
+            findings=_benchmark,
+        ),
         "operators": Stage(
-            [f"{bench} workspace operators --out OUT/operators.json"], 2, findings=_benchmark
+            bench("operators", "workspace operators --compile none"), 1, findings=_benchmark
         ),
     }
 
 
 def rehearsal() -> dict[str, Stage]:
     """The same stages in miniature, on the stand-in GPU. Nothing is installed."""
-    bench = f"{_STAND_IN} bench.run --device cuda --miniature"
+    bench, dcgp = f"{_STAND_IN} bench.run --device cuda --miniature", f"{_STAND_IN} dcgp_cuda"
     some_tests = "tests/ops/test_cases.py -k 'side_stream or (empty_batch and cuda)'"
+    small = "--layers 3:2,2:1 --inducing 16"
     return {
         "build": Stage([f"{_PIP} --dry-run ."]),
-        "doctor": Stage([f"{_STAND_IN} dcgp_cuda doctor"], findings=_doctor),
-        "train": _train(f"{_STAND_IN} dcgp_cuda", steps=15, least=0.7),
-        "sanitizer": Stage([], weight=2, needs={"a real GPU": "false"}),
+        "doctor": Stage([f"{dcgp} doctor"], findings=_doctor),
+        "train": _train(dcgp, "digits", f"{small} --steps 30", least=0.5),
+        "sanitizer": _skipped("a real GPU"),
         "tests": Stage([f"{_STAND_IN} pytest -q {some_tests}"], 3, _PYTEST, _tests),
+        "tune": Stage(
+            [f"{_STAND_IN} bench.gpu.tune SCRATCH/winners.json --miniature"], 3, findings=_benchmark
+        ),
         "steps": Stage([f"{bench} {_STEPS}"], 3, findings=_benchmark),
+        "cifar": _train(dcgp, "digits", f"{small} --preset cifar --minutes 0.002", least=0),
+        "compiled": _skipped("a real GPU"),
         "operators": Stage([f"{bench} workspace operators"], 2, findings=_benchmark),
     }

@@ -1,18 +1,23 @@
 """The check of a GPU tells passed from failed, skipped and unfinished, and can be rehearsed."""
 
+import contextlib
 import json
 import re
+import runpy
 import shlex
 import signal
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from bench.gpu import check, commands, report, stages
 from bench.gpu.stages import Stage
+from bench.speed import measure
+from tests import standin
 
 CARD = stages.on_a_card()
 
@@ -89,7 +94,7 @@ def test_a_check_that_is_killed_leaves_a_report_so_far(tmp_path):
     kill = python("import os; os.kill(os.getppid(), 9)")
     script = f"""
 from bench.gpu import check, stages
-stages.on_a_card = lambda: dict(build=stages.Stage([]), train=stages.Stage([{kill!r}]))
+stages.on_a_card = lambda *_: dict(build=stages.Stage([]), train=stages.Stage([{kill!r}]))
 check.main()"""
     done = subprocess.run([sys.executable, "-c", script, "--out", tmp_path], cwd=commands.ROOT)
     assert done.returncode == -signal.SIGKILL
@@ -119,15 +124,43 @@ def test_a_test_that_needs_an_absent_optional_package_is_skipped_by_name(tmp_pat
     assert "Skipped what needs absent" in CARD["tests"].findings(skips)
 
 
+def in_this_process(command, log, deadline, folders, environment):
+    """Commands on the stand-in share their imports and their self-check. The rest run as usual."""
+    words = commands.words_of(command, folders)
+    if words[1:3] != ["-m", "tests.standin"] or words[3] == "pytest":
+        return commands.succeeds(command, log, deadline, folders, environment)
+    with (
+        mock.patch.object(sys, "argv", words[3:]),
+        contextlib.redirect_stdout(log),
+        contextlib.redirect_stderr(log),
+        standin.gpus(),
+    ):
+        try:
+            runpy.run_module(words[3], run_name="__main__")
+        except SystemExit as stop:
+            return not stop.code
+    return True
+
+
 @pytest.mark.standin
-def test_the_rehearsal_passes_and_publishes_no_times(tmp_path):
-    command = [sys.executable, "-m", "bench.gpu_check", "--rehearse", "--out", tmp_path]
-    done = subprocess.run(command, cwd=commands.ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, [done.stdout, *map(Path.read_text, tmp_path.glob("*.log"))]
+def test_the_rehearsal_passes_and_publishes_no_times(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(check, "succeeds", in_this_process)
+    monkeypatch.setattr("bench.speed.run._fair_settings", lambda: None)
+    monkeypatch.setattr("bench.speed.steps.FORMS", ["conv2d"])  # test_speed.py has the others
+    monkeypatch.setattr(measure, "ROUNDS", measure.ROUNDS)  # which the benchmark changes
+    monkeypatch.setattr(signal, "signal", lambda *_: signal.SIG_DFL)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--rehearse", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit) as stop:
+        check.main()
+    output = capsys.readouterr().out
+    assert stop.value.code == 0, [output, *map(Path.read_text, tmp_path.glob("*.log"))]
     text = (tmp_path / "gpu-check.md").read_text()
     verdicts = dict(re.findall(r"^# (\w+): (.*)", text, re.M))
-    assert verdicts == dict.fromkeys(CARD, "passed") | {"sanitizer": "skipped"}
+    assert verdicts == dict.fromkeys(CARD, "passed") | dict.fromkeys(
+        ["sanitizer", "compiled"], "skipped"
+    )
     assert "Each step replays as one CUDA graph" in text
     assert "fused graph" in text
-    assert not re.search(r"\d ?(m?s|×)(?!\w)", text + done.stdout)
+    assert "Tuned tiny" in text
+    assert not re.search(r"\d ?(m?s|×)(?!\w)", text + output)
     assert {path.name for path in tmp_path.glob("*.md")} == {"gpu-check.md"}

@@ -43,7 +43,7 @@ def build(name, sources, watched=False):
             writer.build(target, "compile", f"../../{source}", variables=more)
         writer.build(f"{name}.so", "link", objects)
     program = Path(ninja.BIN_DIR) / "ninja"
-    subprocess.run([program, "-f", f"{name}.ninja"], cwd=FOLDER, check=True, stdout=2)
+    subprocess.run([program, "--quiet", "-f", f"{name}.ninja"], cwd=FOLDER, check=True, stdout=2)
     return FOLDER / f"{name}.so"
 
 

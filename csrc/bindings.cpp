@@ -195,9 +195,9 @@ void run_as(const Operator<T>& op, const Call<T>& common, const py::list& sizes,
 
 // Each list has a dict for each call. `grads` is empty for a forward pass.
 void run(const Backend& backend, std::string_view name, bool is_double, const py::list& sizes,
-         const py::list& values, const py::list& grads, py::function allocate, int threads,
-         int device, uintptr_t stream, Index chunk_bytes) {
-  Workspace workspace(ask_python, &allocate);
+         const py::list& values, const py::list& grads, uintptr_t block, Index block_bytes,
+         py::function allocate, int threads, int device, uintptr_t stream, Index chunk_bytes) {
+  Workspace workspace(reinterpret_cast<char*>(block), block_bytes, ask_python, &allocate);
   void* const queue = reinterpret_cast<void*>(stream);
   auto run_from = [&](const auto* list) {
     run_as(find(list, name),

@@ -127,14 +127,16 @@ struct Tensors {
 class Workspace {
  public:
   using Source = void* (*)(void* owner, size_t bytes);
-  Workspace(Source source, void* owner) : source_(source), owner_(owner) {}
+  // It asks the source only for what does not fit in the first block.
+  Workspace(char* block, Index bytes, Source source, void* owner)
+      : source_(source), owner_(owner), next_(block), left_(bytes) {}
 
   // Uninitialised, and aligned to a cache line. Only the calling thread may ask.
   template <class T>
   DCGP_INLINE T* take(Index count) {
     const Index bytes = round_up(count * sizeof(T), 64);
-    if (bytes > kBlock / 2) return static_cast<T*>(source_(owner_, bytes));
     if (bytes > left_) {
+      if (bytes > kBlock / 2) return static_cast<T*>(source_(owner_, bytes));
       next_ = static_cast<char*>(source_(owner_, kBlock));
       left_ = kBlock;
     }
@@ -146,8 +148,8 @@ class Workspace {
   static constexpr Index kBlock = 1 << 18;  // small requests share a trip to Python
   Source source_;
   void* owner_;
-  char* next_ = nullptr;
-  Index left_ = 0;
+  char* next_;
+  Index left_;
 };
 
 template <class T>

@@ -9,6 +9,8 @@ class Backend:
         sizes: list[dict[str, int]],
         values: list[dict[str, int]],
         grads: list[dict[str, int]],
+        block: int,
+        block_bytes: int,
         allocate: Callable[[int], int],
         threads: int,
         device: int,

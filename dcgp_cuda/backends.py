@@ -12,6 +12,7 @@ from .errors import BackendError
 
 KERNELS = dict(_kernels.BACKENDS)
 CUDA_ARCHITECTURES = _kernels.CUDA_ARCHITECTURES.split()
+_FOR_CPU = [name for name in KERNELS if not name.startswith("cuda")]
 _REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder"
 _chosen: dict[str, str] = {}  # by device type
 _given_up: set[tuple[int, str]] = set()  # a GPU's index, and a back end that is wrong on it
@@ -25,7 +26,7 @@ def available(device: torch.device | str) -> list[str]:
     """The back ends that can run on the device. The first is its default."""
     device = torch.device(device)
     if device.type == "cpu":
-        return [name for name in _kernels.BACKENDS if not name.startswith("cuda")]
+        return [*_FOR_CPU]
     if device.type == "cuda":
         index = _index(device)
         return [name for name in _for_gpu(index) if (index, name) not in _given_up]
@@ -34,7 +35,8 @@ def available(device: torch.device | str) -> list[str]:
 
 def current(device: torch.device) -> str:
     """The back end that operators on the device will use."""
-    return _chosen.get(device.type) or available(device)[0]
+    kind = device.type
+    return _chosen.get(kind) or (_FOR_CPU if kind == "cpu" else available(device))[0]
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:

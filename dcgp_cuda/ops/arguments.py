@@ -61,11 +61,10 @@ def check_tensor(
             f"{name} is on {tensor.device} but {x_name} is on {x.device}; move one of them"
         )
     found = tensor.shape
-    if not found and not shape:
-        return
-    if len(found) != len(shape) or any(
-        not isinstance(size, str) and size != has for size, has in zip(shape, found, strict=True)
-    ):
+    fits = len(found) == len(shape)
+    for size, has in zip(shape, found, strict=False):
+        fits = fits and (isinstance(size, str) or size == has)
+    if not fits:
         expected = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape ({expected}); found {tuple(tensor.shape)}")
 

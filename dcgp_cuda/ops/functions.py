@@ -6,6 +6,7 @@ Each takes the operands and the options of one call after another's, and makes o
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import compress
+from operator import and_
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,7 +17,9 @@ from . import native
 from .operators import OPERATORS, Operator, Plan, Slot
 
 Inputs = Sequence[Tensor | None]
+Wanted = list[bool]  # for each operand, whether its gradient is
 
+_ORDINARY = Tensor, torch.nn.Parameter
 _remembered_plan = lru_cache(maxsize=256)(Operator.plan)
 
 
@@ -28,57 +31,61 @@ def _plan(op: str, inputs: Inputs, options: Sequence[int]) -> Plan:
         return OPERATORS[op].plan(options, shapes)
 
 
-def _real(op: str, plan: Plan, inputs: Inputs) -> Tensor:
-    """An operand that has the call's own dtype."""
-    declared, pairs = OPERATORS[op].dtypes, zip(plan.operands, inputs, strict=True)
-    return next(t for (_, name), t in pairs if t is not None and name not in declared)
-
-
-def _by_call(plan: Plan, slots: Iterable[Slot], tensors: Inputs) -> list[dict[str, Tensor]]:
-    calls: list[dict[str, Tensor]] = [{} for _ in plan.sizes]
-    for (call, name), tensor in zip(slots, tensors, strict=True):
-        if tensor is not None:
-            calls[call][name] = tensor
+def _by_call(plan: Plan, slots: Iterable[Slot], tensors: Inputs) -> native.Calls:
+    """Each call's tensors by name, laid out as C++ reads them."""
+    calls: native.Calls = [{} for _ in plan.sizes]
+    for (call, name), t in zip(slots, tensors, strict=True):
+        if t is not None:
+            ready = t.is_contiguous() and not t.is_neg()
+            calls[call][name] = t if ready else t.resolve_neg().contiguous()
     return calls
 
 
-def _contiguous(tensors: Inputs) -> list[Tensor | None]:
-    return [t if t is None else t.resolve_neg().contiguous() for t in tensors]
-
-
-def _empty_results(op: str, plan: Plan, like: Tensor, save: bool) -> list[Tensor]:
+def _empty_results(op: str, plan: Plan, inputs: Sequence[Any], save: bool) -> list[Tensor]:
     """The results, and last what is saved for the backward pass."""
-    dtypes = OPERATORS[op].dtypes
-    results = [like.new_empty(s, dtype=dtypes.get(name)) for (_, name), s in plan.results.items()]
+    like = inputs[plan.real]
+    results = [like.new_empty(shape) for shape in plan.results.values()]
     return [*results, like.new_empty(native.saved(op, plan.sizes, like) if save else 0)]
 
 
-def _forward(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
-    plan = _plan(op, inputs, options)
-    like = _real(op, plan, inputs)
-    results = _empty_results(op, plan, like, save)
+def _empty_gradients(op: str, wanted: Iterable[Any], upstream: Sequence[Tensor]) -> list[Tensor]:
+    new = torch.empty_like if OPERATORS[op].writes and upstream[0].numel() else torch.zeros_like
+    return [new(t, memory_format=torch.contiguous_format) for t in wanted]
+
+
+def _run_forward(op: str, plan: Plan, inputs: Inputs, save: bool) -> list[Tensor]:
+    results = _empty_results(op, plan, inputs, save)
     if not results[0].numel():
         return [result.zero_() for result in results]
-    slots = *plan.operands, *plan.results, (0, "saved")
-    native.run(op, like, plan.sizes, _by_call(plan, slots, [*_contiguous(inputs), *results]), [])
+    values = _by_call(plan, (*plan.operands, *plan.results, (0, "saved")), (*inputs, *results))
+    native.run(op, results[-1], plan.sizes, values, [])
     return results
 
 
-def _fake_forward(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
-    plan = _plan(op, inputs, options)
-    return _empty_results(op, plan, _real(op, plan, inputs), save)
-
-
-def _new_gradients(
-    op: str,
-    inputs: Sequence[Any],
-    options: list[int],
-    saved: Tensor,
-    upstream: list[Tensor],
-    wanted: list[bool],
+def _run_backward(
+    op: str, plan: Plan, inputs: Inputs, saved: Tensor, upstream: Sequence[Tensor], wanted: Wanted
 ) -> list[Tensor]:
-    new = Tensor.new_empty if OPERATORS[op].writes and upstream[0].numel() else Tensor.new_zeros
-    return [new(t, t.shape) for t in compress(inputs, wanted)]
+    """`upstream` has the gradient of each result that has one, then the results that were kept."""
+    gradients = _empty_gradients(op, compress(inputs, wanted), upstream)
+    if upstream[0].numel():
+        count = len(plan.differentiable)
+        slots = *plan.operands, *plan.kept, (0, "saved")
+        values = _by_call(plan, slots, (*inputs, *upstream[count:], saved))
+        slots = *plan.differentiable, *compress(plan.operands, wanted)
+        grads = _by_call(plan, slots, (*upstream[:count], *gradients))
+        native.run(op, saved, plan.sizes, values, grads)
+    return gradients
+
+
+def _forward(op: str, inputs: Sequence[Any], options: list[int], save: bool) -> list[Tensor]:
+    """An exported graph comes here with whatever it was given, so the operands are checked."""
+    plan = _plan(op, inputs, options)
+    native.check(op, inputs[plan.real], _by_call(plan, plan.operands, inputs))
+    return _run_forward(op, plan, inputs, save)
+
+
+def _fake_forward(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
+    return _empty_results(op, _plan(op, inputs, options), inputs, save)
 
 
 def _backward(
@@ -87,21 +94,36 @@ def _backward(
     options: list[int],
     saved: Tensor,
     upstream: list[Tensor],
-    wanted: list[bool],
+    wanted: Wanted,
 ) -> list[Tensor]:
-    """`upstream` has the gradient of each result that has one, then the results that were kept."""
-    gradients = _new_gradients(op, inputs, options, saved, upstream, wanted)
-    if upstream[0].numel():
-        plan = _plan(op, inputs, options)
-        if not saved.numel() and native.saved(op, plan.sizes, saved):  # see `_apply`
-            saved = _forward(op, inputs, options, True)[-1]
-        given, count = _contiguous(upstream), len(plan.differentiable)
-        slots = *plan.operands, *plan.kept, (0, "saved")
-        values = _by_call(plan, slots, [*_contiguous(inputs), *given[count:], saved])
-        slots = *plan.differentiable, *compress(plan.operands, wanted)
-        grads = _by_call(plan, slots, [*given[:count], *gradients])
-        native.run(op, saved, plan.sizes, values, grads)
-    return gradients
+    plan = _plan(op, inputs, options)
+    if upstream[0].numel() and not saved.numel() and native.saved(op, plan.sizes, saved):
+        saved = _run_forward(op, plan, inputs, True)[-1]  # see `_apply`
+    return _run_backward(op, plan, inputs, saved, upstream, wanted)
+
+
+def _fake_backward(
+    op: str,
+    inputs: Inputs,
+    options: list[int],
+    saved: Tensor,
+    upstream: list[Tensor],
+    wanted: Wanted,
+) -> list[Tensor]:
+    return _empty_gradients(op, compress(inputs, wanted), upstream)
+
+
+def _unwatched(tensors: Inputs) -> bool:
+    """Whether these are ordinary tensors, and nothing traces or transforms torch's operators."""
+    for t in tensors:
+        if t is not None and (type(t) not in _ORDINARY or t.is_meta or t._is_zerotensor()):
+            return False
+    state = torch._C
+    return not (
+        state._are_functorch_transforms_active()
+        or state._len_torch_dispatch_stack()
+        or state._is_torch_function_mode_enabled()
+    )
 
 
 class _Call(NamedTuple):
@@ -110,6 +132,35 @@ class _Call(NamedTuple):
     op: str
     options: list[int]
     save: bool
+
+
+def _keep(ctx: Any, call: _Call, plan: Plan, inputs: Inputs, output: Sequence[Tensor]) -> None:
+    ctx.call, ctx.plan = call, plan
+    results = dict(zip(plan.results, output, strict=False))
+    ctx.save_for_backward(output[-1], *inputs, *[results[slot] for slot in plan.kept])
+    fixed = [result for slot, result in results.items() if slot not in plan.differentiable]
+    ctx.mark_non_differentiable(output[-1], *fixed)
+    ctx.set_materialize_grads(False)  # it would fill a gradient as large as what is saved
+
+
+def _differentiate(ctx: Any, given: Inputs, direct: bool) -> tuple[Tensor | None, ...]:
+    plan, needs = ctx.plan, ctx.needs_input_grad[1:]
+    wanted = [*map(and_, needs, plan.variable)]
+    saved, *tensors = ctx.saved_tensors
+    inputs, kept = tensors[: len(wanted)], tensors[len(wanted) :]
+    upstream = [
+        saved.new_zeros(shape) if gradient is None else gradient
+        for (slot, shape), gradient in zip(plan.results.items(), given, strict=False)
+        if slot in plan.differentiable
+    ]
+    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        found = _Gradients.apply(ctx.call, wanted, saved, *inputs, *upstream, *kept)
+    elif direct:
+        found = _run_backward(ctx.call.op, plan, inputs, saved, upstream + kept, wanted)
+    else:
+        found = _Gradients.forward(ctx.call, wanted, saved, *inputs, *upstream, *kept)
+    each = iter(found)
+    return None, *[next(each) if want else None for want in wanted]
 
 
 def _refuse(ctx: Any, *_: Any) -> NoReturn:
@@ -142,30 +193,12 @@ class Fused(Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.call, *tensors = inputs
-        ctx.plan = plan = _plan(ctx.call.op, tensors, ctx.call.options)
-        results = dict(zip(plan.results, output, strict=False))
-        ctx.save_for_backward(output[-1], *tensors, *[results[slot] for slot in plan.kept])
-        fixed = [result for slot, result in results.items() if slot not in plan.differentiable]
-        ctx.mark_non_differentiable(output[-1], *fixed)
-        ctx.set_materialize_grads(False)  # it would fill a gradient as large as what is saved
+        call, *tensors = inputs
+        _keep(ctx, call, _plan(call.op, tensors, call.options), tensors, output)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
-        constants, needs = OPERATORS[ctx.call.op].constants, ctx.needs_input_grad[1:]
-        slots = zip(ctx.plan.operands, needs, strict=True)
-        wanted = [need and name not in constants for (_, name), need in slots]
-        saved, *tensors = ctx.saved_tensors
-        inputs, kept = tensors[: len(wanted)], tensors[len(wanted) :]
-        upstream = [
-            saved.new_zeros(shape) if gradient is None else gradient
-            for (slot, shape), gradient in zip(ctx.plan.results.items(), given, strict=False)
-            if slot in ctx.plan.differentiable
-        ]
-        watched = torch.is_grad_enabled() or torch._C._are_functorch_transforms_active()
-        backward = _Gradients.apply if watched else _Gradients.forward
-        found = iter(backward(ctx.call, wanted, saved, *inputs, *upstream, *kept))
-        return None, *[next(found) if want else None for want in wanted]
+        return _differentiate(ctx, given, direct=False)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
@@ -202,17 +235,27 @@ class _Gradients(Function):
     backward = jvp = staticmethod(_refuse)
 
 
-class _Eager(Function):
-    """`Fused` outside torch.func. A Function with `setup_context` binds its arguments to a
-    signature on every call, which costs as much as a small operator."""
+class _Direct(Function):
+    """`Fused` where nothing watches. It spares the trip through torch's dispatcher, and the binding
+    of arguments that `setup_context` brings. Each costs as much as a small operator."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output = Fused.forward(*arguments)
-        Fused.setup_context(ctx, arguments, output)
-        return output
+    def forward(ctx: Any, call: _Call, *inputs: Tensor | None) -> Any:
+        plan = _plan(call.op, inputs, call.options)
+        output = _run_forward(call.op, plan, inputs, call.save)
+        if call.save:
+            _keep(ctx, call, plan, inputs, output)
+        return tuple(output)
 
-    backward, jvp = staticmethod(Fused.backward), staticmethod(_refuse)
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        return _differentiate(ctx, given, direct=_unwatched(given))
+
+    jvp = staticmethod(_refuse)
+
+
+def _needs_gradients(inputs: Inputs) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
 
 
 def _apply(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
@@ -221,12 +264,10 @@ def _apply(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tens
     A back end says how much it saves only for real sizes. So with symbolic ones nothing is saved,
     and the backward pass runs the forward pass again.
     """
-    if not save and torch.is_grad_enabled():
+    if not save and _needs_gradients(inputs):
         given = [t for t in inputs if t is not None]
-        if any(t.requires_grad for t in given):
-            save = not given[0].is_meta and type(sum(map(Tensor.numel, given))) is int
-    function: Any = Fused if torch._C._are_functorch_transforms_active() else _Eager
-    return list(function.apply(_Call(op, options, save), *inputs))
+        save = not given[0].is_meta and type(sum(map(Tensor.numel, given))) is int
+    return list(Fused.apply(_Call(op, options, save), *inputs))
 
 
 _library = torch.library.Library("dcgp_cuda", "DEF")
@@ -239,7 +280,7 @@ _library.impl("_forward", _forward, "CompositeExplicitAutograd")
 _library.impl("_forward", _apply, "Autograd")
 _library.impl("_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("dcgp_cuda::_forward", _fake_forward, lib=_library)
-torch.library.register_fake("dcgp_cuda::_backward", _new_gradients, lib=_library)
+torch.library.register_fake("dcgp_cuda::_backward", _fake_backward, lib=_library)
 
 Calls = Sequence[tuple[Inputs, dict[str, int]]]  # the checked operands of each, and its options
 
@@ -255,9 +296,13 @@ def _joined(operator: Operator, calls: Calls) -> tuple[list[Tensor | None], list
 
 def together(operator: Operator, calls: Calls) -> list[Tensor]:
     """The results of several calls, from an operator whose kernels follow `Call::next`."""
+    inputs, options = _joined(operator, calls)
     # An exported graph keeps the gradients of torch operators alone; torch.func needs a Function.
-    apply = torch.ops.dcgp_cuda._forward.default if torch.compiler.is_compiling() else _apply
-    return apply(operator.name, *_joined(operator, calls), False)[:-1]
+    if torch.compiler.is_compiling():
+        return torch.ops.dcgp_cuda._forward.default(operator.name, inputs, options, False)[:-1]
+    if not _unwatched(inputs):
+        return _apply(operator.name, inputs, options, False)[:-1]
+    return [*_Direct.apply(_Call(operator.name, options, _needs_gradients(inputs)), *inputs)[:-1]]
 
 
 def fused(operator: Operator, *inputs: Tensor | None, **options: int) -> list[Tensor]:

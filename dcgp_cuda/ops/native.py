@@ -12,15 +12,10 @@ Addresses = list[dict[str, int]]
 
 CHUNK_BYTES = 512 << 20  # the most that passes between a CUDA operator's kernels at a time
 _IS_DOUBLE = {torch.float32: False, torch.float64: True}
-
-
-def _address(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> int:
-    if tensor.dtype != dtype or tensor.device != device or not tensor.is_contiguous():
-        raise ValueError(
-            f"{name} must be a contiguous {dtype} tensor on {device}; "
-            f"found {tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
-        )
-    return tensor.data_ptr()
+# How much workspace a call took the last time, to give it in one piece. A larger block than this
+# would be mapped afresh by malloc at each call.
+_LARGEST_BLOCK, _MOST_REMEMBERED = 16 << 20, 1024
+_workspace_bytes: dict[tuple[object, ...], int] = {}
 
 
 def _scratch(size: int, device: torch.device) -> Tensor:
@@ -32,26 +27,41 @@ def saved(op: str, sizes: list[Sizes], like: Tensor) -> int:
     return backends.KERNELS[backends.current(like.device)].saved(op, _IS_DOUBLE[like.dtype], sizes)
 
 
-def addresses(op: str, like: Tensor, calls: Calls) -> Addresses:
+def check(op: str, like: Tensor, calls: Calls) -> Calls:
     dtype, device, declared = like.dtype, like.device, OPERATORS[op].dtypes
-    return [
-        {name: _address(name, t, declared.get(name, dtype), device) for name, t in call.items()}
-        for call in calls
-    ]
+    for call in calls:
+        for name, t in call.items():
+            if t.dtype != declared.get(name, dtype) or t.device != device or not t.is_contiguous():
+                raise ValueError(
+                    f"{name} must be a contiguous {declared.get(name, dtype)} tensor on {device}; "
+                    f"found {t.dtype} on {t.device} with strides {t.stride()}"
+                )
+    return calls
+
+
+def addresses(calls: Calls) -> Addresses:
+    """Of tensors that have been checked."""
+    return [{name: t.data_ptr() for name, t in call.items()} for call in calls]
 
 
 def run(op: str, like: Tensor, sizes: list[Sizes], values: Calls, grads: Calls) -> None:
     """Run calls of an operator: the forward pass or, given gradients, the backward pass."""
-    launch(op, like, sizes, addresses(op, like, values), addresses(op, like, grads))
+    launch(op, like, sizes, addresses(values), addresses(grads))
 
 
 def launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads: Addresses) -> None:
     dtype, device = like.dtype, like.device
-    workspace: list[Tensor] = []
+    key = op, dtype, device, len(grads), *sizes[0].values()
+    block = _workspace_bytes.get(key, 0)
+    workspace = [_scratch(block, device)]
 
     def allocate(size: int) -> int:
+        if len(_workspace_bytes) > _MOST_REMEMBERED:
+            _workspace_bytes.clear()
+        if (total := _workspace_bytes.get(key, 0) + size) <= _LARGEST_BLOCK:
+            _workspace_bytes[key] = total
         workspace.append(_scratch(size, device))
-        return _address("workspace", workspace[-1], torch.uint8, device)
+        return workspace[-1].data_ptr()
 
     on_gpu, backend = device.type == "cuda", backends.current(device)
     with backends.selected(device):
@@ -61,6 +71,8 @@ def launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads: 
             [variants.chosen(backend, op, bool(grads), like, call) for call in sizes],
             values,
             grads,
+            workspace[0].data_ptr(),
+            block,
             allocate,
             torch.get_num_threads(),
             device.index if on_gpu else 0,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,9 @@ class Plan(NamedTuple):
     """All that follows from the options and the operands' shapes, for calls that go together."""
 
     sizes: list[Sizes]  # each call's, as C++ takes them
+    real: int  # the first operand that has the call's own dtype
     operands: list[Slot]  # with those that are None
+    variable: list[bool]  # for each, whether it can have a gradient
     results: dict[Slot, Shape]
     differentiable: list[Slot]  # among the results
     kept: list[Slot]
@@ -40,7 +43,7 @@ class Operator:
     options: tuple[str, ...] = ()
     derive: Callable[[Sizes], Sizes] = lambda sizes: {}  # axes that C++ works out for itself
     constants: tuple[str, ...] = ()  # the operands and results that have no gradient
-    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # where it is not the call's own
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # an operand's, if not the call's
     # The results that the backward pass reads: always, or only with the option named.
     kept: dict[str, str | None] = field(default_factory=dict)
     writes: bool = False  # whether it writes its gradients, or adds to zeros
@@ -50,12 +53,16 @@ class Operator:
 
     def plan(self, options: Sequence[int], shapes: Sequence[Shape | None]) -> Plan:
         """Both arguments hold one call's values after another's."""
-        plan, next_option, next_shape = Plan([], [], {}, [], []), iter(options), iter(shapes)
+        every = zip(cycle(self.operands), shapes, strict=False)
+        real = [shape is not None and name not in self.dtypes for name, shape in every].index(True)
+        plan = Plan([], real, [], [], {}, [], [])
+        next_option, next_shape = iter(options), iter(shapes)
         for call in range(len(shapes) // len(self.operands)):
             sizes = dict(zip(self.options, next_option, strict=False))
             names = [name for name in self.results if sizes.pop(name, True)]
             for (name, axes), shape in zip(self.operands.items(), next_shape, strict=False):
                 plan.operands.append((call, name))
+                plan.variable.append(name not in self.constants)
                 if shape is not None and axes == FLAT:
                     sizes["n"] = math.prod(shape)
                 elif shape is not None:

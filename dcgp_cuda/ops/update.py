@@ -60,14 +60,15 @@ def updater(moved: Sequence[Moved], clock: Clock, rate: float, longest: float = 
     sizes[0] |= bits(longest=longest)
     tensors[0] |= clock._asdict()
     like, values = tensors[0]["x"], [call["x"] for call in tensors]
-    bound = native.addresses(UPDATE.name, like, tensors)
+    bound = native.addresses(native.check(UPDATE.name, like, tensors))
 
     def update(gradients: Sequence[Tensor], elbo: Tensor) -> None:
         given = [{"x": gradients[i].contiguous()} for i in order]
         if any(g["x"].shape != call["x"].shape for g, call in zip(given, tensors, strict=True)):
             raise ValueError("each gradient must have the shape of its parameter")
         given[0]["out"] = elbo.to(like.dtype)
-        native.launch(UPDATE.name, like, sizes, bound, native.addresses(UPDATE.name, like, given))
+        grads = native.addresses(native.check(UPDATE.name, like, given))
+        native.launch(UPDATE.name, like, sizes, bound, grads)
         increment_version(values)
 
     return update

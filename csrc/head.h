@@ -4,12 +4,10 @@
 //   k = sum(x, z, w),  a = W k,  t_r = S_r^T a,  w = raw_w / P
 //   out_r = q_mu_r . a,  var_r = max(diag(x, w) - |a|^2, 0) + |t_r|^2
 //
-// `sum` and `diag` run as whole operators on joined copies of x and z. Those have z's centre taken
-// off and, given `locations`, two more channels that hold each pixel's row and column. A product of
-// RBF kernels is one RBF kernel on the joined inputs, so that multiplies in a kernel on positions.
+// `sum` and `diag` run as whole operators on joined copies of x and z. Given `locations`, those
+// have two more channels that hold each pixel's row and column. A product of RBF kernels is one RBF
+// kernel on the joined inputs, so that multiplies in a kernel on positions.
 #pragma once
-
-#include <initializer_list>
 
 #include "functions.h"
 
@@ -65,23 +63,16 @@ DCGP_INLINE Call<T> inner_call(Call<T> call, Joined<T> value, Joined<T> grad, T*
   return call;
 }
 
-// Room for the gradients of both, which the caller sets to zero.
+// Room for the gradients that `sum` or `diag` gives. The positions' need those of x and z.
 template <class T>
-struct InnerGradients {
-  Joined<T> sum, diag;
-  T* buffer = nullptr;
-  Index size;
-
-  inline __attribute__((always_inline)) explicit InnerGradients(const Call<T>& call) {
-    for (bool counting : {true, false}) {
-      Carver<T> from{buffer};
-      sum = Joined<T>::carve(from, call.shape, call.grad.x || call.shape.axes,
-                             call.grad.z || call.shape.axes);
-      diag = Joined<T>::carve(from, call.shape, call.grad.x || call.shape.axes, false);
-      if (counting) buffer = call.workspace->template take<T>(size = from.used);
-    }
-  }
-};
+inline __attribute__((always_inline)) Joined<T> inner_gradients(const Call<T>& call, bool with_z) {
+  const bool of_x = call.grad.x || call.shape.axes,
+             of_z = with_z && (call.grad.z || call.shape.axes);
+  Carver<T> counter{};
+  Joined<T>::carve(counter, call.shape, of_x, of_z);
+  Carver<T> room{call.workspace->template take<T>(counter.used)};
+  return Joined<T>::carve(room, call.shape, of_x, of_z);
+}
 
 // The head's operands that are joined, or their gradients.
 template <class T>

@@ -157,9 +157,7 @@ struct Call {
   bool backward;
   Shape shape;  // no result is empty
   Tensors<T> value;
-  // Those of the results come in. The others go out, and start at zero unless the operator's
-  // record says that it `writes` them.
-  Tensors<T> grad;
+  Tensors<T> grad;  // those of the results come in; the kernels write all others that are not null
   Workspace* workspace;
   int threads;        // CPU
   int device;         // CUDA

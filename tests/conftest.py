@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dcgp_cuda import backends, cli
-from dcgp_cuda.ops import native
+from dcgp_cuda.ops import functions, native
 from tests import emulator, standin
 
 pytest_plugins = ["tests.optional"]
@@ -51,7 +51,7 @@ class Backend:
 
 @contextlib.contextmanager
 def running_on(name):
-    """Select a back end, and hand it scratch memory that is full of NaN."""
+    """Select a back end, and hand it scratch memory and gradients that are full of NaN."""
     if name in CARD and not (torch.cuda.is_available() and name in backends.available("cuda")):
         pytest.skip("needs a GPU")
     with pytest.MonkeyPatch.context() as patch:
@@ -60,6 +60,13 @@ def running_on(name):
             patch.setitem(backends.KERNELS, name, kernels)
         scratch = native._scratch
         patch.setattr(native, "_scratch", lambda *arguments: scratch(*arguments).fill_(255))
+        empty = functions._empty_gradients
+
+        def poisoned(wanted, upstream):
+            found = empty(wanted, upstream)
+            return [each.fill_(torch.nan) for each in found] if upstream[0].numel() else found
+
+        patch.setattr(functions, "_empty_gradients", poisoned)
         with backends.use(name):
             yield Backend(name)
 

@@ -42,34 +42,21 @@ template <class T>
 void join(const Call<T>& call, const Joined<T>& joined) {
   const auto j = Joining<T>::of(call);
   const Index depth = j.channels * j.area, pixels = j.channels * j.plane;
-  // What each row of z loses, and what each image does; then the images' position channels.
-  T* const of_z = call.workspace->template take<T>(depth + pixels + j.axes * j.plane);
-  T *const of_x = of_z + depth, *const places = of_x + pixels;
-  clear(of_z, depth);
-  for (Index i = 0; i < j.m; ++i) add(of_z, j.value.z + i * depth, depth);
-  for (Index c = 0; c < j.channels; ++c) {
-    T* const sums = of_z + c * j.area;
-    const T centre = total_of(j.area, [&](Index u) { return sums[u]; }) / (j.m * j.area);
-    for (Index u = 0; u < j.area; ++u) sums[u] = centre;
-    for (Index u = 0; u < j.plane; ++u) of_x[c * j.plane + u] = centre;
-  }
+  T* const places = call.workspace->template take<T>(j.axes * j.plane);  // the same in each image
   const T scale = j.scale();
   for (Index u = 0; u < j.axes * j.plane; ++u)
     places[u] = j.x_place(u / j.plane, u % j.plane) * scale;
   for (Index p = 0; p < j.positions; ++p) j.write_weight(joined, p);
 
-  auto subtract = [](T* __restrict to, const T* from, const T* centre, Index count) {
-    for (Index u = 0; u < count; ++u) to[u] = from[u] - centre[u];
-  };
   parallel_bands(call.threads, j.n + j.m, [&](Index begin, Index end) {
     for (Index i = begin; i < lesser(end, j.n); ++i) {
       T* const rest = joined.x + j.places(i, j.plane);
-      subtract(rest - pixels, j.value.x + i * pixels, of_x, pixels);
+      copy(rest - pixels, j.value.x + i * pixels, pixels);
       copy(rest, places, j.axes * j.plane);
     }
     for (Index i = greater(begin - j.n, 0); i < end - j.n; ++i) {
       T* const rest = joined.z + j.places(i, j.area);
-      subtract(rest - depth, j.value.z + i * depth, of_z, depth);
+      copy(rest - depth, j.value.z + i * depth, depth);
       for (Index axis = 0; axis < j.axes; ++axis)
         for (Index u = 0; u < j.area; ++u) rest[axis * j.area + u] = j.z_place(i, axis, u) * scale;
     }
@@ -105,6 +92,21 @@ void split(const Call<T>& call, const Joined<T>& joined, const Joined<T>& sum,
   for (Index p = 0; p < j.positions; ++p) j.write_weight_gradient(sum, diag, p);
   j.write_scalar_gradients(joined, sum, diag,
                            total_of(j.n + j.m, [&](Index i) { return moments[i]; }));
+}
+
+// `pairs`, but an image that is one patch has no distances. Every scalar's gradient is wanted.
+template <class T>
+void diag_of_head(const Call<T>& call) {
+  const Shape& s = call.shape;
+  if (s.positions() > 1) return pairs(call);
+  const T w = *call.value.w, variance = *call.value.variance;
+  for (Index p = 0; !call.backward && p < s.n; ++p) call.value.out[p] = variance * w * w;
+  if (!call.backward) return;
+  const double total = total_of(s.n, [&](Index p) { return double(call.grad.out[p]); });
+  if (call.grad.x) clear(call.grad.x, s.n * s.pixels());
+  *call.grad.w = 2 * variance * w * total;
+  *call.grad.variance = w * w * total;
+  *call.grad.lengthscale = 0;
 }
 
 // S_r as a dense matrix.
@@ -146,7 +148,7 @@ void head_forward(const Call<T>& call) {
   const HeadMemory<T> memory(call.shape, buffer, call.value.saved);
   join(call, memory.joined);
   sum_forward(inner_call(call, memory.joined, {}, memory.k, memory.of_sum));
-  pairs(inner_call<T>(call, memory.joined.without_z(), {}, memory.open, nullptr));
+  diag_of_head(inner_call<T>(call, memory.joined.without_z(), {}, memory.open, nullptr));
 
   const Matrix<T> k = pack_transposed(call, memory.k, n, m), a = memory.a;
   parallel_bands(call.threads, m, [&](Index begin, Index end) {
@@ -265,14 +267,10 @@ void head_backward(const Call<T>& call) {
     transpose(Matrix<T>{dk + begin, m}, dk_columns.from(begin), end - begin, n);
   });
 
-  const InnerGradients<T> inner(call);
-  parallel_for(call.threads, 2, [&](Index half) {
-    const Index begin = inner.size * half / 2;
-    clear(inner.buffer + begin, inner.size * (half + 1) / 2 - begin);
-  });
-  sum_backward(inner_call(call, memory.joined, inner.sum, dk, memory.of_sum));
-  pairs(inner_call<T>(call, memory.joined.without_z(), inner.diag, dopen, nullptr));
-  split(call, memory.joined, inner.sum, inner.diag);
+  const Joined<T> of_sum = inner_gradients(call, true), of_diag = inner_gradients(call, false);
+  sum_backward(inner_call(call, memory.joined, of_sum, dk, memory.of_sum));
+  diag_of_head(inner_call<T>(call, memory.joined.without_z(), of_diag, dopen, nullptr));
+  split(call, memory.joined, of_sum, of_diag);
 }
 
 }  // namespace dcgp::DCGP_ISA

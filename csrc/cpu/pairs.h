@@ -246,15 +246,18 @@ void pairs(const Call<T>& call) {
       auto add_image = [&](auto* image, const Vec<T>* pulls) {
         for_each_pixel(s, [&](Index to, Index from) { image[to] += slope * pulls[from][lane]; });
       };
-      if (grad.x && !gram) add_image(grad.x + pair * s.pixels(), lanes.da);
+      if (grad.x && !gram) {
+        if (item % parts == 0) clear(grad.x + pair * s.pixels(), s.pixels());
+        add_image(grad.x + pair * s.pixels(), lanes.da);
+      }
       if (dx) add_image(dx + pair / partners * s.pixels(), lanes.da);
       if (dx2) add_image(dx2 + pair % partners * s.pixels(), lanes.db);
     }
   };
   parallel_ordered(threads, groups * parts, work, merge);
 
-  if (dx) add(grad.x, dx, s.n * s.pixels());
-  if (dx2) add(grad.x2, dx2, s.m * s.pixels());
+  for (Index i = 0; dx && i < s.n * s.pixels(); ++i) grad.x[i] = dx[i];
+  for (Index i = 0; dx2 && i < s.m * s.pixels(); ++i) grad.x2[i] = dx2[i];
   for (Index p = 0; grad.w && p < s.positions(); ++p) grad.w[p] = variance * sums[p];
   if (grad.lengthscale)
     *grad.lengthscale = sums[s.positions()] * variance / (lengthscale * lengthscale * lengthscale);

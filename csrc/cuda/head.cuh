@@ -49,28 +49,19 @@ struct PackedFactors {
 // Into how many parts to cut a loop of `steps`, so that a launch of `count` squares fills a card.
 inline int head_parts(Index count, Index steps) { return lesser(steps, ceil_div(1024, count)); }
 
-// A block takes a slice of one channel of x and z, and finds that channel's centre for itself.
 template <class T>
 void join(const Call<T>& call, Joined<T> joined) {
-  constexpr Index kSlice = 16 * kThreads;
   const auto j = Joining<T>::of(call);
-  const Index of_x = j.n * j.plane, count = of_x + j.m * j.area, all = j.channels + j.axes;
-  auto slice = [=] __device__(Index block) {
-    const Index c = block % all, axis = c - j.channels, first = block / all * kSlice;
-    const T total = sum_series(threadIdx.x, axis < 0 ? j.m * j.area : 0, kThreads, [&](int t) {
-      return j.value.z[(t / int(j.area) * j.channels + c) * j.area + t % int(j.area)];
-    });
-    const T centre = sum_threads(total) / (j.m * j.area), scale = j.scale();
-    for (Index t = first + threadIdx.x; t < lesser(first + kSlice, count); t += kThreads) {
-      const bool is_x = t < of_x;
-      const Index size = is_x ? j.plane : j.area, at = is_x ? t : t - of_x;
-      const Index i = at / size, u = at - i * size;
-      (is_x ? joined.x : joined.z)[(i * all + c) * size + u] =
-          axis < 0 ? (is_x ? j.value.x : j.value.z)[(i * j.channels + c) * size + u] - centre
-                   : (is_x ? j.x_place(axis, u) : j.z_place(i, axis, u)) * scale;
-    }
+  const Index all = j.channels + j.axes, of_x = j.n * all * j.plane, of_z = j.m * all * j.area;
+  auto element = [=] __device__(Index t) {
+    const bool is_x = t < of_x;
+    const Index size = is_x ? j.plane : j.area, at = is_x ? t : t - of_x, i = at / (all * size);
+    const Index past = at - j.places(i, size), axis = past >= size, pixel = past - axis * size;
+    (is_x ? joined.x : joined.z)[at] =
+        past < 0 ? (is_x ? j.value.x : j.value.z)[at - i * j.axes * size]
+                 : (is_x ? j.x_place(axis, pixel) : j.z_place(i, axis, pixel)) * j.scale();
   };
-  run_jobs(call.stream, blocks(all * ceil_div(count, kSlice), slice),
+  run_jobs(call.stream, each(of_x + of_z, element),
            each(j.positions, [=] __device__(Index p) { j.write_weight(joined, p); }));
 }
 
@@ -177,7 +168,6 @@ void head_backward(const Call<T>& call) {
   const Index n = call.shape.n, m = call.shape.m, outputs = call.shape.r;
   Workspace& workspace = *call.workspace;
   const auto kept = HeadMemory<T>::template in<Policy>(call.value.saved, call.shape, true);
-  const InnerGradients<T> inner(call);
   const PackedFactors<T> factor{call.value.log_q_diag, call.value.raw_q_lower, m};
   const T *w = call.value.whitener, *q_mu = call.value.q_mu;
   const T *dmean = call.grad.out, *dvar = call.grad.var;
@@ -222,11 +212,9 @@ void head_backward(const Call<T>& call) {
         [&](Index i, Index p) { return kept.a[p * m + i]; });
     s.for_each([&](Index r, Index i, T value) { dq_mu[r * m + i] = value; });
   };
-  T* const zeros = inner.buffer;
   run_squares<T>(call.stream, blocks(Index(of_a) * parts, share_of_da),
                  blocks(d_diagonal || d_lower ? outputs * of_s : 0, of_factor),
-                 blocks(dq_mu ? squares(outputs) * squares(m) : 0, of_mean),
-                 each(inner.size, [=] __device__(Index i) { zeros[i] = 0; }));
+                 blocks(dq_mu ? squares(outputs) * squares(m) : 0, of_mean));
 
   run_squares<T>(call.stream, blocks(of_a, [=] __device__(Index block) {
                    auto s = Square<T>::at(block, n, m);
@@ -260,9 +248,10 @@ void head_backward(const Call<T>& call) {
   };
   run_squares<T>(call.stream, blocks(of_a, of_k), blocks(dw ? of_s : 0, of_w));
 
-  sum_backward<Policy>(inner_call(call, kept.joined, inner.sum, dk, kept.of_sum));
-  pairs_backward(inner_call<T>(call, kept.joined.without_z(), inner.diag, dopen, nullptr));
-  split(call, kept.joined, inner.sum, inner.diag);
+  const Joined<T> of_sum = inner_gradients(call, true), of_diag = inner_gradients(call, false);
+  sum_backward<Policy>(inner_call(call, kept.joined, of_sum, dk, kept.of_sum));
+  pairs_backward(inner_call<T>(call, kept.joined.without_z(), of_diag, dopen, nullptr));
+  split(call, kept.joined, of_sum, of_diag);
 }
 
 }  // namespace dcgp::cuda

@@ -48,8 +48,9 @@ def _empty_results(op: str, plan: Plan, inputs: Sequence[Any], save: bool) -> li
     return [*results, like.new_empty(native.saved(op, plan.sizes, like) if save else 0)]
 
 
-def _empty_gradients(op: str, wanted: Iterable[Any], upstream: Sequence[Tensor]) -> list[Tensor]:
-    new = torch.empty_like if OPERATORS[op].writes and upstream[0].numel() else torch.zeros_like
+def _empty_gradients(wanted: Iterable[Any], upstream: Sequence[Tensor]) -> list[Tensor]:
+    """The kernels write every value, but are not run on an empty batch."""
+    new = torch.empty_like if upstream[0].numel() else torch.zeros_like
     return [new(t, memory_format=torch.contiguous_format) for t in wanted]
 
 
@@ -66,7 +67,7 @@ def _run_backward(
     op: str, plan: Plan, inputs: Inputs, saved: Tensor, upstream: Sequence[Tensor], wanted: Wanted
 ) -> list[Tensor]:
     """`upstream` has the gradient of each result that has one, then the results that were kept."""
-    gradients = _empty_gradients(op, compress(inputs, wanted), upstream)
+    gradients = _empty_gradients(compress(inputs, wanted), upstream)
     if upstream[0].numel():
         count = len(plan.differentiable)
         slots = *plan.operands, *plan.kept, (0, "saved")
@@ -110,7 +111,7 @@ def _fake_backward(
     upstream: list[Tensor],
     wanted: Wanted,
 ) -> list[Tensor]:
-    return _empty_gradients(op, compress(inputs, wanted), upstream)
+    return _empty_gradients(compress(inputs, wanted), upstream)
 
 
 def _unwatched(tensors: Inputs) -> bool:

@@ -46,7 +46,6 @@ class Operator:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # an operand's, if not the call's
     # The results that the backward pass reads: always, or only with the option named.
     kept: dict[str, str | None] = field(default_factory=dict)
-    writes: bool = False  # whether it writes its gradients, or adds to zeros
 
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
@@ -114,8 +113,8 @@ S: dict[str, Axes] = {"q_diag": ("r", "m"), "q_lower": ("r", "lower")}
 STORED_KERNEL: dict[str, Axes] = {"log_lengthscale": (), "log_variance": ()}
 STORED_S: dict[str, Axes] = {"log_q_diag": ("r", "m"), "raw_q_lower": ("r", "lower")}
 
-RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)}, PADDED, _grid, writes=True)
-SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")}, PADDED, _grid, writes=True)
+RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)}, PADDED, _grid)
+SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")}, PADDED, _grid)
 DIAG = Operator("diag", X | W | KERNEL, {"out": ("n",)}, WINDOW, _grid)
 GRAM = Operator("gram", X | {"x2": ("m", *IMAGE)} | W | KERNEL, {"out": ("n", "m")}, WINDOW, _grid)
 CONDITIONAL = Operator(
@@ -125,7 +124,6 @@ CONDITIONAL = Operator(
     PADDED,
     _grid,
     kept={"var": None},
-    writes=True,
 )
 
 PLACES: dict[str, Axes] = {"locations": ("m", "axes"), "log_reach": ()}
@@ -135,16 +133,14 @@ WHITENER = Operator(
     {"out": ("m", "m")},
     ("rounded",),
     dtypes={"jitter": torch.float64},
-    writes=True,
 )
-KL = Operator("kl", {"q_mu": ("r", "m")} | STORED_S, {"out": ()}, ("out",), writes=True)
+KL = Operator("kl", {"q_mu": ("r", "m")} | STORED_S, {"out": ()}, ("out",))
 HEAD = Operator(
     "head",
     X | Z | MEAN | STORED_S | STORED_KERNEL | {"raw_w": GRID} | PLACES,
     {"out": ("n", "r"), "var": ("n", "r")},
     WINDOW,
     _grid,
-    writes=True,
 )
 
 _FIXED: dict[str, Axes] = {
@@ -163,7 +159,6 @@ LAYER = Operator(
     _pooling,
     constants=(*_FIXED, "statistics", "level"),
     kept={"out": "by_batch"},
-    writes=True,
 )
 
 _PREPARATION: dict[str, Axes] = {
@@ -182,7 +177,6 @@ BATCH = Operator(
     ("cutout",),
     constants=(*_PREPARATION,),
     dtypes={"bytes": torch.uint8, "moves": torch.int64},
-    writes=True,
 )
 
 
@@ -197,7 +191,6 @@ def _likelihood(name: str, points: dict[str, Axes]) -> Operator:
         ("share",),
         constants=("labels", *points),
         dtypes={"labels": torch.int64},
-        writes=True,
     )
 
 

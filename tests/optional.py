@@ -11,6 +11,7 @@ OPTIONAL = {
     "matplotlib": "plot",
     "gpytorch": "gpytorch",
     "tensorboard": "tensorboard",
+    **dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "onnx"),
 }
 
 

@@ -19,7 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in train.train, regress.regress, results.evaluate, results.predict, results.plot:
+_OF_A_MODEL = results.evaluate, results.predict, results.plot, results.export
+for _command in train.train, regress.regress, *_OF_A_MODEL:
     app.command()(_command)
 
 

@@ -133,3 +133,19 @@ def plot(
     records = folder.records() if run.is_dir() else []
     for path in plots.write_all(model, records, data, out or folder.path / "plots", umap):
         print(path)
+
+
+def export(
+    run: Run,
+    out: Annotated[Path, typer.Option(help="The .onnx file to write")],
+    samples: Annotated[
+        int, typer.Option(help="Draws through the hidden layers")
+    ] = PREDICTION_SAMPLES,
+) -> None:
+    """Write a model of images as one ONNX file, from raw pixels to its predictions."""
+    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+    from ..export import save_onnx
+
+    with when_slow("Exporting"):
+        save_onnx(load(run, "cpu"), out, samples)
+    print(f"Saved the model in {out}")

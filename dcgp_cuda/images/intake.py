@@ -1,6 +1,7 @@
 """What images a model takes, how a source is brought to that form, and which it has seen."""
 
 import base64
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ..data import Split, Streamed, datasets, listed, released, sources
-from ..data.arrays import Shape
+from ..data.arrays import Shape, as_images
 from ..data.holding import NO_MARKS, Sides
 from ..data.scale import BYTE, PixelRange
 from ..data.streams import Form
@@ -172,6 +173,14 @@ class Intake:
         if listed.are_paths(images):
             return listed.of_files(images, form).chunks()
         return [form.pixels(images)[None] if isinstance(images, Image) else form.images(images)]
+
+    def tensor(self, images: Tensor, layout: str | None) -> Tensor:
+        """Pixels of the model's own size as (N, C, H, W), by steps that autograd can follow."""
+        self.pixel_range.factor_for(as_images(images, self.shape, layout))  # for its errors
+        size = math.prod(self.shape)
+        places = np.arange(images.numel()).reshape(images.shape) % size
+        order = torch.from_numpy(as_images(places, self.shape, layout)[0]).long()
+        return images.reshape(-1, size)[:, order]
 
     def batches(self, images: Any, size: int, layout: str | None = None) -> Iterator[Tensor]:
         """Anything that `predict` takes, as (N, C, H, W) pixels on the training images' scale."""

@@ -280,8 +280,12 @@ class ImageModel(Learner):
         """From raw pixels of one image or many, a Pillow image, one path or many, or a Dataset.
 
         It gives a `Prediction` or, for continuous targets, an `Estimate`, on the CPU.
-        Give `layout`, "NCHW" or "NHWC", if the shape does not tell.
+        Give `layout`, "NCHW" or "NHWC", if the shape does not tell. For a tensor that requires a
+        gradient, they stay on the model's device, and can be differentiated.
         """
+        if isinstance(images, Tensor) and images.requires_grad and torch.is_grad_enabled():
+            x = self.standardise(self.intake.tensor(images, layout).to(self.standardise.mean))
+            return self.model.predict(x, samples, differentiable=True)
         return self._predict([images], samples, layout)
 
     def novelty_map(self, images: Any, layout: str | None = None) -> Tensor:

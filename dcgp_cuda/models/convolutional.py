@@ -189,12 +189,14 @@ class DeepConvGP(DeepModel[Task]):
             prediction.unfamiliar = prediction.novelty > self.novelty.limit.to(rows)
         return prediction
 
-    @torch.no_grad()
-    def predict(self, batches: Batches, samples: int = PREDICTION_SAMPLES) -> Any:
+    def predict(
+        self, batches: Batches, samples: int = PREDICTION_SAMPLES, differentiable: bool = False
+    ) -> Any:
         """Averaged over draws, for one batch of images or for several."""
-        whiteners = self.whiteners()
-        rows = [self.predicted_rows(x, samples, whiteners) for x in _each(batches)]
-        return self.unpacked(torch.cat(rows))
+        with torch.set_grad_enabled(differentiable):
+            whiteners = self.whiteners()
+            rows = [self.predicted_rows(x, samples, whiteners) for x in _each(batches)]
+            return self.unpacked(torch.cat(rows))
 
     @torch.no_grad()
     def novelty_map(self, x: Tensor) -> Tensor:

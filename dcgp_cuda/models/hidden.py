@@ -141,4 +141,6 @@ class HiddenLayer(PatchGP):
         )
         if running and found is not None:
             running.follow(found, share)
+        if level and y.requires_grad:  # the operator's has no gradient
+            levels = self(x, whitener)[1].mean(1)
         return y, levels

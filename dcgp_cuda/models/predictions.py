@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 _Z_95 = 1.959963984540054
+_TINY = 1e-37  # the entropy has no gradient at a probability of zero
 
 
 def entropy(probs: Tensor) -> Tensor:
     """In nats, over the last axis."""
-    return torch.special.entr(probs).sum(-1)
+    return torch.special.entr(probs.clamp_min(_TINY)).sum(-1)
 
 
 class Probabilities(NamedTuple):

@@ -3,12 +3,10 @@
 import csv
 import io
 import itertools
-import os
 import re
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..errors import InputError
 from ..training import storage
 from ..training.trainable import Columns, Progress
 
@@ -48,18 +46,7 @@ def _holds_predictions(path: Path) -> bool:
 
 
 def check_destination(path: Path) -> None:
-    """Only earlier predictions, or an empty file, may be replaced."""
-    if path.suffix.lower() != ".csv" or not path.resolve().parent.is_dir():
-        raise InputError(f"--out must be a .csv file in a folder that exists; found {path}")
-    if not path.exists():
-        return
-    if not path.is_file() or (path.stat().st_size and not _holds_predictions(path)):
-        raise InputError(
-            f"--out would overwrite {path}, which is not a file of predictions. "
-            "Choose another name, or remove it."
-        )
-    if not os.access(path, os.W_OK):
-        raise InputError(f"{path} is read-only. Choose another name for --out.")
+    storage.check_destination(path, ".csv", "a file of predictions", _holds_predictions)
 
 
 def save(path: Path, columns: Columns, progress: Progress | None = None) -> None:

@@ -27,7 +27,7 @@ _setting = functools.partial(options.setting, RegressionSettings().flat() | _SUI
 def _resumed_inputs(out: Path | None) -> tuple[str, ...]:
     if not (out and (checkpoint := RunFolder(out).checkpoint).exists()):
         return ()
-    return storage.read(checkpoint, [Regressor])[0].inputs  # type: ignore[return-value]
+    return storage.read(checkpoint, [Regressor])[0].inputs
 
 
 def regress(

@@ -39,16 +39,6 @@ def _is_own(path: Path) -> bool:
         return False
 
 
-def _check_destination(path: Path) -> None:
-    if path.suffix.lower() != ".onnx" or not path.resolve().parent.is_dir():
-        raise InputError(f"--out must be an .onnx file in a folder that exists; found {path}")
-    if path.exists() and path.stat().st_size and not _is_own(path):
-        raise InputError(
-            f"--out would overwrite {path}, which dcgp did not export. "
-            "Choose another name, or remove it."
-        )
-
-
 def _check_results(content: bytes, learner: ImageModel, samples: int) -> None:
     """Catches a faulty conversion. Noise is unfamiliar and gets flat probabilities, so the
     tolerance follows their spread."""
@@ -61,8 +51,9 @@ def _check_results(content: bytes, learner: ImageModel, samples: int) -> None:
         truth = getattr(expected, name).numpy()
         if not np.allclose(found, truth, 1e-4, 1e-6 + 0.02 * np.ptp(truth)):
             raise BackendError(
-                f"in onnxruntime {onnxruntime.__version__}, the exported model's {name} are off by "
-                f"{abs(found - truth).max():.2g}, so nothing was written. Try another version of it."
+                f"in onnxruntime {onnxruntime.__version__}, the exported model is off by "
+                f"{abs(found - truth).max():.2g} in {name}, so nothing was written. "
+                "Try another version of onnxruntime."
             )
 
 
@@ -71,7 +62,7 @@ def save_onnx(learner: ImageModel, path: str | Path, samples: int = PREDICTION_S
     if not isinstance(learner, ImageModel):
         raise InputError("only models of images or signals can be exported; this one is of a table")
     require_range("samples", samples, 1)
-    _check_destination(path := Path(path))
+    storage.check_destination(path := Path(path), ".onnx", "a model that dcgp exported", _is_own)
     learner = copy.deepcopy(learner).cpu()
     model, outputs = learner.model, learner.model.likelihood.exported
     with torch.no_grad():

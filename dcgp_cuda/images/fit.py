@@ -2,7 +2,6 @@
 
 import functools
 import math
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ from ..data.holding import NO_SIDES, Sides
 from ..data.labels import listed
 from ..errors import InputError
 from ..models.sizes import step_memory
-from ..training import distributed, storage
-from ..training.job import Job, run
-from ..training.reporting import Reporter, display
+from ..training import storage
+from ..training.job import Job, run, set_up
+from ..training.reporting import Reporter
 from ..training.run_folder import RunFolder
 from ..training.validation import Verdict
 from .learner import ImageModel, names_in
@@ -108,7 +107,7 @@ def _changes(earlier: ImageModel, training: Images, settings: Settings) -> str:
 
 def _opened(model: ImageModel | str | Path | None) -> ImageModel | None:
     if isinstance(model, str | Path):
-        return storage.read(storage.model_file(model), [ImageModel])[0]  # type: ignore[return-value]
+        return storage.read(storage.model_file(model), [ImageModel])[0]
     if model is not None and not isinstance(model, ImageModel):
         raise InputError("the model to start or grow from is no model of images")
     return model
@@ -137,8 +136,6 @@ def _read(data: Any, settings: Settings, earlier: ImageModel) -> tuple[Images, S
     return images, settings
 
 
-@torch.inference_mode(False)
-@torch.enable_grad()
 def train(
     data: Any,
     out: str | Path | None = None,
@@ -158,18 +155,13 @@ def train(
     pairs, or a DataLoader over one. `grow_from` lends its hidden layers, and `start_from` all that
     it knows. `progress` shows what the command shows.
     """
-    settings, folder = settings or Settings(), None if out is None else RunFolder(out, tensorboard)
-    if folder is None and (resume or tensorboard):
-        raise InputError("resuming and TensorBoard need a run folder: give --out")
+    settings = settings or Settings()
     if grow_from and start_from:
         raise InputError("give a model to start from or one to grow from, not both")
-    shallower, earlier = _opened(grow_from), _opened(start_from)
-    with (
-        distributed.joined(device, alone=folder is None) as processes,
-        display() if progress else nullcontext(reporter) as reporter,
-    ):
+    with set_up(out, device, resume, tensorboard, reporter, progress) as setup:
+        shallower, earlier = _opened(grow_from), _opened(start_from)
         format_1_run, known = None, earlier
-        if checkpoint := processes.from_leader(lambda: _checkpoint(folder, resume)):
+        if checkpoint := setup.team.from_leader(lambda: _checkpoint(setup.folder, resume)):
             resumed, stored, fingerprint = checkpoint
             settings = settings.filled_from(stored.flat())
             known = resumed if resumed.intake.aside else None  # an earlier release's knows no sides
@@ -183,9 +175,9 @@ def train(
         else:
             images = for_training(data, settings.image_size, format_1_run, **settings.reading())
         images = (suited := settings.suited_to(images)).labelled(images)
-        rounds = suited.architecture.normalise and backends.has_fast_bfloat16(processes.device)
+        rounds = suited.architecture.normalise and backends.has_fast_bfloat16(setup.team.device)
         suited = suited.filled_from({"precision": "bfloat16" if rounds else "float32"})
-        _require_room(images, suited, processes.device)
+        _require_room(images, suited, setup.team.device)
         training, aside = parts(images, suited, known.intake.sides if known else NO_SIDES)
         held_out = _some(aside, _MOST_VALIDATED) if aside else None
 
@@ -201,10 +193,10 @@ def train(
         judge = functools.partial(_judge, **shared)
 
         def finish(learner: ImageModel) -> None:
-            (reporter or Reporter()).note("Learning which images are familiar")
+            setup.reporter.note("Learning which images are familiar")
             _finish(learner, held_out, **shared)
 
         notes, known_by = _notes(images, training, held_out, suited), images.fingerprint()
         notes += [_changes(earlier, training, suited)] if earlier and not checkpoint else []
         job = Job(ImageModel, suited, known_by, training, held_out, notes, start, judge, finish)
-        return run(job, processes, folder, resume, reporter)
+        return run(job, setup)

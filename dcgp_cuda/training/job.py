@@ -1,10 +1,11 @@
 """Sets a run up, afresh or from its checkpoint, and finishes the model that comes of it."""
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +14,9 @@ from .. import backends, selfcheck
 from ..errors import InputError
 from . import cuda_graph, storage
 from .batches import Data
-from .distributed import Team
+from .distributed import Team, joined
 from .loop import Loop
-from .reporting import Reporter
+from .reporting import Reporter, display
 from .run_folder import RunFolder
 from .settings import RunSettings
 from .signals import Interrupted, deferred_signals
@@ -62,12 +63,42 @@ def _announce(job: Job, team: Team, reporter: Reporter) -> None:
         reporter.note(f"The ELBO is tempered: its KL term has a weight of {weight:g}")
 
 
-def run(
-    job: Job, team: Team, folder: RunFolder | None, resume: bool, reporter: Reporter | None
-) -> Any:
+class Setup(NamedTuple):
+    """Where a job runs, and where its files and its news go."""
+
+    team: Team
+    folder: RunFolder | None
+    resume: bool
+    reporter: Reporter
+
+
+@contextmanager
+def set_up(
+    out: str | Path | None,
+    device: str | torch.device | None,
+    resume: bool,
+    tensorboard: bool,
+    reporter: Reporter | None,
+    progress: bool,
+) -> Iterator[Setup]:
+    """From the arguments that `train` and `regress` share. Within it, gradients are on."""
+    if out is None and (resume or tensorboard):
+        raise InputError("resuming and TensorBoard need a run folder: give --out")
+    folder = None if out is None else RunFolder(out, tensorboard)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        # Processes share only a run with a folder, so that an estimator's fit waits for no other.
+        joined(device, alone=folder is None) as team,
+        display() if progress else nullcontext(reporter) as shown,
+    ):
+        yield Setup(team, folder, resume, shown if shown and team.rank == 0 else Reporter())
+
+
+def run(job: Job, setup: Setup) -> Any:
     """Train the job's learner, and return it. Without a folder, nothing is written."""
+    team, folder, resume, reporter = setup
     settings, fingerprint, leads = job.settings, job.fingerprint, team.rank == 0
-    reporter = reporter if reporter and leads else Reporter()
     if any(team.greatest(fingerprint != team.from_leader(lambda: fingerprint))):
         raise InputError("every process must be given all of the data, in one order")
     _announce(job, team, reporter)

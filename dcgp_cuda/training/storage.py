@@ -3,10 +3,10 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
@@ -21,6 +21,8 @@ MODEL_FILE = "model.safetensors"
 _KEY, _EXTRA = "dcgp_cuda", "training."
 # What a model's constructors raise on values of the wrong kind.
 _MALFORMED = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError
+
+L = TypeVar("L", bound=Learner)
 
 
 @contextmanager
@@ -44,6 +46,20 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_destination(path: Path, suffix: str, own: str, is_own: Callable[[Path], bool]) -> None:
+    """Of a command's --out. Only an empty file may be replaced, or what `own` says in words."""
+    if path.suffix.lower() != suffix or not path.resolve().parent.is_dir():
+        raise InputError(f"--out must be a {suffix} file in a folder that exists; found {path}")
+    if not path.exists():
+        return
+    if not path.is_file() or (path.stat().st_size and not is_own(path)):
+        raise InputError(
+            f"--out would overwrite {path}, which is not {own}. Choose another name, or remove it."
+        )
+    if not os.access(path, os.W_OK):
+        raise InputError(f"{path} is read-only. Choose another name for --out.")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -89,8 +105,8 @@ def _as_damage(path: Path) -> Iterator[None]:
 
 
 def read(
-    path: Path, kinds: Sequence[type[Learner]]
-) -> tuple[Learner, dict[str, Any] | None, dict[str, Tensor]]:
+    path: Path, kinds: Sequence[type[L]]
+) -> tuple[L, dict[str, Any] | None, dict[str, Tensor]]:
     """What `save` was given, on the CPU, if it is sound and of one of these kinds."""
     text, tensors = _contents(path)
     with _as_damage(path):

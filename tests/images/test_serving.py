@@ -87,9 +87,9 @@ def test_a_faulty_conversion_is_not_written(tmp_path, monkeypatch):
 def test_export_overwrites_nothing_else_and_refuses_a_table(dcgp, tmp_path):
     run, path = VERSIONS[-1], tmp_path / "theirs.onnx"
     path.write_text("precious")
-    assert "did not export" in dcgp("export", run, "--out", path, status=1)
+    assert "would overwrite" in dcgp("export", run, "--out", path, status=1)
     assert path.read_text() == "precious"
-    assert "must be an .onnx" in dcgp("export", run, "--out", run / storage.MODEL_FILE, status=1)
+    assert "must be a .onnx" in dcgp("export", run, "--out", run / storage.MODEL_FILE, status=1)
     assert "of a table" in dcgp("export", run / "deep", "--out", tmp_path / "a.onnx", status=1)
 
 

@@ -73,18 +73,6 @@ __device__ __forceinline__ T sum_lanes(T value) {
   return value;
 }
 
-template <class Body>
-__global__ void __launch_bounds__(kThreads) each_kernel(Index count, Body body) {
-  const Index i = Index(blockIdx.x) * kThreads + threadIdx.x;
-  if (i < count) body(i);
-}
-
-// body(i) for i < count, with a thread for each.
-template <class Body>
-void for_each(void* stream, Index count, Body body) {
-  launch<char>(stream, ceil_div(count, kThreads), each_kernel<Body>, count, body);
-}
-
 // The sum over each group of `width` neighbouring threads, a power of two, in all of them. The
 // whole block must call it.
 template <class T>
@@ -185,6 +173,12 @@ template <class... Jobs>
 void run_jobs(void* stream, Jobs... jobs) {
   if (const Index count = (jobs.blocks + ...))
     launch<double[kWarp]>(stream, count, jobs_kernel<Jobs...>, jobs...);
+}
+
+// body(i) for i < count, with a thread for each.
+template <class Body>
+void for_each(void* stream, Index count, Body body) {
+  run_jobs(stream, each(count, body));
 }
 
 // out[i] += sum of term(i, t) over t < terms. Nothing if out is null.

@@ -103,14 +103,13 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   const Gathered<T> values{of_patches ? all.images + __ldg(all.offsets + min(j, sum.columns - 2))
                                       : sum.right.from(min(j, sum.columns - 1), p0).data,
                            all.origins + chunk.first + p0, sum.right.rows};
-  const Panel<T> scales = all.scales.from(copy, p0);
   const int columns = sum.columns, rows = j < columns ? left.rows : 0;
   const int skipped = sum.lower ? j - row0 : 0;
   T* partials = &sum.partials.at(split, (Index(copy) * sum.left.rows + row0) * columns + j);
   multiply_gathered<Side>(
       out, left, place, min(sum.width, (sum.columns - column0 + Side - 1) & -Side), false, values,
       ones || sum.kind == Right::squares || sum.kind == Right::scaled, [&](int p, T value) {
-        return ones ? 1 : value * (sum.kind == Right::scaled ? scales.at(0, p) : value);
+        return ones ? 1 : value * (sum.kind == Right::scaled ? all.scales.at(copy, p0 + p) : value);
       });
   place.for_rows(rows, [&](int i) {
     if (i < skipped) return;

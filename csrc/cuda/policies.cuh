@@ -38,7 +38,7 @@ template <class T>
 struct Fma {
   using Real = T;
   using Rounded = Fma;  // for operands that are bfloat16 numbers
-  static constexpr int kValues = kStrip, kStep = 4, kUnroll = 2;
+  static constexpr int kValues = kStrip, kStep = 4;
   static constexpr int kWidestSide = sizeof(T) == 4 ? 32 : 16;
 
   static __device__ __forceinline__ int lane_offset() { return threadIdx.x % 4 * 4; }
@@ -97,7 +97,7 @@ struct TensorCores {
 // Operands that are bfloat16 numbers already, so that their products are exact. A word holds the
 // terms k and k + 4.
 struct Bfloat16 : TensorCores {
-  static constexpr int kValues = kStrip / 2, kStep = 16, kUnroll = 2;
+  static constexpr int kValues = kStrip / 2, kStep = 16;
 
   static __device__ __forceinline__ void put(float* strip, int row, int k, float value) {
     float* word = strip + Index(k / 16) * 128 + owner_offset(row, k) + row / 8 * 2 + k % 16 / 8;
@@ -133,7 +133,7 @@ struct Bfloat16 : TensorCores {
 // A tensor core truncates its sum, so the two small ones have a sum of their own.
 struct Tf32x3 : TensorCores {
   using Rounded = Bfloat16;
-  static constexpr int kValues = 2 * kStrip, kStep = 8, kUnroll = 4;
+  static constexpr int kValues = 2 * kStrip, kStep = 8;
   static constexpr uint32_t kMask = 0xffffe000u, kHalfPlace = 0x1000u;
 
   // Rounding would carry a NaN's bits into a zero, so the low part, which it reaches, is left

@@ -83,7 +83,7 @@ __device__ __forceinline__ void add_terms(Results<T, Side>& totals, const T* fir
 #pragma unroll 1
   for (; terms >= kDrain; terms -= kDrain) {
     Results<T, Side> sums = {};
-#pragma unroll(Math::kUnroll)
+#pragma unroll 2  // more would spill
     for (int k = 0; k < kDrain; k += Math::kStep) step(sums, std::true_type{});
     drain(sums);
   }

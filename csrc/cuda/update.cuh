@@ -67,7 +67,7 @@ struct Entry {
 
 // Each block leaves the sum of the squares of term(entry, its index, i) over its piece.
 template <class T, class Term>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     pieces_kernel(Group<Entry<T>> group, T* squares, Term term) {
   const Share share = share_of_block(group);
   const Entry<T> entry = group.members[share.member];
@@ -90,7 +90,7 @@ void for_pieces(void* stream, const Group<Entry<T>>& group, T* squares, Term ter
 
 // One block, with a thread for each parameter.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     plan_kernel(Group<Entry<T>> group, Run<T> run, const T* squares, int terms, Move<T>* moves,
                 bool last) {
   const T total = total_of(squares, terms, shared<WarpSums<T>>());
@@ -160,7 +160,7 @@ static_assert(kAcross * kDown == kThreads);
 
 // A block takes a tile. Of a symmetric result it takes one of the lower triangle, and mirrors it.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     stage_kernel(Group<Orthogonal<T>> group, Stage stage, int step) {
   const Share share = share_of_block(group);
   const Orthogonal<T> m = group.members[share.member];

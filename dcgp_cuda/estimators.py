@@ -71,10 +71,12 @@ class DeepConvGPClassifier(ClassifierMixin, _Estimator):
     likelihood: str | None = None
     smoothing: float | None = None
     optimiser: str | None = None
+    precision: str | None = None
     image_size: int | None = None
     whiten: bool | None = None
     flip: bool | None = None
     shift: int | None = None
+    cutout: int | None = None
     balance: bool | None = None
 
     def _images(self, X: np.ndarray, y: np.ndarray | None = None) -> Split:

@@ -84,7 +84,7 @@ def standard(call: Call, inputs: Tensors, seed: int = 1) -> dict[str, tuple[Tens
 def whiteners_example(sizes: Sequence[int]) -> tuple[Call, Tensors]:
     """Layers with these M. In turn they are plain, placed, and rounded with a jitter given."""
     normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    tensors = {}
+    tensors: Tensors = {}
     for i, m in enumerate(sizes):
         tensors |= {f"z {i}": normal(m, 9, 3, 3 - i % 3), f"log_variance {i}": 0.3 * normal(())}
         tensors |= {f"log_lengthscale {i}": 2 + 0.1 * normal(())}
@@ -107,7 +107,8 @@ def whiteners_example(sizes: Sequence[int]) -> tuple[Call, Tensors]:
 def kl_example(sizes: Sequence[int]) -> tuple[Call, Tensors]:
     """Layers with these M, of which every other one has a full S."""
     normal = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    tensors, names = {}, ("q_mu", "log_q_diag", "raw_q_lower")
+    tensors: Tensors = {}
+    names = "q_mu", "log_q_diag", "raw_q_lower"
     for i, m in enumerate(sizes):
         tensors |= {f"q_mu {i}": normal(15, m), f"log_q_diag {i}": normal(15, m) - 1}
         if i % 2 and m > 1:
@@ -172,7 +173,8 @@ def _examples() -> Iterator[tuple[str, Call, Tensors]]:
     key, mean_filter = normal(2).sigmoid(), 0.1 * normal(3, 5, 4, 5)
 
     def layer(module: ModuleType, inputs: Tensors) -> Sequence[Tensor]:
-        like, options = inputs["x"], {"raw_q_lower": None, "max_pool": (2, 3), "normalise": True}
+        like = inputs["x"]
+        options: dict[str, Any] = {"raw_q_lower": None, "max_pool": (2, 3), "normalise": True}
         if "raw_q_lower" in inputs:
             options = {"pool": 2, "draws": 2, "mean_filter": mean_filter.to(like)}
         return module.hidden_layer(**inputs, **options, noise=key.to(like), padding=(1, 0))[:1]

@@ -28,7 +28,8 @@ _PRODUCER = "dcgp_cuda"
 
 def _on_the_twins() -> Any:
     """Within this, every thread's `ops.NAME` is `reference.NAME`."""
-    own = {k: v for k, v in vars(reference).items() if k in vars(ops) and isfunction(v)}
+    twins = vars(reference).items()
+    own: dict[str, Any] = {k: v for k, v in twins if k in vars(ops) and isfunction(v)}
     return mock.patch.multiple(ops, **own)
 
 

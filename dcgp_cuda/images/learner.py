@@ -178,7 +178,7 @@ class ImageModel(Learner):
 
     def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Settings) -> Tensor:
         x = self.standardise(x, settings.flip, settings.shift, settings.cutout)
-        with self.model.bfloat16(settings.precision == "bfloat16"):
+        with self.model.rounding(settings.precision == "bfloat16"):
             return self.model.elbo_per_datum(x, y, num_data, settings.samples, settings.kl_weight)
 
     def pace(self, name: str, settings: Settings) -> Pace:

@@ -38,18 +38,18 @@ class DeepConvGP(DeepModel[Task]):
         self.novelty: Novelty | None = None
 
     @contextmanager
-    def bfloat16(self, wanted: bool = True) -> Iterator[None]:
+    def rounding(self, wanted: bool = True) -> Iterator[None]:
         """Within it, each hidden layer whose input is normalised rounds that and Z to bfloat16.
 
         k is then the true kernel of slightly moved patches, so σ² − |a|² stays sound.
         """
-        rounding = [b for a, b in pairwise(self.hidden) if a.normalise] if wanted else []
+        rounded = [b for a, b in pairwise(self.layers[:-1]) if a.normalise] if wanted else []
         try:
-            for layer in rounding:
+            for layer in rounded:
                 layer.rounded = True
             yield
         finally:
-            for layer in rounding:
+            for layer in rounded:
                 layer.rounded = False
 
     def _draws(

@@ -135,11 +135,11 @@ class HiddenLayer(PatchGP):
             pool=self.pool,
             max_pool=self.max_pool,
             draws=draws,
-            normalise=bool(running) and (share is not None or (running.mean, running.var)),
+            normalise=running is not None and (share is not None or (running.mean, running.var)),
             rounded=self.rounded,
             level=level,
         )
-        if running and found is not None:
+        if running and share is not None and found is not None:
             running.follow(found, share)
         if level and y.requires_grad:  # the operator's has no gradient
             levels = self(x, whitener)[1].mean(1)

@@ -66,10 +66,15 @@ class OutputLayer(PatchGP):
 
         With a = L⁻¹ Σ_p w_p k(Z, patch p), they are aᵀ q_mu_r and wᵀKw − |a|² + |S_rᵀ a|².
         """
+        operands = self._input(x), self.z, self._factor(whitener), self.q_mu, self.log_q_diag
         return ops.output_layer(
-            *(self._input(x), self.z, self._factor(whitener)),
-            *(self.q_mu, self.log_q_diag, self.raw_q_lower),
-            *(self.log_lengthscale, self.log_variance, self.raw_w, self.locations, self.log_reach),
+            *operands,
+            self.raw_q_lower,
+            self.log_lengthscale,
+            self.log_variance,
+            self.raw_w,
+            self.locations,
+            self.log_reach,
             stride=self.stride,
             padding=self.padding,
         )

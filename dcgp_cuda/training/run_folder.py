@@ -62,7 +62,7 @@ class RunFolder:
             self.check_start(resume)  # another run may have ended just now
             yield
 
-    def read_checkpoint(self, kind: type[Learner]) -> tuple[Learner, Any, Any, dict[str, Tensor]]:
+    def read_checkpoint(self, kind: Any) -> tuple[Learner, Any, Any, dict[str, Tensor]]:
         """Until `resume` takes them, all callers share these objects."""
         status = self.checkpoint.stat()
         stamp = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns

@@ -174,8 +174,8 @@ struct SoftmaxMoments {
   Index rows, n;
   int classes, points;
   const T *mean, *var, *noise;
-  T *probs, *entropy;   // the results or, in the backward pass, their gradients
-  T *by_mean, *by_var;  // they start at zero
+  T *probs, *entropy;  // the results or, in the backward pass, their gradients
+  T *by_mean, *by_var;
 
   DCGP_INLINE explicit SoftmaxMoments(const Call<T>& call)
       : rows(call.shape.draws * call.shape.n),
@@ -198,6 +198,9 @@ struct SoftmaxMoments {
     auto deviation = [&](int r) { return math::sqrt(var[first + r] + T(kVarianceFloor)); };
     T entropies = 0;
     for (int begin = 0; begin < points; begin += Team::kStep) {
+      auto add = [&](T* to, int r, T term) {
+        if (writes && to) to[first + r] = begin ? to[first + r] + term : term;
+      };
       const int k = begin + team.first();
       auto normal = [&](int r) { return team.get(noise + (row / n * classes + r) * points, k, 0); };
       auto drawn = [&](int r) { return mean[first + r] + deviation(r) * normal(r); };
@@ -218,11 +221,10 @@ struct SoftmaxMoments {
         if constexpr (kBackward) {
           const V by_f =
               part * (probs[first + r] - pulls * inverse - entropy[row] * (lag - lags * inverse));
-          const T sum = team.sum(by_f), spread = team.sum(by_f * normal(r));
-          if (writes && by_mean) by_mean[first + r] += sum;
-          if (writes && by_var) by_var[first + r] += T(0.5) * spread / deviation(r);
-        } else if (const T sum = team.sum(part); writes) {
-          probs[first + r] = begin ? probs[first + r] + sum : sum;
+          add(by_mean, r, team.sum(by_f));
+          add(by_var, r, T(0.5) * team.sum(by_f * normal(r)) / deviation(r));
+        } else {
+          add(probs, r, team.sum(part));
         }
       }
     }

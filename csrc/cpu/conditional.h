@@ -169,7 +169,8 @@ class MomentGradient {
       const Index vectors = left == 4 ? 2 : lesser(left, kMost);
       (this->*(vectors == 1   ? &MomentGradient::add_sparse<1>
                : vectors == 2 ? &MomentGradient::add_sparse<2>
-                              : &MomentGradient::add_sparse<kMost>))(tile.worker, upstream, a, da, j);
+                              : &MomentGradient::add_sparse<kMost>))(tile.worker, upstream, a, da,
+                                                                     j);
       j += vectors * kLanes<T>;
     }
   }
@@ -178,10 +179,12 @@ class MomentGradient {
   void finish() const {
     if (call_.grad.variance) *call_.grad.variance += *dvariance_.total(0);
     parallel_for(call_.threads, call_.threads, [&](Index part) {
-      for (Index r = outputs_ * part / call_.threads; r < outputs_ * (part + 1) / call_.threads; ++r) {
+      for (Index r = outputs_ * part / call_.threads; r < outputs_ * (part + 1) / call_.threads;
+           ++r) {
         if (call_.grad.q_mu) copy(call_.grad.q_mu + r * m_, dq_mu_.total(r), m_);
         if (wants_weights())
-          map(call_.grad.q_diag + r * m_, m_, [](Vec<T> s, Vec<T> total) { return 2 * s * total; },
+          map(
+              call_.grad.q_diag + r * m_, m_, [](Vec<T> s, Vec<T> total) { return 2 * s * total; },
               call_.value.q_diag + r * m_, dweights_.total(r));
         for (Index i = 0; wants_factors() && i < m_; ++i)
           write_factor_gradient(call_, r, i, dfactors_.total(r * m_ + i, i + 1));
@@ -282,7 +285,8 @@ class ConditionalGradient {
     if (!saves_a_) product(a, plain(k.values), forward_whitener_, tile.count, m_, m_, kUpperB);
     moments_.add_tile(tile, upstream, a, da, dk);
     if (grad.whitener)
-      product(dwhitener_[tile.worker], transposed(da), k.values, m_, m_, tile.count, kAdd | kLowerC);
+      product(dwhitener_[tile.worker], transposed(da), k.values, m_, m_, tile.count,
+              kAdd | kLowerC);
     if (!(grad.x || grad.z || grad.lengthscale || grad.variance)) return;
     product(dk, plain(da), whitener_, tile.count, m_, m_, kLowerB);
     kernel.add_tile(tile, k, [=](Index p) { return Upstream<T>{dk[p], 1}; }, more);
@@ -335,7 +339,8 @@ void conditional_backward(const Call<T>& call) {
     const Matrix<T> dmean = rows[tile.worker], dvar = dmean.from(tiling.rows), var = dmean;
     read_planes(var, call.value.var, tile, s.r, s.positions());
     read_planes(dvar, call.grad.var, tile, s.r, s.positions());
-    for (Index p = 0; p < tile.count; ++p) map(dvar[p], s.r, [](Vec<T> d, Vec<T> v) { return through_clip(d, v); }, dvar[p], var[p]);
+    for (Index p = 0; p < tile.count; ++p)
+      map(dvar[p], s.r, [](Vec<T> d, Vec<T> v) { return through_clip(d, v); }, dvar[p], var[p]);
     read_planes(dmean, call.grad.out, tile, s.r, s.positions());
     gradient.add_tile(tile, Moments<T>{dmean, dvar}, [] {});
   };

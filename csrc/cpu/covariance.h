@@ -265,7 +265,8 @@ class CovarianceGradient {
   void finish() const {
     const Tensors<T>& grad = call_.grad;
     const double *scalars = scalars_.total(0), lengthscale = *call_.value.lengthscale;
-    if (grad.lengthscale) *grad.lengthscale = scalars[0] / (lengthscale * lengthscale * lengthscale);
+    if (grad.lengthscale)
+      *grad.lengthscale = scalars[0] / (lengthscale * lengthscale * lengthscale);
     if (grad.variance) *grad.variance = scalars[1] / *call_.value.variance;
     pixels.finish();
     if (!grad.z) return;
@@ -277,7 +278,8 @@ class CovarianceGradient {
       transpose(Matrix<T>{grad.z + begin, depth_}, dz_[0].from(begin), count, m_);
       for (Index i = 0; i < m_; ++i) {
         T* dz = grad.z + i * depth_ + begin;
-        map(dz, count, [sum = g_sums[i]](Vec<T> pull, Vec<T> z) { return pull - sum * z; }, dz,
+        map(
+            dz, count, [sum = g_sums[i]](Vec<T> pull, Vec<T> z) { return pull - sum * z; }, dz,
             covariance_.z[i] + begin);
       }
     });
@@ -288,7 +290,8 @@ class CovarianceGradient {
     const Matrix<T> dz = dz_[tile.worker];
     if (!covariance_.pairs) {
       const Gathered<T> x = covariance_.images.patches(tile);
-      return product(dz, Gathered<T>{x.data, x.columns, x.rows}, g, depth_ + 1, m_, tile.count, kAdd);
+      return product(dz, Gathered<T>{x.data, x.columns, x.rows}, g, depth_ + 1, m_, tile.count,
+                     kAdd);
     }
     // A patch shares a word with the next if that is its neighbour to the right.
     const Gathered<T> x = covariance_.images.patches_beside_neighbours(tile);
@@ -300,8 +303,8 @@ class CovarianceGradient {
         store(packed[count] + j, paired(load(g[p] + j), both ? load(g[p + 1] + j) : Vec<T>{}));
       leaders[count] = x.rows[p], p += both;
     }
-    product<PairDotOf<T>>(dz, Gathered<T>{x.data, x.columns, leaders}, packed, depth_ + 1, m_, count,
-                          kAdd);
+    product<PairDotOf<T>>(dz, Gathered<T>{x.data, x.columns, leaders}, packed, depth_ + 1, m_,
+                          count, kAdd);
   }
 
   void pull_patches(const Tile& tile, Matrix<T> g) const {

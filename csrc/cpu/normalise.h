@@ -26,10 +26,11 @@ class Normalising {
     T *out = call_.value.out, *mean = rows_[0], *scale = rows_[1];
     // Less its first value, a channel's sums do not cancel.
     for (Index r = 0; r < channels_; ++r) mean[r] = out[r * blocks_];
-    const double* sums = !call_.shape.by_batch ? nullptr : means_of([&, first = spread(mean)](Index at, Index i) {
-      const double value = double(out[at]) - first[i];
-      return Normals<double>{value, value * value};
-    });
+    const double* sums =
+        !call_.shape.by_batch ? nullptr : means_of([&, first = spread(mean)](Index at, Index i) {
+          const double value = double(out[at]) - first[i];
+          return Normals<double>{value, value * value};
+        });
     for (Index r = 0, count = images_ * blocks_; r < channels_; ++r) {
       const T var = sums ? sums[channels_ + r] - sums[r] * sums[r] : call_.value.running_var[r];
       mean[r] = sums ? mean[r] + sums[r] : call_.value.running_mean[r];
@@ -40,8 +41,9 @@ class Normalising {
     }
     if (scales) copy(scales, scale, channels_);
     for_each_image([&, means = spread(mean), factors = spread(scale)](Index, Index first) {
-      map(out + first, size(), [](Vec<T> y, Vec<T> m, Vec<T> f) { return (y - m) * f; }, out + first,
-          means, factors);
+      map(
+          out + first, size(), [](Vec<T> y, Vec<T> m, Vec<T> f) { return (y - m) * f; },
+          out + first, means, factors);
     });
   }
 
@@ -95,8 +97,10 @@ class Normalising {
         }
       }
       for (Index r = 0; r < 2 * channels_; ++r) {
-        const double* own = r < channels_ ? first + r * blocks_ : second + (r - channels_) * blocks_;
-        means[worker].data[r] = total_of(blocks_, [=](Index i) { return own[i]; }) / (images_ * blocks_);
+        const double* own =
+            r < channels_ ? first + r * blocks_ : second + (r - channels_) * blocks_;
+        means[worker].data[r] =
+            total_of(blocks_, [=](Index i) { return own[i]; }) / (images_ * blocks_);
       }
     });
     return means.total(0);

@@ -104,8 +104,8 @@ struct MicroKernel {
   template <int Step = 1>
   DCGP_INLINE void climb(const Job<T, A>& job, Index& k) {
     constexpr int kFallen = Step > Vectors ? Step - Vectors : 0;
-    const Index end = Step < Vectors ? job.rising + Step * kLanes<T>
-                                     : job.falling + (kFallen + 1) * kLanes<T>;
+    const Index end =
+        Step < Vectors ? job.rising + Step * kLanes<T> : job.falling + (kFallen + 1) * kLanes<T>;
     add_terms<kFallen, (Step < Vectors ? Step : Vectors)>(job.a, job.b, k, lesser(end, job.k_end));
     if constexpr (Step + 1 < 2 * Vectors) climb<Step + 1>(job, k);
   }
@@ -182,8 +182,8 @@ void product(Target<T> c, A a, Matrix<T> b, Rows rows, Index columns, Index dept
       const Index k1 = lesser(k_end, k0 + block);
       for (Index i = rows.begin, end; i < rows.end; i = end) {
         // Rows of a triangle go together while they need the same terms and vectors.
-        end = gaps              ? i + rows_for((right - left) / kLanes<T>)
-              : flags & kLowerC && i < left  ? left
+        end = gaps                                       ? i + rows_for((right - left) / kLanes<T>)
+              : flags & kLowerC && i < left              ? left
               : flags & kLowerC && i < right - kLanes<T> ? padded<T>(i + 1)
                                                          : rows.end;
         end = lesser(end, rows.end);

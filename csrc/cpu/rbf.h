@@ -27,8 +27,8 @@ void rbf_backward(const Call<T>& call) {
              [&](const Tile& tile) {
                const Matrix<T> dk = upstream[tile.worker];
                read_planes(dk, call.grad.out, tile, call.shape.m, call.shape.positions());
-               gradient.add_tile(tile, covariance(tile),
-                                 [=](Index p) { return Upstream<T>{dk[p], 1}; }, [] {});
+               gradient.add_tile(
+                   tile, covariance(tile), [=](Index p) { return Upstream<T>{dk[p], 1}; }, [] {});
              });
   gradient.finish();
 }

@@ -35,10 +35,8 @@ from .ops.update import DECAY_SHARE, Clock, Moved, Update
 def _unfold(x: Tensor, patches: Patches) -> Tensor:
     """(N, P, D)"""
     (height, width), (down, across) = patches.size, patches.stride
-    windows = (
-        patches.pad(x).unfold(2, height, down).unfold(3, width, across)
-    )  # (N, C, Ho, Wo, h, w)
-    return windows.movedim(1, 3).flatten(3).flatten(1, 2)
+    windows = patches.pad(x).unfold(2, height, down).unfold(3, width, across)
+    return windows.movedim(1, 3).flatten(3).flatten(1, 2)  # from (N, C, Ho, Wo, h, w)
 
 
 def _rbf(a: Tensor, b: Tensor, lengthscale: Scalar, variance: Scalar, same: bool = False) -> Tensor:

@@ -18,6 +18,12 @@ def oracle(name, device="cpu"):
         return {key: torch.from_numpy(arrays[key]).to(device) for key in arrays}
 
 
+def torch_noise(layer, x, draws, generator=None):
+    """In place of `HiddenLayer.fresh_noise`: the draws that stored runs went on with."""
+    shape = draws * len(x), *layer.noise_shape(x)
+    return torch.randn(*shape, generator=generator, device=x.device)
+
+
 def assert_value(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-11)
 

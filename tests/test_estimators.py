@@ -23,7 +23,8 @@ def small(**changes):
 
 
 def test_it_takes_every_setting():
-    assert Settings().flat().keys() - small().get_params().keys() == {"seed"}
+    of_tables = {"target", "files", "group"}
+    assert Settings().flat().keys() - small().get_params().keys() == {"seed", *of_tables}
 
 
 def test_it_is_what_train_gives_and_writes_and_prints_nothing(tmp_path, monkeypatch, capsys):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from dcgp_cuda import (
     Classifier,
@@ -19,6 +18,7 @@ from dcgp_cuda import (
 from dcgp_cuda.data import Split
 from dcgp_cuda.training import storage
 from dcgp_cuda.training.run_folder import RunFolder
+from tests.helpers import torch_noise
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -41,19 +41,9 @@ def test_a_stored_file_gives_the_same_predictions(folder, name):
         np.testing.assert_allclose(prediction.novelty, expected[f"{own}novelty"], 1e-2)
 
 
-@pytest.fixture
-def torch_noise(monkeypatch):
-    """The stored results of resuming were made with these draws."""
-
-    def noise(layer, x, draws, generator=None):
-        return torch.randn(draws * len(x), *layer.noise_shape(x), generator=generator)
-
-    monkeypatch.setattr(HiddenLayer, "fresh_noise", noise)
-
-
 @each_version
-@pytest.mark.usefixtures("torch_noise")
-def test_a_stored_checkpoint_resumes(folder, tmp_path):
+def test_a_stored_checkpoint_resumes(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(HiddenLayer, "fresh_noise", torch_noise)
     expected = np.load(folder / "expected.npz")
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
     settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)
@@ -89,3 +79,14 @@ def test_a_stored_classifier_of_pictures_resizes_and_knows_what_it_was_trained_o
     )
     held_out = classifier.test_part(folder / "pictures" / "classes").names
     assert [Path(name).name for name in held_out] == expected["held_out"].tolist()
+
+
+@pytest.mark.parametrize("name", ["gaussian", "bernoulli"])
+def test_a_stored_model_of_another_task_predicts_the_same_and_resumes(name, tmp_path):
+    folder = VERSIONS[0].with_name("v2") / name
+    expected, model = np.load(folder / "expected.npz"), load(folder)
+    np.testing.assert_allclose(model.predict(expected["x"])[0], expected["found"], 1e-4, 1e-4)
+    shutil.copy(folder / "checkpoint.safetensors", tmp_path)
+    settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)
+    resumed = train((expected["x"], expected["y"]), tmp_path, settings, device="cpu", resume=True)
+    np.testing.assert_allclose(resumed.predict(expected["x"])[0], expected["resumed"], 1e-2, 1e-2)

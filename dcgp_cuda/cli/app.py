@@ -51,9 +51,7 @@ def run() -> None:
     except (DcgpError, OSError) as error:
         _fail(str(error))
     except (MemoryError, RuntimeError) as error:
-        # On the CPU, torch runs out of memory with a plain RuntimeError.
-        if not isinstance(
-            error, MemoryError | torch.OutOfMemoryError
-        ) and "CPUAllocator" not in str(error):
+        on_cpu = "CPUAllocator" in str(error)  # there torch raises a plain RuntimeError
+        if not (on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)):
             raise
         _fail(f"out of memory. Lower --batch-size, --samples, --inducing or --image-size. {error}")

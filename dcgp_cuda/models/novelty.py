@@ -45,9 +45,8 @@ def texture(x: Tensor, level: Tensor | None = None, jointly: bool = False) -> Te
     if jointly:
         ridge = 1e-3 * torch.eye(rows.shape[1], device=x.device)
         wide = centred.double()
-        spread = torch.linalg.cholesky_ex(ridge.to(wide).baddbmm(wide, wide.mT))[0].diagonal(
-            0, 1, 2
-        )
+        lower, _ = torch.linalg.cholesky_ex(ridge.to(wide).baddbmm(wide, wide.mT))
+        spread = lower.diagonal(0, 1, 2)
     else:
         spread = torch.linalg.vector_norm(centred, dim=2) + 1e-3
     parts = [mean, spread.log()]

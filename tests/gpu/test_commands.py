@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from dcgp_cuda import RegressionSettings, Table, regress, train
+from dcgp_cuda import RegressionSettings, Table, ops, regress, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.images import presets
 from dcgp_cuda.models import metrics
@@ -113,11 +113,11 @@ def test_a_failed_capture_leaves_the_run_as_it_would_have_been(machine, tmp_path
     assert GRAPHED in notes
     assert machine.replays >= small().steps
 
-    cholesky = torch.linalg.cholesky_ex
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda a: cholesky(a, check_errors=True))
+    kl = ops.kl
+    monkeypatch.setattr(ops, "kl", lambda posteriors: (torch.cuda.synchronize(), kl(posteriors))[1])
     eager, notes = trained(tmp_path / "eager", small())
     assert "without a CUDA graph" in notes
-    assert "cholesky_ex is not permitted" in notes
+    assert "synchronize is not permitted" in notes
     assert_same(eager.state_dict(), graphed.state_dict())
 
 

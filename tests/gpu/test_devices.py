@@ -6,6 +6,7 @@ import torch
 from dcgp_cuda import backends, load, ops, train
 from dcgp_cuda.cli import doctor
 from dcgp_cuda.errors import TrainingError
+from dcgp_cuda.models.layers import PatchGP
 from dcgp_cuda.training import distributed, step
 from dcgp_cuda.training.reporting import Reporter
 from tests.gpu.runs import DATA, GRAPHED, trained
@@ -70,15 +71,17 @@ def test_under_torchrun_a_process_touches_only_its_own_card(machine, monkeypatch
 
 @pytest.mark.parametrize("first_bad_step", [0, 1])
 def test_an_early_nan_is_not_blamed_on_the_graph(machine, tmp_path, monkeypatch, first_bad_step):
-    prepare, cholesky = step.Step.prepare, torch.linalg.cholesky_ex
-    sign, notes = torch.ones((), device="cuda"), []
+    prepare, prior = step.Step.prepare, PatchGP.prior
+    jitter, notes = torch.ones((), device="cuda"), []
 
     def spoil(self, index):
         prepare(self, index)
-        sign.fill_(-1 if index >= first_bad_step else 1)
+        jitter.fill_(-100 if index >= first_bad_step else 1e-3)
 
     monkeypatch.setattr(step.Step, "prepare", spoil)
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: cholesky(sign * matrix))
+    monkeypatch.setattr(
+        PatchGP, "prior", lambda layer: prior(layer)._replace(jitter=jitter.to(layer.z))
+    )
     with pytest.raises(TrainingError, match="Cholesky factorisation of layer 1 failed"):
         train(DATA, tmp_path, small(), reporter=Reporter(notes.append))
     assert [note for note in notes if "graph" in note] == [GRAPHED]

@@ -9,7 +9,7 @@ import signal
 import pytest
 import torch
 
-from dcgp_cuda import Classifier, Settings, load, train
+from dcgp_cuda import Classifier, Settings, backends, load, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError, TrainingError
 from dcgp_cuda.ops.update import Moved
@@ -153,10 +153,10 @@ def test_the_folder_holds_settings_and_a_log(tmp_path, device):
         reporter=Reporter(notes.append),
     )
     assert notes[0].startswith("Back end: ")
-    assert (
-        json.loads((tmp_path / "settings.json").read_text())
-        == small(validation=0.2).suited_to(DATA).flat()
-    )
+    rounds = backends.has_fast_bfloat16(device)
+    chosen = small(validation=0.2, precision="bfloat16" if rounds else "float32").suited_to(DATA)
+    assert json.loads((tmp_path / "settings.json").read_text()) == chosen.flat()
+    assert any("bfloat16" in note for note in notes) == rounds
     last = RunFolder(tmp_path).records()[-1]
     assert last["step"] == 6
     assert last.keys() >= {"elbo", "images_per_second", "validation_accuracy", "validation_nll"}

@@ -1,5 +1,6 @@
 """What each of two processes does for test_distributed.py, as `torchrun` starts it."""
 
+import copy
 import signal
 import sys
 from pathlib import Path
@@ -7,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from dcgp_cuda import Classifier, RegressionSettings, Table, regress, train
+from dcgp_cuda import Classifier, HiddenLayer, RegressionSettings, Table, regress, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import distributed, loop, storage
 from dcgp_cuda.training.signals import Interrupted
 from dcgp_cuda.training.step import Step
-from tests.helpers import assert_same, small, stripes
+from tests.helpers import assert_same, small, stripes, torch_noise
 
 DATA = Split.of(*stripes())
 
@@ -25,9 +26,11 @@ def gathered(tensor):
 
 
 def gradients_equal_those_of_the_joint_batch(pair):
+    settings = small(kl_weight=1.0, normalise=False).suited_to(DATA)
+    start = Classifier.from_data(DATA, settings).double()
+
     def first_step(processes, batch_size):
-        settings = small(batch_size=batch_size, kl_weight=1.0, normalise=False).suited_to(DATA)
-        step = Step(Classifier.from_data(DATA, settings).double(), DATA, settings, processes)
+        step = Step(copy.deepcopy(start), DATA, settings.updated(batch_size=batch_size), processes)
         step.prepare(0)
         step()
         return step
@@ -40,21 +43,21 @@ def gradients_equal_those_of_the_joint_batch(pair):
             draws.extend([noise] * ("device" in options))
             return noise
 
+        patch.setattr(HiddenLayer, "fresh_noise", torch_noise)  # a key cannot be joined
         patch.setattr(torch, "randn", recorded)
         shared = first_step(pair, 8)
         batches, noises = gathered(shared.batches.x), [gathered(noise) for noise in draws]
         assert not torch.equal(*batches)
         assert not any(torch.equal(*each) for each in noises)
-        # The batch is the second axis of a hidden layer's noise, and the third of the softmax's.
-        joint = iter([torch.cat(each, 1 if each[0].ndim == 5 else 2) for each in noises])
+        # The batch is the first axis of a hidden layer's noise, and the third of the softmax's.
+        joint = iter([*map(torch.cat, noises[:-1]), torch.cat(noises[-1], 2)])
         patch.setattr(
             torch, "randn", lambda *s, **o: next(joint) if "device" in o else randn(*s, **o)
         )
         alone = first_step(distributed.Team(pair.device), 16)
     assert torch.equal(alone.batches.x, torch.cat(batches))
-    torch.testing.assert_close(
-        shared.optimiser.first, alone.optimiser.first
-    )  # a tenth of each gradient
+    # A first moment is a share of the gradient.
+    torch.testing.assert_close(shared.optimiser.first, alone.optimiser.first)
     assert pair.mean(shared.elbo_sum) == pytest.approx(float(alone.elbo_sum))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dcgp_cuda import Settings, ops, selfcheck
+from dcgp_cuda import DeepConvGP, HiddenLayer, Settings, ops, selfcheck
 
 ORACLES = Path(__file__).parent / "oracles"
 
@@ -18,10 +18,21 @@ def oracle(name, device="cpu"):
         return {key: torch.from_numpy(arrays[key]).to(device) for key in arrays}
 
 
-def torch_noise(layer, x, draws, generator=None):
-    """In place of `HiddenLayer.fresh_noise`: the draws that stored runs went on with."""
-    shape = draws * len(x), *layer.noise_shape(x)
-    return torch.randn(*shape, generator=generator, device=x.device)
+def draw_with_torch(patch):
+    """Hidden layers take their noise from `torch.randn`, as the stored runs went on with."""
+    draw = HiddenLayer.draw
+
+    def generators(model, x, generator=None):
+        return [generator] * len(model.hidden)
+
+    def with_noise(layer, x, noise, draws=1, *rest, **options):
+        if not isinstance(noise, torch.Tensor):
+            shape = draws * len(x), *layer.noise_shape(x)
+            noise = torch.randn(*shape, generator=noise, device=x.device)
+        return draw(layer, x, noise, draws, *rest, **options)
+
+    patch.setattr(DeepConvGP, "noise_keys", generators)
+    patch.setattr(HiddenLayer, "draw", with_noise)
 
 
 def assert_value(actual, expected):

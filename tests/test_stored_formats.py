@@ -8,7 +8,6 @@ import pytest
 
 from dcgp_cuda import (
     Classifier,
-    HiddenLayer,
     Regressor,
     Table,
     load,
@@ -18,7 +17,7 @@ from dcgp_cuda import (
 from dcgp_cuda.data import Split
 from dcgp_cuda.training import storage
 from dcgp_cuda.training.run_folder import RunFolder
-from tests.helpers import torch_noise
+from tests.helpers import draw_with_torch
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -43,7 +42,7 @@ def test_a_stored_file_gives_the_same_predictions(folder, name):
 
 @each_version
 def test_a_stored_checkpoint_resumes(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(HiddenLayer, "fresh_noise", torch_noise)
+    draw_with_torch(monkeypatch)
     expected = np.load(folder / "expected.npz")
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
     settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)

@@ -118,13 +118,12 @@ class TwinStep:
         """For the check: the random tensors that our step asked torch for, in their order."""
         own = self.draw()
         changes = [None if t is None else next(drawn).view_as(t).to(t) for t in own[:-1]]
-        for noise in own.noises:
-            ours = next(drawn)
-            if ours.shape == (2,):  # a key, from which a layer's kernel makes its noise
-                ours = reference.normal(ours, noise[..., 0, 0, 0].numel(), noise[0, 0].numel())
-            elif noise.ndim == 5:
-                ours = ours.movedim(-3, -1)
+        keys = next(drawn)  # from each, a hidden layer's kernel makes its noise
+        for noise, key in zip(own.noises, keys, strict=False):
+            ours = reference.normal(key, noise[..., 0, 0, 0].numel(), noise[0, 0].numel())
             noise.copy_(ours.reshape(noise.shape))
+        for noise in own.noises[len(keys) :]:
+            noise.copy_(next(drawn).reshape(noise.shape))
         self.given = Draws(*changes, own.noises)
 
     def _elbo(self, draws: Draws) -> Tensor:

@@ -21,20 +21,37 @@ struct PairOperands {
   }
 };
 
+// `tables` has room for the origins and the offsets.
 template <class T>
-PairOperands<T> pair_operands(const Call<T>& call) {
+PairOperands<T> pair_operands(const Call<T>& call, Index* tables, bool filled) {
   const Shape& s = call.shape;
-  Index* origins = call.workspace->template take<Index>(s.positions());
-  Index* offsets = call.workspace->template take<Index>(s.depth());
-  run_jobs(call.stream, IndexPatches{s, origins, offsets, s.positions(), s.depth()}.job());
+  Index *origins = tables, *offsets = tables + s.positions();
+  if (!filled)
+    run_jobs(call.stream, IndexPatches{s, origins, offsets, s.positions(), s.depth()}.job());
   return {origins,       offsets,   call.value.w, call.value.lengthscale, call.value.variance,
           s.positions(), s.depth(), s.pixels()};
 }
 
 template <class T>
+PairOperands<T> pair_operands(const Call<T>& call) {
+  const Index count = call.shape.positions() + call.shape.depth();
+  return pair_operands(call, call.workspace->template take<Index>(count), false);
+}
+
+inline bool has_few_pairs(const Shape& s) {
+  return s.positions() <= 16 && s.patches() * s.positions() <= 1 << 16;
+}
+
+template <class T>
 bool has_few_pairs(const Call<T>& call) {
-  const Index positions = call.shape.positions();
-  return !call.value.x2 && positions <= 16 && call.shape.patches() * positions <= 1 << 16;
+  return !call.value.x2 && has_few_pairs(call.shape);
+}
+
+// The two tables, and then each pair's squared distance. Only `head` saves them.
+template <class T>
+Index few_pairs_saved(const Shape& s) {
+  const Index tables = (s.positions() + s.depth()) * sizeof(Index) / sizeof(T);
+  return has_few_pairs(s) ? tables + s.patches() * s.positions() : 0;
 }
 
 // Pair (p, q) of an image is number (image * positions + p) * positions + q.
@@ -60,11 +77,16 @@ struct FewPairs {
 
 template <class T>
 FewPairs<T> few_pairs(const Call<T>& call) {
-  const Index positions = call.shape.positions(), count = call.shape.patches() * positions;
-  const FewPairs<T> pairs{pair_operands(call), call.value.x,
-                          call.workspace->template take<T>(count), int(positions)};
+  const Shape& s = call.shape;
+  const bool filled = call.backward && call.value.saved;
+  T* memory = call.value.saved;
+  if (!memory) memory = call.workspace->template take<T>(few_pairs_saved<T>(s));
+  Index* tables = reinterpret_cast<Index*>(memory);
+  const FewPairs<T> pairs{pair_operands(call, tables, filled), call.value.x,
+                          reinterpret_cast<T*>(tables + s.positions() + s.depth()),
+                          int(s.positions())};
   run_jobs(call.stream, sums(
-                            count, call.shape.depth(),
+                            filled ? 0 : s.patches() * s.positions(), s.depth(),
                             [=] __device__(Index pair, Index d) {
                               const T difference = pairs.difference(pair, d);
                               return difference * difference;

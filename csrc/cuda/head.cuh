@@ -14,7 +14,7 @@ struct HeadMemory {
   Joined<T> joined;
   T *k, *a;     // (N, M)
   T *open, *t;  // (N): diag - |a|^2, clipped; (R, N, M), or null
-  T* of_sum;
+  T *of_sum, *of_diag;
   Index size;
 
   template <class Policy>
@@ -26,6 +26,7 @@ struct HeadMemory {
             from.take(s.n),
             from.take(saves * s.r * s.n * s.m),
             from.take(saves * sum_saved<Policy>(joined_shape(s))),
+            from.take(saves * few_pairs_saved<T>(joined_shape(s))),
             from.used};
   }
 };
@@ -111,7 +112,7 @@ void head_forward(const Call<T>& call) {
   T* const prior = workspace.take<T>(n);
   join(call, kept.joined);
   sum_forward<Policy>(inner_call(call, kept.joined, {}, kept.k, kept.of_sum));
-  pairs_forward(inner_call<T>(call, kept.joined.without_z(), {}, prior, nullptr));
+  pairs_forward(inner_call<T>(call, kept.joined.without_z(), {}, prior, kept.of_diag));
 
   const T *w = call.value.whitener, *q_mu = call.value.q_mu;
   run_squares<T>(call.stream, blocks(squares(n) * squares(m), [=] __device__(Index block) {
@@ -250,7 +251,7 @@ void head_backward(const Call<T>& call) {
 
   const Joined<T> of_sum = inner_gradients(call, true), of_diag = inner_gradients(call, false);
   sum_backward<Policy>(inner_call(call, kept.joined, of_sum, dk, kept.of_sum));
-  pairs_backward(inner_call<T>(call, kept.joined.without_z(), of_diag, dopen, nullptr));
+  pairs_backward(inner_call<T>(call, kept.joined.without_z(), of_diag, dopen, kept.of_diag));
   split(call, kept.joined, of_sum, of_diag);
 }
 

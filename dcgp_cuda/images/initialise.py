@@ -99,7 +99,7 @@ def from_data(
                 _start_hidden(layer, patches, architecture.mean, generator)
         if isinstance(layer, HiddenLayer):
             share = float(depth >= len(trained))
-            x = layer.draw(x, layer.fresh_noise(x, 1, generator), share=share)[0]
+            x = layer.draw(x, torch.rand(2, generator=generator), share=share)[0]
     model.output.log_variance.fill_(math.log(output_variance(architecture, kl_weight)))
     if model.output.locations is not None:
         model.output.locations.uniform_(-1, 1, generator=generator)

@@ -52,6 +52,11 @@ class DeepConvGP(DeepModel[Task]):
             for layer in rounded:
                 layer.rounded = False
 
+    def noise_keys(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """A row for each hidden layer, from which its operator makes fresh noise as it goes."""
+        device = generator.device if generator else x.device
+        return torch.rand(len(self.hidden), 2, generator=generator, device=device)
+
     def _draws(
         self,
         x: Tensor,
@@ -63,12 +68,13 @@ class DeepConvGP(DeepModel[Task]):
         """Each hidden layer's draws. Seeded ones may be the first of `made`, and then come with the
         level of their variance."""
         generator = None if seed is None else torch.Generator().manual_seed(seed)
+        keys = self.noise_keys(x) if seed is None else ()
         share = MOMENTUM if self.training and seed is None else None
         for depth, layer in enumerate(self.layers[:-1]):
             # The first layer's input is not random, so its moments serve all draws.
             draws, whitener = 1 if depth else samples, whiteners[depth]
             if generator is None:
-                noise = layer.fresh_noise(x, draws)
+                noise = keys[depth]
             else:
                 noise = torch.randn(made or samples, *layer.noise_shape(x), generator=generator)
                 noise = noise[:samples]
@@ -143,8 +149,8 @@ class DeepConvGP(DeepModel[Task]):
         generator, count = torch.Generator().manual_seed(0), 0
         for x in _each(batches) if any(layer.normalise for layer in self.hidden) else ():
             count, size = count + len(x), len(x)
-            for layer in self.layers[:-1]:
-                x = layer.draw(x, layer.fresh_noise(x, 1, generator), share=size / count)[0]
+            for layer, key in zip(self.layers, self.noise_keys(x, generator), strict=False):
+                x = layer.draw(x, key, share=size / count)[0]
 
     @torch.no_grad()
     def fit_novelty(self, trained: Batches, held_out: Batches | None = None) -> None:

@@ -92,14 +92,6 @@ class HiddenLayer(PatchGP):
         grid = patches_like(self._input(x), self.z, self.stride, self.padding).grid
         return len(self.q_mu), *(-(-n // side) for n, side in zip(grid, self.pool, strict=True))
 
-    def fresh_noise(
-        self, x: Tensor, draws: int, generator: torch.Generator | None = None
-    ) -> Tensor:
-        """A key, from which the operator makes the noise of so many draws as it goes."""
-        return torch.rand(
-            2, generator=generator, device=generator.device if generator else x.device
-        )
-
     def draw(
         self,
         x: Tensor,

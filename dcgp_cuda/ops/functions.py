@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from . import native
+from . import native, shared
 from .operators import OPERATORS, Operator, Plan, Slot
 
 Inputs = Sequence[Tensor | None]
@@ -137,6 +137,7 @@ class _Call(NamedTuple):
 
 def _keep(ctx: Any, call: _Call, plan: Plan, inputs: Inputs, output: Sequence[Tensor]) -> None:
     ctx.call, ctx.plan = call, plan
+    ctx.aside = shared.aside.get() if OPERATORS[call.op].shares else None
     results = dict(zip(plan.results, output, strict=False))
     ctx.save_for_backward(output[-1], *inputs, *[results[slot] for slot in plan.kept])
     fixed = [result for slot, result in results.items() if slot not in plan.differentiable]
@@ -160,7 +161,7 @@ def _differentiate(ctx: Any, given: Inputs, direct: bool) -> tuple[Tensor | None
         found = _run_backward(ctx.call.op, plan, inputs, saved, upstream + kept, wanted)
     else:
         found = _Gradients.forward(ctx.call, wanted, saved, *inputs, *upstream, *kept)
-    each = iter(found)
+    each = iter(found) if ctx.aside is None else ctx.aside.take(compress(inputs, wanted), found)
     return None, *[next(each) if want else None for want in wanted]
 
 

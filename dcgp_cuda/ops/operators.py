@@ -46,6 +46,7 @@ class Operator:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # an operand's, if not the call's
     # The results that the backward pass reads: always, or only with the option named.
     kept: dict[str, str | None] = field(default_factory=dict)
+    shares: bool = False  # whether a layer's own operator reads the same parameters
 
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
@@ -133,8 +134,9 @@ WHITENER = Operator(
     {"out": ("m", "m")},
     ("rounded",),
     dtypes={"jitter": torch.float64},
+    shares=True,
 )
-KL = Operator("kl", {"q_mu": ("r", "m")} | STORED_S, {"out": ()}, ("out",))
+KL = Operator("kl", {"q_mu": ("r", "m")} | STORED_S, {"out": ()}, ("out",), shares=True)
 HEAD = Operator(
     "head",
     X | Z | MEAN | STORED_S | STORED_KERNEL | {"raw_w": GRID} | PLACES,

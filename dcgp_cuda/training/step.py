@@ -1,12 +1,12 @@
 """One training step. All that it reads or writes stays on the device, so a GPU can replay it."""
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..ops.shared import value_and_gradients
 from ..ops.update import Clock, updater
 from .batches import Batches, Data
 from .distributed import Team
@@ -80,12 +80,11 @@ class Step:
         generator.manual_seed(self.batches.seed_of(step, purpose=1))
 
     def __call__(self) -> None:
-        elbo = self.objective(self.batches.x, self.batches.y)
-        self.update(self._gradients(elbo), elbo)
-
-    def _gradients(self, elbo: Tensor) -> Sequence[Tensor]:
+        objective = functools.partial(self.objective, self.batches.x, self.batches.y)
         if self.team.size == 1:
-            return torch.autograd.grad(elbo, self.parameters, self.minus_one)
-        self.learner.zero_grad()
-        elbo.backward(self.minus_one)  # DistributedDataParallel sees no other way
-        return [p.grad for p in self.parameters if p.grad is not None]
+            elbo, gradients = value_and_gradients(objective, self.parameters, self.minus_one)
+        else:  # DistributedDataParallel sees only `backward`
+            self.learner.zero_grad()
+            (elbo := objective()).backward(self.minus_one)
+            gradients = [p.grad for p in self.parameters if p.grad is not None]
+        self.update(gradients, elbo)

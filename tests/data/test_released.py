@@ -8,10 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
-from dcgp_cuda import Classifier, HiddenLayer, data, load, train
+from dcgp_cuda import Classifier, data, load, train
 from dcgp_cuda.training.run_folder import RunFolder
 from tests.data.test_arrays import cifar_bytes
-from tests.helpers import torch_noise
+from tests.helpers import draw_with_torch
 
 RUNS = Path(__file__).parents[1] / "stored" / "v1" / "runs"
 KINDS = "folder", "deep", "unlabelled-test", "npz", "dataset", "cifar"
@@ -40,7 +40,7 @@ def write_source(kind, folder, x, y):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_run_resumes_as_it_did_and_again_after_that(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr(HiddenLayer, "fresh_noise", torch_noise)
+    draw_with_torch(monkeypatch)
     expected = np.load(RUNS / "expected.npz")
     source = write_source(kind, tmp_path / "data", expected["x"], expected["y"])
     shutil.copy(RUNS / f"{kind}.safetensors", tmp_path / "checkpoint.safetensors")

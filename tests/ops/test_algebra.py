@@ -1,11 +1,13 @@
 """All layers' whiteners, the KL and the last layer, against their twins under the accuracy rule."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
 
-from dcgp_cuda import ops, reference, selfcheck
+from dcgp_cuda import Architecture, initialise, ops, reference, selfcheck
+from dcgp_cuda.ops import shared
 from dcgp_cuda.ops.arguments import Prior
 from tests.helpers import assert_same
 
@@ -119,3 +121,19 @@ def test_operands_that_do_not_fit_are_refused():
         ops.whiteners([Prior(z, zero, zero, None, q.T)])
     with pytest.raises(ValueError, match=r"raw_q_lower must have shape \(2, 3\)"):
         ops.kl([(q, q, q[:, :2])])
+
+
+def test_gradients_that_are_summed_at_once_equal_those_of_autograd(each_kind):
+    x, y = torch.randn(6, 1, 8, 8), torch.arange(6) % 3
+    model = initialise.from_data(x, 3, Architecture("3:1,3:1", inducing=5, channels=2))
+    model.to(each_kind.device)
+    parameters, one = [*model.parameters()], torch.ones((), device=each_kind.device)
+
+    def elbo():
+        torch.manual_seed(0)  # the KL counts twice, so one of its gradients is left to autograd
+        return model.elbo(x.to(one.device), y.to(one.device), 6) - model.kl()
+
+    with mock.patch.object(torch, "_foreach_add", wraps=torch._foreach_add) as add:
+        _, found = shared.value_and_gradients(elbo, parameters, one)
+    assert len(add.call_args.args[0]) == len(parameters) - 1  # all but the patch weights
+    torch.testing.assert_close(found, [*torch.autograd.grad(elbo(), parameters)])

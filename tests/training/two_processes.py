@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from dcgp_cuda import Classifier, HiddenLayer, RegressionSettings, Table, regress, train
+from dcgp_cuda import Classifier, RegressionSettings, Table, regress, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import distributed, loop, storage
 from dcgp_cuda.training.signals import Interrupted
 from dcgp_cuda.training.step import Step
-from tests.helpers import assert_same, small, stripes, torch_noise
+from tests.helpers import assert_same, draw_with_torch, small, stripes
 
 DATA = Split.of(*stripes())
 
@@ -43,7 +43,7 @@ def gradients_equal_those_of_the_joint_batch(pair):
             draws.extend([noise] * ("device" in options))
             return noise
 
-        patch.setattr(HiddenLayer, "fresh_noise", torch_noise)  # a key cannot be joined
+        draw_with_torch(patch)  # a key cannot be joined
         patch.setattr(torch, "randn", recorded)
         shared = first_step(pair, 8)
         batches, noises = gathered(shared.batches.x), [gathered(noise) for noise in draws]

@@ -71,14 +71,15 @@ def anatomy(suite: Suite, device: torch.device) -> Iterator[Record]:
     for case in [*suite.recipes, suite.three_layers] * (device.type == "cpu"):
         case, shares = case.changed(batch_size=suite.batches[0]), []
         with around_kernels(backends.current(device), clocked):
-            run = stepping(our_step(case, case.classifier())).run
+            run = stepping(step := our_step(case, case.classifier())).run
             for _ in range(_STEPS):
                 inside.clear()
                 whole = seconds_of(run, device)
                 shares.append(sum(inside) / whole)
         calls = len(inside)
         with Counted() as counted:
-            run()
+            step.prepare(0)
+            step()
         yield case.record() | {
             "torch_operators": counted.operators.total(),
             "allocations": counted.allocations,

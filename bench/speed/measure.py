@@ -36,6 +36,7 @@ class Contender(NamedTuple):
     run: Callable[[], object]
     outcome: Callable[[], dict[str, Tensor]]  # runs once, from a known state, for the check
     graphed: Callable[[], "Contender"] | None = None  # captures the same work as a CUDA graph
+    weighed: Callable[[], object] | None = None  # in place of `run`, if that holds memory already
 
 
 def seconds_of(run: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
@@ -165,7 +166,8 @@ def race(
     runs = {name: each.run for name, each in contenders.items() if first.get(name, 0) <= limit}
     results = interleaved(runs, device)
     for name in results.keys() & {"fused", "fused graph", fastest_baseline(results)}:
-        peak = peaks[name] if name in peaks else peak_bytes(contenders[name].run, device)[1]
+        weighed = contenders[name].weighed or contenders[name].run
+        peak = peaks[name] if name in peaks else peak_bytes(weighed, device)[1]
         results[name]["mb"] = round(peak / 1e6, 4)
     return results
 

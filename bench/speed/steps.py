@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcgp_cuda import Classifier, backends
 from dcgp_cuda.models.convolutional import PREDICTION_SAMPLES
+from dcgp_cuda.training.replay import record
 from dcgp_cuda.training.step import Step
 
 from .baselines import FORMS, Form
@@ -78,7 +79,11 @@ def stepping(step: Step | TwinStep) -> Contender:
         return taking(replay, replay if work is step else captured(work, step.device))
 
     work = step.with_given_draws if isinstance(step, TwinStep) else step
-    return taking(step, work)._replace(graphed=graphed)
+    if work is not step or step.device.type == "cuda":
+        return taking(step, work)._replace(graphed=graphed)
+    step.prepare(0)
+    replay = record(step)
+    return taking(replay, replay)._replace(weighed=lambda: record(step))
 
 
 def our_step(case: Case, classifier: Classifier) -> Step:

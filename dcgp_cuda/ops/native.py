@@ -1,5 +1,9 @@
 """The only place where a tensor becomes a pointer."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -16,6 +20,9 @@ _IS_DOUBLE = {torch.float32: False, torch.float64: True}
 # would be mapped afresh by malloc at each call.
 _LARGEST_BLOCK, _MOST_REMEMBERED = 16 << 20, 1024
 _workspace_bytes: dict[tuple[object, ...], int] = {}
+# What makes each launch in our place, for a recording.
+listener: ContextVar[Callable[[Callable[[], None]], None] | None]
+listener = ContextVar("listener", default=None)
 
 
 def _scratch(size: int, device: torch.device) -> Tensor:
@@ -50,6 +57,13 @@ def run(op: str, like: Tensor, sizes: list[Sizes], values: Calls, grads: Calls) 
 
 
 def launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads: Addresses) -> None:
+    if hand_over := listener.get():
+        hand_over(partial(_launch, op, like.detach(), sizes, values, grads))
+    else:
+        _launch(op, like, sizes, values, grads)
+
+
+def _launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads: Addresses) -> None:
     dtype, device = like.dtype, like.device
     key = op, dtype, device, len(grads), *sizes[0].values()
     block = _workspace_bytes.get(key, 0)

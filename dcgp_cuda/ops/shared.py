@@ -41,10 +41,7 @@ def value_and_gradients(
         value = function()
     finally:
         aside.reset(before)
-    gradients = list(torch.autograd.grad(value, parameters, upstream, materialize_grads=True))
+    gradients = torch.autograd.grad(value, parameters, upstream, materialize_grads=True)
     if kept.found:
-        others = [gradients[place] for place in kept.found]
-        sums = torch._foreach_add(others, [*kept.found.values()])
-        for place, total in zip(kept.found, sums, strict=True):
-            gradients[place] = total
-    return value, gradients
+        torch._foreach_add_([*kept.found.values()], [gradients[place] for place in kept.found])
+    return value, [kept.found.get(place, each) for place, each in enumerate(gradients)]

@@ -16,6 +16,7 @@ from . import cuda_graph, storage
 from .batches import Data
 from .distributed import Team, joined
 from .loop import Loop
+from .replay import Replayed
 from .reporting import Reporter, display
 from .run_folder import RunFolder
 from .settings import RunSettings
@@ -39,8 +40,8 @@ class Job:
 
 
 def _fastest_way(step: Step, reporter: Reporter) -> Callable[[], None]:
-    if step.device.type != "cuda":
-        return step
+    if step.device.type != "cuda":  # the exchange between processes is no call of an operator
+        return Replayed(step, reporter.note) if step.team.size == 1 else step
     # On a copy, as a forward pass may change a model's buffers.
     batch = step.batches.x, step.batches.y, len(step.batches.data), step.settings
     selfcheck.guard(step.device, lambda: copy.deepcopy(step.learner).objective(*batch))

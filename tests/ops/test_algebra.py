@@ -133,7 +133,7 @@ def test_gradients_that_are_summed_at_once_equal_those_of_autograd(each_kind):
         torch.manual_seed(0)  # the KL counts twice, so one of its gradients is left to autograd
         return model.elbo(x.to(one.device), y.to(one.device), 6) - model.kl()
 
-    with mock.patch.object(torch, "_foreach_add", wraps=torch._foreach_add) as add:
+    with mock.patch.object(torch, "_foreach_add_", wraps=torch._foreach_add_) as add:
         _, found = shared.value_and_gradients(elbo, parameters, one)
     assert len(add.call_args.args[0]) == len(parameters) - 1  # all but the patch weights
     torch.testing.assert_close(found, [*torch.autograd.grad(elbo(), parameters)])

@@ -1,7 +1,6 @@
 """Runs: their schedule, their folder, and what happens when they are cut short."""
 
 import errno
-import itertools
 import json
 import os
 import signal
@@ -49,6 +48,7 @@ def rates(monkeypatch):
         return probed
 
     monkeypatch.setattr(step, "updater", with_probes)
+    monkeypatch.setattr("dcgp_cuda.training.job.Replayed", lambda step, _: step)  # it skips Python
     return seen
 
 
@@ -116,12 +116,14 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, single_steps):
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
     tmp_path, single_steps, monkeypatch
 ):
-    calls, objective = itertools.count(1), Classifier.objective
-    monkeypatch.setattr(
-        Classifier,
-        "objective",
-        lambda self, x, *rest: objective(self, x if next(calls) < 4 else x * torch.nan, *rest),
-    )
+    prepare = step.Step.prepare
+
+    def spoil(self, index):
+        prepare(self, index)
+        if index == 3:
+            self.learner.standardise.std.fill_(torch.nan)
+
+    monkeypatch.setattr(step.Step, "prepare", spoil)
     with pytest.raises(
         TrainingError, match=r"NaN or infinite by step 4\. The checkpoint from step 3"
     ):
@@ -227,9 +229,11 @@ def test_a_failed_cholesky_names_its_layer_and_keeps_the_checkpoint(
 
     def make_singular(self, index):
         prepare(self, index)
+        layer = self.learner.model.hidden[1]
+        if index == 0:
+            layer.jitter = torch.tensor(1e-4)
         if index == 3:
-            layer = self.learner.model.hidden[1]
-            layer.jitter, layer.z.data[:] = 0.0, 0
+            layer.jitter.zero_(), layer.z.data.zero_()
 
     monkeypatch.setattr(step.Step, "prepare", make_singular)
     with pytest.raises(

@@ -1,0 +1,66 @@
+"""A replayed step is the eager one, bit for bit."""
+
+import copy
+
+import pytest
+import torch
+
+from dcgp_cuda import Classifier, RegressionSettings, Regressor, Table
+from dcgp_cuda.data import Split
+from dcgp_cuda.training import replay
+from dcgp_cuda.training.step import Step
+from tests.helpers import assert_same, small, stripes
+from tests.images.test_tasks import measured, tagged
+from tests.tables.test_regressor import fan
+
+IMAGES = {
+    "default": (stripes, {"flip": True, "shift": 1, "cutout": 2, "precision": "bfloat16"}),
+    "paper": (stripes, {"covariance": "full", "likelihood": "robust-max", "samples": 3}),
+    "padded": (stripes, {"layers": "3:1:pool2,3:1:same", "mean": "linear", "whiten": True}),
+    "one layer": (stripes, {"layers": "3:2:same", "optimiser": "adam"}),
+    "gaussian": (measured, {}),
+    "bernoulli": (tagged, {}),
+}
+
+
+def notes_of_equal_runs(learner, data, settings):
+    eager, other = (Step(copy.deepcopy(learner), data, settings) for _ in range(2))
+    replayed = replay.Replayed(other, (notes := []).append)
+    for index in range(5):
+        for step, advance in (eager, eager), (other, replayed):
+            step.plan(0, 1, 0.1)
+            step.prepare(index)
+            advance()
+        assert_same(other.state(), eager.state())
+    assert (replayed.advance is other) == bool(notes)
+    return notes
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_images(name):
+    make, changes = IMAGES[name]
+    data = Split.of(*make(40))
+    settings = small(**changes).suited_to(data)
+    assert not notes_of_equal_runs(Classifier.from_data(data, settings), data, settings)
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_a_table(layers):
+    table = Table.of(*fan(), side=fan()[1] ** 2 if layers > 1 else None)
+    settings = RegressionSettings(layers=layers, inducing=8, batch_size=16).suited_to(table)
+    assert not notes_of_equal_runs(
+        Regressor.from_data(table, settings, torch.device("cpu")), table, settings
+    )
+
+
+def test_work_that_reads_a_value_fails_aloud():
+    x = torch.ones(())
+    with pytest.raises(RuntimeError, match="cannot be replayed"):
+        replay.record(lambda: x.add_(x.item()))
+
+
+def test_a_faulty_replay_is_seen_and_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(replay, "_into", lambda results, call: None)
+    settings = small().suited_to(data := Split.of(*stripes(40)))
+    (note,) = notes_of_equal_runs(Classifier.from_data(data, settings), data, settings)
+    assert "without replays" in note

@@ -46,6 +46,10 @@ def test_the_commands_succeed_in_a_short_run(name, dcgp, tmp_path, monkeypatch):
     for seed, (folder, table) in enumerate([("DATA", "train.csv"), ("OTHER_DATA", "test.csv")]):
         write(tmp_path / folder, seed=seed)
         np.savetxt(table, np.column_stack(fan(seed=seed)), "%g", ",", header="a,b,y", comments="")
+    pictures = enumerate(sorted(Path("DATA").rglob("*.png")))
+    rows = "".join(f"{path},{20 + i},{i % 2},{i % 3 // 2}\n" for i, path in pictures)
+    Path("scans.csv").write_text(f"file,age,fracture,implant\n{rows}")
+    np.savez("signals.npz", x=np.random.default_rng(0).random((30, 20)), y=np.arange(30) % 2)
     for line in re.findall("^dcgp (.*)", COMMANDS[name], re.M):
         words = shlex.split(re.sub(r"--minutes \d+", "", line), comments=True)
         output = dcgp(*words, *["--steps", 3] * (words[0] in ("train", "regress")))

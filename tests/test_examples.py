@@ -33,3 +33,12 @@ def test_a_lecture_example_draws_its_picture(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["gp_on_cnn", "gpytorch_digits"])
 def test_a_digits_example_learns(name):
     assert runpy.run_path(f"{EXAMPLES}/{name}.py")["accuracy"] > 0.93
+
+
+def test_active_learning_draws_two_rising_curves(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = (EXAMPLES / "active_learning.py").read_text()
+    exec(code.replace("= 6, 20, 3", "= 2, 100, 1"), names := {})
+    curves = [line.get_ydata() for line in names["axes"].lines]
+    assert [first < last for first, last in curves] == [True, True]
+    assert imread("active_learning.png").std() > 0.02

@@ -7,6 +7,7 @@ checkpoint.
 
 import argparse
 import json
+import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +39,7 @@ class Experiment:
     classes: int | None = None  # the first so many, if not all
     novelty: bool = False  # whether it also meets unfamiliar images
     rivals: tuple[str, ...] = ()
+    resumes: str | None = None  # the finished run of its group that it goes on from
 
     def parts(self, root: Path) -> tuple[data.Split, data.Split]:
         """To train on, and to score."""
@@ -61,13 +63,13 @@ class Experiment:
                     str(value), f"--{option} {value}"
                 )
             )
-        return " ".join(words)
+        return " ".join(words) + " --resume" * bool(self.resumes)
 
 
 def _tested(name: str, source: str, preset: str | None = None, **options: Any) -> Experiment:
     own = {
         key: options.pop(key)
-        for key in ("images", "classes", "novelty", "rivals")
+        for key in ("images", "classes", "novelty", "rivals", "resumes")
         if key in options
     }
     return Experiment(name, source, options, preset, on_test=True, **own)
@@ -93,9 +95,18 @@ GROUPS = {
         _tested("cifar-short", "cifar-10", "cifar", steps=800, rivals=_CNN),
         _tested("cifar-10", "cifar-10", "cifar", minutes=10),
         _tested("cifar-large", "cifar-10", "cifar-large"),
+        _tested("cifar-longer", "cifar-10", "cifar-large", steps=38_000, resumes="cifar-large"),
         _tested("cifar-default", "cifar-10", novelty=True, rivals=_CNN),
         _tested("fashion-long", "fashion-mnist", steps=13_800),  # 30 epochs
         _tested("mnist-5", "mnist", minutes=5, novelty=True, rivals=_CNN),
+        _tested("mnist-10", "mnist", minutes=10),
+    ],
+    "precision": [
+        Experiment(
+            f"{name}-{seed}", "cifar-10", {"steps": 1200, "precision": name, "seed": seed}, "cifar"
+        )
+        for name in ("float32", "bfloat16")
+        for seed in range(2)
     ],
     "small": [
         *(
@@ -127,13 +138,13 @@ GROUPS = {
         for name in PAPER
     ],
     "gpu": [
-        _tested("cifar-10", "cifar-10", "cifar", minutes=10),
+        _tested("cifar-10", "cifar-10", "cifar-large", minutes=5),
         *(_tested(name, DATA_OF[name], name) for name in PAPER),
     ],
 }
 
 
-def _timed_training(
+def timed_training(
     images: data.Split, folder: Path, settings: Settings, device: torch.device
 ) -> tuple[Classifier, float]:
     """The model, and the processor seconds of its steps and validations, over all resumptions."""
@@ -156,7 +167,9 @@ def run(experiment: Experiment, root: Path, runs: Path, name_of_device: str | No
     settings = presets.preset(experiment.preset) if experiment.preset else Settings()
     settings, folder = settings.updated(**experiment.changes), RunFolder(runs / experiment.name)
     (training, scored), device = experiment.parts(root), backends.choose_device(name_of_device)
-    classifier, seconds = _timed_training(training, folder.path, settings, device)
+    if experiment.resumes and not folder.path.exists():
+        shutil.copytree(runs / experiment.resumes, folder.path)
+    classifier, seconds = timed_training(training, folder.path, settings, device)
 
     log = folder.records()
     scored = scored if log[-1]["step"] > 100 else scored[:200]  # such a run is for its timing

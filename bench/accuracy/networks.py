@@ -6,27 +6,31 @@ from gpytorch import variational
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dcgp_cuda import Softmax
+from dcgp_cuda.models.task import Task
 
 Shape = tuple[int, int, int]
 FEATURES, INDUCING, KL_WEIGHT = 16, 64, 0.03  # of deep kernel learning
 
 
 class Network(nn.Module):
-    """Calling it gives probabilities."""
+    """Calling it gives the mean and the variance of what a `likelihood` of ours takes."""
 
     layers: nn.Sequential
-    smoothing = 0.0  # of the labels
+    likelihood: Task
 
     def optimiser(self) -> torch.optim.Optimizer:
         """With each group's rate at its peak."""
         return torch.optim.Adam(self.parameters(), 0.003, fused=True)
 
     def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
-        return functional.cross_entropy(self.layers(x), y, label_smoothing=self.smoothing)
+        """With the Gaussian likelihood, half of the outputs are a variance head."""
+        if self.likelihood.numeric:
+            return -self.likelihood.expected_log_prob(*self(x), y).mean()
+        smoothing = getattr(self.likelihood, "smoothing", 0.0)
+        return functional.cross_entropy(self.layers(x), y, label_smoothing=smoothing)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x).double().softmax(1)
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return (outputs := self.layers(x)), torch.zeros_like(outputs)
 
 
 class DeepCnn(Network):
@@ -87,7 +91,7 @@ class DeepKernel(Network):
     def __init__(self, shape: Shape, classes: int) -> None:
         super().__init__()
         self.layers = _two_blocks(shape, FEATURES).append(nn.BatchNorm1d(FEATURES, affine=False))
-        self.gp, self.likelihood = _SparseGP(classes), Softmax()
+        self.gp = _SparseGP(classes)
 
     def optimiser(self) -> torch.optim.Optimizer:
         named = dict(self.named_parameters())
@@ -95,15 +99,11 @@ class DeepKernel(Network):
         groups = [{"params": [*named.values()]}, {"params": fast, "lr": 0.03}]
         return torch.optim.Adam(groups, 0.003, fused=True)
 
-    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         f = self.gp(self.layers(x))
         return f.mean.T, f.variance.T
 
     def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
-        self.likelihood.smoothing = self.smoothing
-        expected = self.likelihood.expected_log_prob(*self._moments(x), y).mean()
+        expected = self.likelihood.expected_log_prob(*self(x), y).mean()
         kl = self.gp.variational_strategy.kl_divergence().sum()
         return KL_WEIGHT * kl / size - expected
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.likelihood.predict(*self._moments(x))[0].double()

@@ -1,5 +1,6 @@
 """Writes the experiments into docs/results.md and docs/uncertainty.md."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -144,6 +145,10 @@ def parts() -> dict[str, str]:
         "gpu": _test_runs("gpu"),
         "rivals": _contests(),
         "features": table("Run|Options|Accuracy|NLL", _rows("features", change, _accuracy, _nll)),
+        "precision": table(
+            "Precision and seed|Accuracy|NLL|ms a step",
+            _rows("precision", _accuracy, _nll, _ms_per_step),
+        ),
         "depth": table("Layers|Accuracy|ELBO", _rows("depth", _accuracy, _late_elbo)),
         "channels": table("Channels|Accuracy|ELBO", _rows("channels", _accuracy, _late_elbo)),
         "paper": table(
@@ -157,8 +162,9 @@ def parts() -> dict[str, str]:
 
 def curves(path: Path) -> None:
     runs = _in_order("headline").values()
-    figure = Figure((2.7 * len(runs), 2.8), layout="constrained")
-    for axes, result in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs, strict=True):
+    figure = Figure((11, 2.6 * (rows := math.ceil(len(runs) / 4))), layout="constrained")
+    for place, result in enumerate(runs, 1):
+        axes = figure.add_subplot(rows, 4, place)
         axes.plot(result["log"]["step"][2:], result["log"]["elbo"][2:])
         axes.set_title(_command(result).strip("`"), size=8)
         axes.set(xlabel="step")

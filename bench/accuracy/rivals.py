@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dcgp_cuda import Prediction, Settings, Softmax
+from dcgp_cuda import Settings
 from dcgp_cuda.data import Split
 from dcgp_cuda.images import fit
+from dcgp_cuda.images.learner import names_in
 from dcgp_cuda.images.preprocessing import Standardise
-from dcgp_cuda.models import calibration, metrics
-from dcgp_cuda.models.predictions import entropy
+from dcgp_cuda.models import metrics
 from dcgp_cuda.ops.update import DECAY_SHARE
 from dcgp_cuda.training.validation import Validation, Verdict
 
@@ -32,23 +32,26 @@ _WARM_UP = 0.1
 class Rival:
     def __init__(self, kind: type, images: Split, settings: Settings, seconds: float) -> None:
         torch.manual_seed(settings.seed)
-        self.settings, self.temperature = settings, 1.0
+        self.settings = settings
         training, held_out = fit.parts(images, settings)
         held_out = held_out[:2000]
         self.standardise = Standardise(images.shape[0], settings.whiten)
         self.standardise.fit(torch.from_numpy(training.images[:1000]))
-        network = kind(images.shape, int(images.labels.max()) + 1)
-        network.smoothing = settings.architecture.smoothing
+        likelihood = settings.architecture.likelihood_for(names_in(training, settings.architecture))
+        likelihood.start(training.labels)
+        network = kind(images.shape, len(likelihood.names) * likelihood.latents)
+        network.likelihood = self.likelihood = likelihood
         validation = Validation(held_out, self._judge, settings)
         self.steps = self._train(network, training, validation, seconds)
-        self.network, y = validation.kept, torch.from_numpy(held_out.labels)
-        self.temperature = calibration.best_temperature(self.predict(held_out.images), y)
+        self.network = validation.kept
+        found = self._found(self.network, held_out.images)
+        likelihood.calibrate(found, likelihood.targets(held_out.labels))
 
     def _inputs(self, images: Tensor, *moves: Any) -> Tensor:
         return self.standardise(images, *moves).contiguous(memory_format=torch.channels_last)
 
     def _train(self, network: Network, data: Split, validation: Validation, seconds: float) -> int:
-        images, labels = torch.from_numpy(data.images), torch.from_numpy(data.labels)
+        images, labels = torch.from_numpy(data.images), self.likelihood.targets(data.labels)
         optimiser = network.to(memory_format=torch.channels_last).optimiser()
         peaks, settings = [group["lr"] for group in optimiser.param_groups], self.settings
         size, began, step = min(settings.batch_size, len(data)), time.process_time(), 0
@@ -68,21 +71,28 @@ class Rival:
                 step += 1
 
     @torch.no_grad()
-    def _probs(self, network: Network, images: Tensor) -> Tensor:
-        views = [images, images.flip(3)] if self.settings.flip else [images]
-        each = [torch.cat([network.eval()(self._inputs(x)) for x in v.split(250)]) for v in views]
-        return torch.stack(each).mean(0)
+    def _found(self, network: Network, pixels: Any) -> Any:
+        images, parts = torch.as_tensor(pixels), []
+        for x in images.split(250):
+            views = [x, x.flip(3)] if self.settings.flip else [x]
+            moments = zip(*(network.eval()(self._inputs(view)) for view in views), strict=True)
+            mean, var = (torch.stack(each).double() for each in moments)
+            parts.append(torch.column_stack(self.likelihood.predictive(mean, var)))
+        return self.likelihood.unpacked(torch.cat(parts))
 
     def _judge(self, network: Network, held_out: Split) -> Verdict:
-        probs = self._probs(network, torch.from_numpy(held_out.images))
-        found = Prediction(probs, entropy(probs), 0 * entropy(probs))
-        return Verdict(
-            *Softmax(names=range(probs.shape[1])).verdict(found, torch.from_numpy(held_out.labels))
+        y = self.likelihood.targets(held_out.labels)
+        return Verdict(*self.likelihood.verdict(self._found(network, held_out.images), y))
+
+    def predict(self, images: Any) -> Any:
+        return self.likelihood.adjusted(
+            self._found(self.network, images), torch.ones(len(images)).double()
         )
 
-    def predict(self, images: object) -> Tensor:
-        probs = self._probs(self.network, torch.as_tensor(images))
-        return calibration.cooled(probs, self.temperature)
+    def scores(self, test: Split) -> Record:
+        return self.likelihood.scores(
+            self.predict(test.images), self.likelihood.targets(test.labels)
+        )
 
 
 def contest(experiment: Experiment, ours: Record, name: str, root: Path) -> Record:
@@ -91,18 +101,18 @@ def contest(experiment: Experiment, ours: Record, name: str, root: Path) -> Reco
     torch.set_num_threads(ours["threads"])
     rival = Rival(NETWORKS[name], images, settings, ours["cpu_seconds"])
     torch.set_num_threads(threads)
-    probs, y = rival.predict(test.images), torch.from_numpy(test.labels)
-    auc = metrics.by_class(probs, y, range(probs.shape[1]))["auc"]
+    scores, own = rival.scores(test), rival.predict(test.images)
+    del scores["per_class"]
     sets = unfamiliar.sets(experiment, root) if experiment.novelty else {}
     others = {kind: rival.predict(each) for kind, each in sets.items()}
     return {
         "steps": rival.steps,
         "parameters": sum(parameter.numel() for parameter in rival.network.parameters()),
-        "scores": metrics.scores(probs, y) | {"auc": auc},
+        "scores": scores,
         "unfamiliar": {
             kind: {
-                "entropy": metrics.auroc(entropy(probs), entropy(each)),
-                "sure": unfamiliar.share_sure(each),
+                "entropy": metrics.auroc(own.entropy, each.entropy),
+                "sure": unfamiliar.share_sure(each.probs),
             }
             for kind, each in others.items()
         },

@@ -96,7 +96,7 @@ def on_a_card(cifar: Path | None = None) -> dict[str, Stage]:
 
     chosen = "-m 'not standin' -k 'not emulated and not portable and not avx'"
     driver = ["nvidia-smi"] if shutil.which("nvidia-smi") else []
-    five_minutes = _train(_DCGP, str(cifar), "--preset cifar --minutes 5", least=0)
+    five_minutes = _train(_DCGP, str(cifar), "--preset cifar-large --minutes 5", least=0)
     return {
         "build": Stage([f"{_PIP} --editable ."]),
         "doctor": Stage([*driver, f"{_DCGP} doctor", _HAS_GPU], findings=_doctor),

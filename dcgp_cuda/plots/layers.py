@@ -138,6 +138,6 @@ def patch_weights(model: DeepConvGP) -> Figure:
     figure, ((axes,),) = panels(1, 1, 3.6, 3)
     image = axes.imshow(w, cmap="RdBu_r", vmin=-abs(w).max(), vmax=abs(w).max())
     axes.set(title="The last layer's patch weights", xlabel="column", ylabel="row")
-    axes.locator_params(integer=True)
+    axes.locator_params(integer=True, min_n_ticks=1)
     figure.colorbar(image)
     return figure

@@ -26,7 +26,7 @@ def _into(results: list[Tensor], call: Callable[[], Any]) -> None:
 
 def _shows(views: Any, source: Tensor) -> bool:
     """`contiguous` and its like are called views even where they copy."""
-    return all(torch._C._is_alias_of(view, source) for view in tree_leaves(views))
+    return all(view.untyped_storage() is source.untyped_storage() for view in tree_leaves(views))
 
 
 class _Tape(TorchDispatchMode):

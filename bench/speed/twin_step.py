@@ -89,6 +89,8 @@ class TwinStep:
         self.elbo_sum = torch.zeros((), dtype=torch.float64, device=device)
         if compiles:
             self._elbo, self._muons = compiled(self._elbo), compiled(self._muons)
+            # Apart, as torch 2.13 fails to compile its gather into the whitening's padding.
+            self._batch = compiled(self._batch)
 
     def state(self) -> dict[str, Tensor]:
         kinds = {"first": self.first, "second": self.second, "age": self.ages}
@@ -126,8 +128,11 @@ class TwinStep:
             noise.copy_(next(drawn).reshape(noise.shape))
         self.given = Draws(*changes, own.noises)
 
-    def _elbo(self, draws: Draws) -> Tensor:
-        x = self.twin.standardised(_augmented(self.images.index_select(0, self.rows), draws))
+    def _batch(self, draws: Draws) -> Tensor:
+        return _augmented(self.images.index_select(0, self.rows), draws)
+
+    def _elbo(self, images: Tensor, draws: Draws) -> Tensor:
+        x = self.twin.standardised(images)
         x = x if draws.cuts is None else _cut(x, draws.cuts, self.settings.cutout)
         kl_share = self.settings.kl_weight / len(self.images)
         return self.twin.elbo(x, self.labels[self.rows], draws.noises, kl_share)
@@ -140,7 +145,8 @@ class TwinStep:
         self(self.given)
 
     def __call__(self, draws: Draws | None = None) -> None:
-        elbo = self._elbo(draws or self.draw())
+        draws = draws or self.draw()
+        elbo = self._elbo(self._batch(draws), draws)
         found = torch.autograd.grad(-elbo, [*self.parameters.values()])
         gradients = {name: g.contiguous() for name, g in zip(self.parameters, found, strict=True)}
         with torch.no_grad():

@@ -1,6 +1,7 @@
 """Writes the experiments into docs/results.md and docs/uncertainty.md."""
 
 import math
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -166,7 +167,7 @@ def curves(path: Path) -> None:
     for place, result in enumerate(runs, 1):
         axes = figure.add_subplot(rows, 4, place)
         axes.plot(result["log"]["step"][2:], result["log"]["elbo"][2:])
-        axes.set_title(_command(result).strip("`"), size=8)
+        axes.set_title(textwrap.fill(_command(result).strip("`"), 38), size=8)
         axes.set(xlabel="step")
     figure.supylabel("tempered ELBO for each image", size=10)
     figure.savefig(path, dpi=110)

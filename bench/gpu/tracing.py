@@ -167,8 +167,7 @@ def parts(traces: dict[str, Trace]) -> dict[str, str]:
 
 def recipe(name: str) -> cases.Case:
     case = cases.default() if name == "default" else cases.named(name)
-    rounds = case.settings.architecture.normalise  # as training on an H100 does
-    return case.changed(batch_size=BATCH, precision="bfloat16" if rounds else "float32")
+    return case.changed(batch_size=BATCH, precision=case.settings.usual_precision(True))
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcgp_cuda import backends
+from dcgp_cuda.ops import functions
 
 from .cases import Suite
 from .measure import Record, seconds_of
@@ -32,9 +33,7 @@ class Counted(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "dcgp_cuda":  # what torch does inside our operators counts too
-            with self:
-                key = torch._C.DispatchKey.CompositeExplicitAutograd
-                return func._op_dk(key, *args, **kwargs or {})
+            return functions.opened(self, func, args)
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         if "empty" in name:
             self.allocated(result)

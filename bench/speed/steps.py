@@ -118,9 +118,8 @@ def entrants(
 def timed(case: Case, device: torch.device, compiles: bool) -> Record:
     entry = entrants(case, device)
     compiled = functools.partial(entry, compiles=True) if compiles else None
-    rounded = [ROUNDED] * (
-        case.settings.architecture.normalise and backends.has_fast_bfloat16(device)
-    )
+    precision = case.settings.usual_precision(backends.has_fast_bfloat16(device))
+    rounded = [ROUNDED] * (precision == "bfloat16")
     contenders = {form: entry(form) for form in ("fused", *rounded, *FORMS)}
     tolerance = MAX_POOL_TOLERANCE if ":max" in case.settings.architecture.layers else TOLERANCE
     return case.record() | {"results": race(contenders, device, compiled, tolerance)}

@@ -175,8 +175,8 @@ def train(
         else:
             images = for_training(data, settings.image_size, format_1_run, **settings.reading())
         images = (suited := settings.suited_to(images)).labelled(images)
-        rounds = suited.architecture.normalise and backends.has_fast_bfloat16(setup.team.device)
-        suited = suited.filled_from({"precision": "bfloat16" if rounds else "float32"})
+        precision = suited.usual_precision(backends.has_fast_bfloat16(setup.team.device))
+        suited = suited.filled_from({"precision": precision})
         _require_room(images, suited, setup.team.device)
         training, aside = parts(images, suited, known.intake.sides if known else NO_SIDES)
         held_out = _some(aside, _MOST_VALIDATED) if aside else None

@@ -55,6 +55,10 @@ class Settings(RunSettings):
         suited = chosen.filled_from(recipe.training(chosen.labelled(data), chosen.flat()))
         return replace(suited, architecture=suited.architecture.suited_to(data.shape, len(data)))
 
+    def usual_precision(self, has_fast_bfloat16: bool) -> str:
+        """Only normalised inputs are rounded."""
+        return "bfloat16" if self.architecture.normalise and has_fast_bfloat16 else "float32"
+
     def reading(self) -> dict[str, Any]:
         """For `data.for_training`."""
         numeric = self.architecture.task.numeric if self.architecture.likelihood else None

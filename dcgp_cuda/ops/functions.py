@@ -284,6 +284,13 @@ _library.impl("_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("dcgp_cuda::_forward", _fake_forward, lib=_library)
 torch.library.register_fake("dcgp_cuda::_backward", _fake_backward, lib=_library)
 
+
+def opened(mode: Any, op: Any, args: Sequence[Any]) -> Any:
+    """Runs one of these two for a dispatch mode, which then sees what torch does inside it."""
+    with mode:
+        return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+
+
 Calls = Sequence[tuple[Inputs, dict[str, int]]]  # the checked operands of each, and its options
 
 

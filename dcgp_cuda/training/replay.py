@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..ops import native
+from ..ops import functions, native
 from .step import Step
 
 Work = Callable[[], None]
@@ -42,9 +42,8 @@ class _Tape(TorchDispatchMode):
         return False  # or torch would take most of a second to import its compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "dcgp_cuda":  # look inside
-            with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+        if op.namespace == "dcgp_cuda":
+            return functions.opened(self, op, args)
         if torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags:
             raise RuntimeError(f"{op} depends on a tensor's values, so it cannot be replayed")
         result = op(*args, **kwargs or {})

@@ -133,6 +133,8 @@ class HiddenLayer(PatchGP):
         )
         if running and share is not None and found is not None:
             running.follow(found, share)
-        if level and y.requires_grad:  # the operator's has no gradient
-            levels = self(x, whitener)[1].mean(1)
+        if levels is not None and y.requires_grad:
+            # The operator's value has no gradient, and the moments' own differs in its rounding.
+            again = self(x, whitener)[1].mean(1)
+            levels = levels + (again - again.detach())
         return y, levels

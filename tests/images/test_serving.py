@@ -94,10 +94,16 @@ def test_export_overwrites_nothing_else_and_refuses_a_table(dcgp, tmp_path):
 
 
 @each_case
+def test_asking_for_a_gradient_does_not_change_a_prediction(name):
+    model, images = trained(name)
+    both = model.predict(torch.tensor(images, requires_grad=True)), model.predict(images)
+    torch.testing.assert_close(*([*each, each.novelty] for each in both), rtol=1e-12, atol=1e-12)
+
+
+@each_case
 def test_the_gradient_of_a_prediction_is_its_slope(name):
     model, images = trained(name)
     x = torch.tensor(images[::4], requires_grad=True)
-    torch.testing.assert_close([*model.predict(x)], [*model.predict(images[::4])])
     exact = copy.deepcopy(model).double()
 
     def results(x):

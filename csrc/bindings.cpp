@@ -54,6 +54,7 @@ const Fields kSizes = {
     FIELD(longest),
     FIELD(tile),
     FIELD(warp_tile),
+    FIELD(stages),
     FIELD(splits),
     // clang-format on
 };

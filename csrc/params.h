@@ -76,6 +76,7 @@ struct Shape {
   // CUDA: the choices that only timing can settle. Zero leaves one to the launch code's rule.
   Index tile;       // patches in a block: 16, 32 or 64
   Index warp_tile;  // the side of a warp's square of results: 16 or 32
+  Index stages;     // slabs that a gathered operand comes through: 2 or 4
   Index splits;     // how many blocks the sums over patches are to make
 
   DCGP_INLINE Index padded_h() const { return height + 2 * pad_h; }

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   Tile<T> tile(tiling, chunk, o.positions);
   const int column = tile.column, width = tile.width, row0 = tile.part * tiling.part_rows;
   const T* patch = o.images + __ldg(o.origins + tile.patch);
-  const Gathered<T> values{patch, o.offsets, 0};
+  const Gathered<T> values{patch, o.offsets, 0, tiling.ahead};
   const Packed<Policy> inducing = o.inducing.plain.some_rows(row0, tiling.part_rows);
   const Panel<T> k = tile.take(inducing.rows);
 

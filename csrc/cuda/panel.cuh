@@ -62,19 +62,21 @@ struct Place {
   }
 };
 
-// A block's shared memory has room for sums, then two slabs of a gathered operand, then its panels.
-constexpr int kSumBytes = kTileWarps * 8 * sizeof(double), kSlabBytes = 16 * 1024;
+// A block's shared memory has room for sums, then a ring of slabs of a gathered operand, then its
+// panels.
+constexpr int kSumBytes = kTileWarps * 8 * sizeof(double), kRingBytes = 32 * 1024;
 
-// How many rows of an operand are gathered at a time.
+// How many rows of an operand are gathered at a time. The more slabs are fetched `ahead`, the
+// thinner they are.
 template <class T>
-DCGP_INLINE int slab_rows(int depth, int width) {
-  return lesser(padded(depth), kSlabBytes / int(sizeof(T)) / width);
+DCGP_INLINE int slab_rows(int depth, int width, int ahead) {
+  return lesser(padded(depth), kRingBytes / int(sizeof(T)) / ((ahead + 1) * width));
 }
 
 template <class T>
-DCGP_INLINE int slab_values(int depth, int width) {
-  const int rows = slab_rows<T>(depth, width);
-  return (depth > rows ? 2 : 1) * rows * width;
+DCGP_INLINE int ring_values(int depth, int width, int ahead) {
+  const int rows = slab_rows<T>(depth, width, ahead);
+  return lesser(ahead + 1, (depth + rows - 1) / rows) * rows * width;
 }
 
 template <class T>

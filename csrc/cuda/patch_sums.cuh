@@ -59,12 +59,15 @@ struct PatchSums {
   Panel<T> scales;
   const T* images;
   const Index *origins, *offsets;
-  int side, length, splits;  // `length` is a split's patches
+  int side, ahead, length, splits;  // `length` is a split's patches
+
+  DCGP_INLINE int ring(int width) const { return ring_values<T>(length, width, ahead); }
 
   // Fills in the rest, once the sums and their operands are set.
   void plan(const Call<T>& call, int capacity) {
     const Shape& s = call.shape;
     side = warp_side<Policy>(s, kWidestTile, s.m % 32 == 0 && s.m >= 96 && capacity >= 1 << 14);
+    ahead = slabs_ahead(s);
     Index blocks = 0;
     for (PatchSum<Policy>& sum : sums) sum.cut(side), blocks += sum.blocks();
     const Index wanted = ceil_div(s.splits > 0 ? s.splits : 3 * kEnoughBlocks, greater(blocks, 1));
@@ -97,20 +100,20 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   if (sum.lower && row0 == column0) left.form = Form::lower_result;
   const Place place(sum.width);
   const int column = place.column, j = column0 + column;
-  const Panel<T> out{after_sums<T>() + slab_values<T>(all.length, sum.width), sum.height};
+  const Panel<T> out{after_sums<T>() + all.ring(sum.width), sum.height};
   // Columns past the last one repeat it.
   const bool of_patches = sum.kind == Right::patches, ones = of_patches && j == sum.columns - 1;
   const Gathered<T> values{of_patches ? all.images + __ldg(all.offsets + min(j, sum.columns - 2))
                                       : sum.right.from(min(j, sum.columns - 1), p0).data,
-                           all.origins + chunk.first + p0, sum.right.rows};
-  const int columns = sum.columns, rows = j < columns ? left.rows : 0;
-  const int skipped = sum.lower ? j - row0 : 0;
-  T* partials = &sum.partials.at(split, (Index(copy) * sum.left.rows + row0) * columns + j);
+                           all.origins + chunk.first + p0, sum.right.rows, all.ahead};
   multiply_gathered<Side>(
       out, left, place, min(sum.width, (sum.columns - column0 + Side - 1) & -Side), false, values,
       ones || sum.kind == Right::squares || sum.kind == Right::scaled, [&](int p, T value) {
         return ones ? 1 : value * (sum.kind == Right::scaled ? all.scales.at(copy, p0 + p) : value);
       });
+  const int columns = sum.columns, rows = j < columns ? left.rows : 0;
+  const int skipped = sum.lower ? j - row0 : 0;
+  T* partials = &sum.partials.at(split, (Index(copy) * sum.left.rows + row0) * columns + j);
   place.for_rows(rows, [&](int i) {
     if (i < skipped) return;
     T& partial = partials[Index(i) * columns];
@@ -124,7 +127,7 @@ void add_patch_sums(const Call<T>& call, const PatchSums<Policy>& all, Chunk chu
   for (const PatchSum<Policy>& sum : all.sums) {
     if (!sum.copies) continue;
     blocks += sum.blocks();
-    values = greater(values, slab_values<T>(all.length, sum.width) + sum.height * sum.width);
+    values = greater(values, all.ring(sum.width) + sum.height * sum.width);
   }
   if (!blocks) return;
   with_side<Policy>(all.side, [&](auto side) {

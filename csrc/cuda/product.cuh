@@ -147,6 +147,7 @@ struct Gathered {
   const T* data;
   const Index* table;
   int panel_rows;
+  int ahead;  // slabs that are on their way while one is multiplied: 1 or 3
 
   // Of the rows k, k + 4, ..., where k is one of a strip's first four.
   __device__ __forceinline__ void locate(Index (&offsets)[kRun], int k) const {
@@ -158,18 +159,17 @@ struct Gathered {
   }
 };
 
-// `multiply`, for a right operand that comes a slab at a time, while the one before is multiplied.
-// With `visits`, each value is first replaced
-// by change(k, value). Returns the sum of the squares of those that this thread visited, and ends
-// with a barrier.
+// `multiply`, for a right operand that comes a slab at a time, while an earlier one is multiplied.
+// With `visits`, each value is first replaced by change(k, value). Returns the sum of the squares
+// of those that this thread visited, and ends with a barrier.
 template <int Side, class Policy, class T, class Change>
 __device__ __forceinline__ T multiply_gathered(Panel<T> out, Packed<Policy> left, Place place,
                                                int columns, bool add, Gathered<T> source,
                                                bool visits, Change change) {
   constexpr int kApart = 4 * Panel<T>::kBand;
-  const int rows = slab_rows<T>(left.depth, place.width);
+  const int ahead = source.ahead, rows = slab_rows<T>(left.depth, place.width, ahead);
   auto slab = [&](int turn) {
-    return Panel<T>{after_sums<T>() + (turn & 1) * rows * place.width, rows};
+    return Panel<T>{after_sums<T>() + (turn & ahead) * rows * place.width, rows};
   };
   auto for_runs = [&](int turn, auto body) {
     const int count = place.column < columns ? min(rows, left.depth - turn * rows) : 0;
@@ -182,8 +182,8 @@ __device__ __forceinline__ T multiply_gathered(Panel<T> out, Packed<Policy> left
 
   T squares = 0;
 #pragma unroll 1
-  for (int turn = -1; turn * rows < left.depth; ++turn) {
-    wait_copies<0>();
+  for (int turn = -ahead; turn * rows < left.depth; ++turn) {
+    ahead == 1 ? wait_copies<0>() : wait_copies<2>();
     if (turn >= 0 && visits) {
       T sum = 0;
       for_runs(turn, [&](T* values, int k) {
@@ -197,7 +197,7 @@ __device__ __forceinline__ T multiply_gathered(Panel<T> out, Packed<Policy> left
       squares += sum;
     }
     __syncthreads();  // this slab is whole, and the last one has been read
-    for_runs(turn + 1, [&](T* values, int k) {
+    for_runs(turn + ahead, [&](T* values, int k) {
       Index offsets[kRun];
       source.locate(offsets, k);
 #pragma unroll

@@ -25,18 +25,26 @@ int warp_side(const Shape& s, int width, bool prefers_wide) {
   return wide && width >= 32 ? Policy::kWidestSide : 16;
 }
 
+inline int slabs_ahead(const Shape& s) {
+  if (s.stages && s.stages != 2 && s.stages != 4)
+    throw std::invalid_argument("stages must be 2 or 4; found " + std::to_string(s.stages));
+  return s.stages ? s.stages - 1 : 1;
+}
+
 template <class T>
 struct Tiling {
   int width, side;    // of a block's tile, and of a warp's square
   int rows;           // of all its panels together
   int slab_depth;     // of what it gathers
+  int ahead;          // slabs of that
   int parts = 1;      // blocks that share a tile
   int part_rows = 0;  // of the product that they share
   bool on_chip;
   T* overflow = nullptr;  // the panels, if they do not fit
 
   template <class Policy>
-  Tiling(Policy, const Shape& s, int rows, int slab_depth) : rows(rows), slab_depth(slab_depth) {
+  Tiling(Policy, const Shape& s, int rows, int slab_depth)
+      : rows(rows), slab_depth(slab_depth), ahead(slabs_ahead(s)) {
     if (s.tile && s.tile != 16 && s.tile != 32 && s.tile != kWidestTile)
       throw std::invalid_argument("tile must be 16, 32 or 64; found " + std::to_string(s.tile));
     const Index limit = shared_limit();
@@ -50,7 +58,9 @@ struct Tiling {
     side = warp_side<Policy>(s, width, plenty);
   }
 
-  DCGP_INLINE int slabs() const { return slab_depth ? slab_values<T>(slab_depth, width) : 0; }
+  DCGP_INLINE int slabs() const {
+    return slab_depth ? ring_values<T>(slab_depth, width, ahead) : 0;
+  }
   Index shared_bytes() const {
     return kSumBytes + (slabs() + (on_chip ? Index(rows) * width : 0)) * sizeof(T);
   }

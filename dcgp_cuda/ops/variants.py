@@ -18,6 +18,8 @@ VARIANTS: list[Sizes] = [
     {},
     *({"tile": tile, "warp_tile": 16} for tile in (16, 32, 64)),
     *({"tile": tile, "warp_tile": 32} for tile in (32, 64)),
+    {"stages": 4},
+    {"stages": 4, "tile": 64, "warp_tile": 32},
     *({"splits": blocks} for blocks in (132, 792)),  # these change only a backward pass
 ]
 TABLE = Path(__file__).with_name("winners.json")

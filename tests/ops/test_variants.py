@@ -38,6 +38,15 @@ def test_each_variant_meets_the_accuracy_rule(cuda, variant):
             assert_accurate(problem, problem.inputs(torch.float32, cuda.device))
 
 
+@pytest.mark.parametrize("stages", [2, 4])
+def test_more_slabs_than_stages_go_round_the_ring(cuda, stages):
+    """D = 180 and 240 patches in one split are three or four turns of the wider slabs."""
+    layer = Layer((4, 20, 12, 8), inducing=17, outputs=3, linear=True)
+    with variants.forced({"stages": stages, "tile": 64, "splits": 1}):
+        for dtype in torch.float32, torch.float64:
+            assert_accurate(layer, layer.inputs(dtype, cuda.device))
+
+
 @pytest.mark.parametrize("side", [3, 6, 7])  # 1, 16 and 25 patches
 def test_diag_on_either_side_of_few_pairs(cuda, side):
     assert_accurate_at_shape(Problem("diag", (5, 20, side, side)), cuda.device)

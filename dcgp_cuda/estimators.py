@@ -77,6 +77,7 @@ class DeepConvGPClassifier(ClassifierMixin, _Estimator):
     flip: bool | None = None
     shift: int | None = None
     cutout: int | None = None
+    mean_rate: float | None = None
     balance: bool | None = None
 
     def _images(self, X: np.ndarray, y: np.ndarray | None = None) -> Split:

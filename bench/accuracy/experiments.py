@@ -50,7 +50,8 @@ class Experiment:
         if self.classes:
             return training[training.labels < self.classes], test[test.labels < self.classes]
         if self.images:
-            return training.hold_out(self.images / len(training), 0)[1], test
+            seed = self.changes.get("seed", 0)
+            return training.hold_out(self.images / len(training), seed)[1], test
         return training, test
 
     @property
@@ -112,6 +113,11 @@ GROUPS = {
         *(
             _tested(f"{name}-{seed}", f"{name}mnist.npz", seed=seed, novelty=not seed, rivals=_CNN)
             for name in ("breast", "retina")
+            for seed in range(3)
+        ),
+        *(
+            _tested(f"{name}-{images}-{seed}", name, seed=seed, images=images, rivals=_CNN)
+            for name, images in (("mnist", 200), ("fashion-mnist", 1000), ("cifar-10", 2000))
             for seed in range(3)
         ),
         _tested("mnist-1000", "mnist", minutes=0.5, images=1000, rivals=_ALL),

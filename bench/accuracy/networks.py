@@ -6,6 +6,7 @@ from gpytorch import variational
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dcgp_cuda.images.recipe import SCARCE
 from dcgp_cuda.models.task import Task
 
 Shape = tuple[int, int, int]
@@ -18,8 +19,8 @@ class Network(nn.Module):
     layers: nn.Sequential
     likelihood: Task
 
-    def optimiser(self) -> torch.optim.Optimizer:
-        """With each group's rate at its peak."""
+    def optimiser(self, images: int) -> torch.optim.Optimizer:
+        """For so many training images, with each group's rate at its peak."""
         return torch.optim.Adam(self.parameters(), 0.003, fused=True)
 
     def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
@@ -46,8 +47,9 @@ class DeepCnn(Network):
                 inputs = width
         self.layers.extend([nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)])
 
-    def optimiser(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 0.01, weight_decay=0.05, fused=True)
+    def optimiser(self, images: int) -> torch.optim.Optimizer:
+        rate, decay = (0.003, 1.5) if images < SCARCE else (0.01, 0.05)
+        return torch.optim.AdamW(self.parameters(), rate, weight_decay=decay, fused=True)
 
 
 def _two_blocks(shape: Shape, outputs: int) -> nn.Sequential:
@@ -93,7 +95,7 @@ class DeepKernel(Network):
         self.layers = _two_blocks(shape, FEATURES).append(nn.BatchNorm1d(FEATURES, affine=False))
         self.gp = _SparseGP(classes)
 
-    def optimiser(self) -> torch.optim.Optimizer:
+    def optimiser(self, images: int) -> torch.optim.Optimizer:
         named = dict(self.named_parameters())
         fast = [named.pop(name) for name in list(named) if name.endswith("variational_mean")]
         groups = [{"params": [*named.values()]}, {"params": fast, "lr": 0.03}]

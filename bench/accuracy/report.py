@@ -75,10 +75,11 @@ def _contests() -> str:
     """Runs that differ only in their seed are averaged."""
     rivals, rows = results("rivals"), []
     contests: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    images = {each.name: each.images for each in GROUPS["small"]}
     for name, ours in _in_order("headline", "small").items():
         theirs = {k.split(": ")[1]: r for k, r in rivals.items() if k.startswith(f"{name}: ")}
         title = ours["command"].removeprefix("dcgp train ").split(" --seed")[0]
-        title = f"`{title}`" + ", on 1,000 images" * name.endswith("-1000")
+        title = f"`{title}`" + (f", on {images[name]:,} images" if images.get(name) else "")
         for model, result in ({"**ours**": ours} | theirs).items() if theirs else ():
             contests[title][model].append(result)
     for title, models in contests.items():

@@ -52,7 +52,7 @@ class Rival:
 
     def _train(self, network: Network, data: Split, validation: Validation, seconds: float) -> int:
         images, labels = torch.from_numpy(data.images), self.likelihood.targets(data.labels)
-        optimiser = network.to(memory_format=torch.channels_last).optimiser()
+        optimiser = network.to(memory_format=torch.channels_last).optimiser(len(data))
         peaks, settings = [group["lr"] for group in optimiser.param_groups], self.settings
         size, began, step = min(settings.batch_size, len(data)), time.process_time(), 0
         while True:

@@ -55,6 +55,7 @@ def train(
     batch_size: Annotated[int | None, _setting("batch_size", "Images in a step")] = None,
     samples: Annotated[int | None, _setting("samples", "Draws for each image")] = None,
     learning_rate: Annotated[float | None, _setting("learning_rate", "At its peak")] = None,
+    mean_rate: Annotated[float | None, _setting("mean_rate", "A factor on it, for means")] = None,
     kl_weight: Annotated[float | None, _setting("kl_weight", "1 is the plain ELBO")] = None,
     steps: Annotated[int | None, _setting("steps", "The length of the run")] = None,
     minutes: Annotated[float | None, _setting("minutes", "Its length in time instead")] = None,

@@ -40,6 +40,7 @@ _FORMAT_1 = {  # what its runs did without saying so
     "balance": False,
     "smoothing": 0.0,
     "precision": "float32",
+    "mean_rate": 1.0,
     "steps": DEFAULT_STEPS,
 }
 
@@ -188,6 +189,7 @@ class ImageModel(Learner):
         if name == "model.output.q_mu":
             variance = initialise.output_variance(self.architecture, settings.kl_weight)
             scale = (OUTPUT_VARIANCE / variance) ** 0.5
+        scale *= settings.mean_rate if name.endswith("q_mu") else 1
         if settings.optimiser == "adam":
             return Pace(scale)
         scale *= 0.4 if hidden_mean else 3 if name.endswith("q_mu") else 1

@@ -15,7 +15,7 @@ from ..data.arrays import Shape
 # Inducing patches and channels of the hidden layers, and the last layer's inducing patches.
 _NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
 _WIDE = ((32, 32), (96, 64), (128, 64), (128, 96)), 256
-_MANY = 10_000  # images
+SCARCE, _MANY = 3000, 10_000  # images
 _ENOUGH = 200  # images of a class, however large the others are
 _SMALL_SIDE, _LAST_SIDE = 8, 4
 _LEAST_STEPS, _MOST_IMAGES = 300, 1_000_000  # in a run
@@ -81,6 +81,9 @@ def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     seen = given["minutes"] * _IMAGES_A_MINUTE if given["minutes"] else steps * batch_size
     epochs = seen / count  # the more there are, the more there is to over-fit
     smooths = few and given["likelihood"] == "softmax" and given["kl_weight"] != 1
+    # Scarce classes are learnt best by moving the inducing patches, and the means only slowly.
+    scarce = smooths and count < SCARCE and given["optimiser"] != "adam"
+    kl_weight = 1e-3 if few else min(max(round(epochs / 25_000, 4), 1e-4), 1e-3)
     can_spare = count >= 10 * (1 if data.numeric else classes) and not data.validation
     return {
         "normalise": True,
@@ -88,8 +91,9 @@ def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
         "balance": not data.numeric,
         "batch_size": batch_size,
         "steps": steps,
-        "learning_rate": 0.05 if few else 0.025,
-        "kl_weight": 3e-3 if few else min(max(round(epochs / 25_000, 4), 1e-4), 1e-3),
+        "learning_rate": 0.1 if scarce else 0.025,
+        "mean_rate": 0.125 if scarce else 1.0,
+        "kl_weight": 3e-3 if scarce else kl_weight,
         "smoothing": 0.1 if smooths else 0.0,
         "shift": min(max(data.shape[1:]) // (14 if few else 16), (epochs > 4) + (epochs > 15)),
         "validation": min(0.1, 1000 / count) if can_spare else 0.0,

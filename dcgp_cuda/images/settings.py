@@ -29,6 +29,7 @@ class Settings(RunSettings):
     balance: Any = None  # whether the images of rare classes are repeated
     batch_size: Any = None
     learning_rate: Any = None
+    mean_rate: Any = None  # a factor on the learning rates of the posterior means
     kl_weight: Any = None
     validation: Any = None
     target: Any = None  # these four say how to read the data; see `data.parts.Reading`

@@ -11,6 +11,7 @@ _RANGES: dict[str, tuple[float, ...]] = {  # the least, and the most if there is
     "batch_size": (1,),
     "samples": (1, 1000),
     "learning_rate": (1e-12,),
+    "mean_rate": (1e-12,),
     "kl_weight": (1e-4, 1),
     "steps": (1,),
     "minutes": (0.001,),

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from dcgp_cuda import Architecture, Settings, initialise, train
+from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError, Notice
 from dcgp_cuda.images.architecture import unread_pixels
 from dcgp_cuda.training.reporting import Reporter
@@ -52,6 +53,36 @@ def test_a_class_at_the_far_edge_is_learnt(tmp_path, shape):
 
     classifier = train(bars(0), tmp_path, Settings(steps=30, batch_size=16))
     assert classifier.predict(bars(1)[0]).probs.argmax(1).tolist() == [0, 1] * 20
+
+
+@pytest.mark.parametrize(
+    ("count", "changes", "rates"),
+    [
+        (2999, {}, (0.1, 0.125)),
+        (3000, {}, (0.025, 1)),
+        (60, {"likelihood": "gaussian"}, (0.025, 1)),
+        (60, {"optimiser": "adam"}, (0.025, 1)),
+        (60, {"mean_rate": 2}, (0.1, 2)),
+    ],
+)
+def test_only_scarce_classes_have_rates_of_their_own(count, changes, rates):
+    suited = Settings().updated(**changes).suited_to(Split.of(*stripes(count)))
+    assert (suited.learning_rate, suited.mean_rate) == rates
+
+
+@pytest.mark.parametrize("optimiser", ["muon", "adam"])
+def test_the_mean_rate_slows_the_means_alone(optimiser):
+    def after_a_step(**rates):
+        settings = small(steps=1, optimiser=optimiser, kl_weight=0.01, **rates)
+        return dict(train(stripes(), settings=settings, device="cpu").named_parameters())
+
+    start = after_a_step(learning_rate=1e-12)
+    usual, slow = (after_a_step(learning_rate=0.1, mean_rate=rate) for rate in (1, 0.25))
+    assert (usual["model.output.q_mu"] - start["model.output.q_mu"]).abs().max() > 0.01
+    for name, first in start.items():
+        share = 0.25 if name.endswith("q_mu") else 1
+        expected = first + share * (usual[name] - first)
+        torch.testing.assert_close(slow[name], expected, rtol=1e-5, atol=1e-5)
 
 
 def test_each_layer_has_its_own_sizes():

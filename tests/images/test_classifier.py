@@ -20,14 +20,16 @@ def accuracy(classifier, images, labels):
     return classifier.scores(Split.of(images, labels, layout="NCHW"))["accuracy"]
 
 
-def test_floats_and_bytes_train_alike(tmp_path):
+@pytest.mark.parametrize(("precision", "scale"), [("float32", 255), ("bfloat16", 256)])
+def test_floats_and_bytes_train_alike(tmp_path, precision, scale):
+    """In bfloat16 the least difference in a pixel grows as it trains, so its scale is exact."""
     images, labels = stripes()
-    from_bytes = trained(tmp_path / "a", images, labels, steps=60)
-    from_floats = trained(tmp_path / "b", images / 255, labels, steps=60)
+    from_bytes = trained(tmp_path / "a", images, labels, steps=60, precision=precision)
+    from_floats = trained(tmp_path / "b", images / scale, labels, steps=60, precision=precision)
     unseen, truth = stripes(seed=1)
-    assert accuracy(from_bytes, unseen, truth) == accuracy(from_floats, unseen / 255, truth) == 1
-    expected = from_bytes.predict(unseen).probs
-    torch.testing.assert_close(from_floats.predict(unseen / 255).probs, expected, rtol=0, atol=0.02)
+    assert accuracy(from_bytes, unseen, truth) == accuracy(from_floats, unseen / scale, truth) == 1
+    found, expected = from_floats.predict(unseen / scale), from_bytes.predict(unseen)
+    torch.testing.assert_close(found.probs, expected.probs, rtol=0, atol=0.005)
 
 
 def test_another_scale_is_converted_or_refused():

@@ -108,7 +108,7 @@ def report() -> None:
                     for key in ("log_density", "rmse", "seconds")
                 )
                 error = f" ± {log.std(ddof=1) / len(log) ** 0.5:.2f}" if len(log) > 1 else ""
-                cells = f"{log.mean():.2f}{error}", f"{rmse.mean():.3g}", f"{seconds.max():.0f}"
+                cells = f"{log.mean():.2f}{error}", f"{rmse.mean():.3g}", f"{seconds.max():.1f}"
                 rows.append((name if method == "deep" else "", title, *cells))
     sizes = [
         (f"{int(count):,}", *(f"{fit[key] / 1e6:.0f} MB" for key in ("table_bytes", "peak_bytes")))

@@ -16,6 +16,7 @@ from ..data.arrays import Shape
 _NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
 _WIDE = ((32, 32), (96, 64), (128, 64), (128, 96)), 256
 SCARCE, _MANY = 3000, 10_000  # images
+_FEW_CLASSES = 20
 _ENOUGH = 200  # images of a class, however large the others are
 _SMALL_SIDE, _LAST_SIDE = 8, 4
 _LEAST_STEPS, _MOST_IMAGES = 300, 1_000_000  # in a run
@@ -81,8 +82,8 @@ def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     seen = given["minutes"] * _IMAGES_A_MINUTE if given["minutes"] else steps * batch_size
     epochs = seen / count  # the more there are, the more there is to over-fit
     smooths = few and given["likelihood"] == "softmax" and given["kl_weight"] != 1
-    # Scarce classes are learnt best by moving the inducing patches, and the means only slowly.
-    scarce = smooths and count < SCARCE and given["optimiser"] != "adam"
+    # From scarce images, a few classes are learnt best by fast inducing patches and slow means.
+    scarce = smooths and count < SCARCE and classes <= _FEW_CLASSES and given["optimiser"] != "adam"
     kl_weight = 1e-3 if few else min(max(round(epochs / 25_000, 4), 1e-4), 1e-3)
     can_spare = count >= 10 * (1 if data.numeric else classes) and not data.validation
     return {

@@ -56,17 +56,18 @@ def test_a_class_at_the_far_edge_is_learnt(tmp_path, shape):
 
 
 @pytest.mark.parametrize(
-    ("count", "changes", "rates"),
+    ("count", "classes", "changes", "rates"),
     [
-        (2999, {}, (0.1, 0.125)),
-        (3000, {}, (0.025, 1)),
-        (60, {"likelihood": "gaussian"}, (0.025, 1)),
-        (60, {"optimiser": "adam"}, (0.025, 1)),
-        (60, {"mean_rate": 2}, (0.1, 2)),
+        (2999, 20, {}, (0.1, 0.125)),
+        (2999, 21, {}, (0.025, 1)),
+        (3000, 3, {}, (0.025, 1)),
+        (60, 3, {"likelihood": "gaussian"}, (0.025, 1)),
+        (60, 3, {"optimiser": "adam"}, (0.025, 1)),
+        (60, 3, {"mean_rate": 2}, (0.1, 2)),
     ],
 )
-def test_only_scarce_classes_have_rates_of_their_own(count, changes, rates):
-    suited = Settings().updated(**changes).suited_to(Split.of(*stripes(count)))
+def test_only_scarce_images_of_few_classes_have_rates_of_their_own(count, classes, changes, rates):
+    suited = Settings().updated(**changes).suited_to(Split.of(*stripes(count, classes)))
     assert (suited.learning_rate, suited.mean_rate) == rates
 
 

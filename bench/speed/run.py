@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import torch
@@ -40,7 +41,12 @@ def avx2(suite: cases.Suite, device: torch.device) -> Iterator[measure.Record]:
     """The section `recipes`, in a process where neither side uses AVX-512."""
     suite = replace(suite, compiles="all" if suite.compiling(False) else "none")
     spawned = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with mock.patch.dict(os.environ, _ONLY_AVX2), spawned:
+    # Inductor's cache would hand it loops that were made for AVX-512, which then skip half.
+    with (
+        TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, _ONLY_AVX2, TORCHINDUCTOR_CACHE_DIR=cache),
+        spawned,
+    ):
         yield from spawned.submit(_on_avx2, suite).result()
 
 

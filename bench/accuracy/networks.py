@@ -6,11 +6,11 @@ from gpytorch import variational
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dcgp_cuda.images.recipe import SCARCE
 from dcgp_cuda.models.task import Task
 
 Shape = tuple[int, int, int]
 FEATURES, INDUCING, KL_WEIGHT = 16, 64, 0.03  # of deep kernel learning
+FEW_IMAGES = 3000  # below which the CNN does better with a strong weight decay
 
 
 class Network(nn.Module):
@@ -48,7 +48,7 @@ class DeepCnn(Network):
         self.layers.extend([nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)])
 
     def optimiser(self, images: int) -> torch.optim.Optimizer:
-        rate, decay = (0.003, 1.5) if images < SCARCE else (0.01, 0.05)
+        rate, decay = (0.003, 1.5) if images < FEW_IMAGES else (0.01, 0.05)
         return torch.optim.AdamW(self.parameters(), rate, weight_decay=decay, fused=True)
 
 

@@ -15,7 +15,7 @@ from ..data.arrays import Shape
 # Inducing patches and channels of the hidden layers, and the last layer's inducing patches.
 _NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
 _WIDE = ((32, 32), (96, 64), (128, 64), (128, 96)), 256
-SCARCE, _MANY = 3000, 10_000  # images
+_SCARCE, _MANY = 3000, 10_000  # images
 _FEW_CLASSES = 20
 _ENOUGH = 200  # images of a class, however large the others are
 _SMALL_SIDE, _LAST_SIDE = 8, 4
@@ -83,7 +83,9 @@ def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     epochs = seen / count  # the more there are, the more there is to over-fit
     smooths = few and given["likelihood"] == "softmax" and given["kl_weight"] != 1
     # From scarce images, a few classes are learnt best by fast inducing patches and slow means.
-    scarce = smooths and count < SCARCE and classes <= _FEW_CLASSES and given["optimiser"] != "adam"
+    scarce = (
+        smooths and count < _SCARCE and classes <= _FEW_CLASSES and given["optimiser"] != "adam"
+    )
     kl_weight = 1e-3 if few else min(max(round(epochs / 25_000, 4), 1e-4), 1e-3)
     can_spare = count >= 10 * (1 if data.numeric else classes) and not data.validation
     return {

@@ -20,6 +20,10 @@ class TrainingError(DcgpError, RuntimeError):
     """The run cannot go on."""
 
 
+class NotReplayable(RuntimeError):
+    """A training step cannot be recorded and replayed. The trainer then runs it plainly."""
+
+
 class Notice(UserWarning):
     """Something that the user must hear about a result. The command line shows its text alone."""
 

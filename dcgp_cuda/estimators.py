@@ -99,7 +99,7 @@ class DeepConvGPClassifier(ClassifierMixin, _Estimator):
         check_is_fitted(self)
         images = self._images(validate_data(self, X, reset=False, allow_nd=True))
         try:
-            self.classifier_.intake.pixel_range.factor_for(images.images)
+            self.classifier_.input_spec.pixel_range.factor_for(images.images)
         except InputError as error:  # a scaler's outlier in one fold must not end a whole search
             notify(str(error))
             images = replace(images, on_scale=True)

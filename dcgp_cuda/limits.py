@@ -11,15 +11,15 @@ import torch
 
 from .errors import InputError
 
-MOST_INDUCING = 4096
-MOST_PARAMETERS = 500_000_000
-MOST_SIDE = 1024  # of the images that a model takes
-MOST_SAMPLES = 16_384  # in a signal
-MOST_BYTES = 16 << 30  # in one array of a file
-MOST_PICTURE_BYTES = 1 << 30
-MOST_PICTURE_PIXELS = 160_000_000
-MOST_EXACT_ROWS = 10_000
-MOST_JOINT_ROWS = 5_000  # in one joint draw
+MAX_INDUCING = 4096
+MAX_PARAMETERS = 500_000_000
+MAX_SIDE = 1024  # of the images that a model takes
+MAX_SIGNAL_LENGTH = 16_384  # in a signal
+MAX_BYTES = 16 << 30  # in one array of a file
+MAX_PICTURE_BYTES = 1 << 30
+MAX_PICTURE_PIXELS = 160_000_000
+MAX_EXACT_ROWS = 10_000
+MAX_JOINT_ROWS = 5_000  # in one joint draw
 
 _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _PAGE = os.sysconf("SC_PAGE_SIZE")

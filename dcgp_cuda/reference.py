@@ -29,7 +29,7 @@ from .ops.arguments import (
     patches_of,
     scalar,
 )
-from .ops.update import DECAY_SHARE, Clock, Moved, Update
+from .ops.update import DECAY_SHARE, Clock, ParameterState, Update
 
 
 def _unfold(x: Tensor, patches: Patches) -> Tensor:
@@ -232,6 +232,22 @@ def hidden_layer(
             for moment in (mean, var, torch.ones_like(mean[:1, :1]))
         )
         mean, var = mean / count, var / count.square()
+    return sample_moments(
+        mean, var, noise, max_pool=max_pool, draws=draws, normalise=normalise, level=level
+    )
+
+
+def sample_moments(
+    mean: Tensor,
+    var: Tensor,
+    noise: Tensor,
+    *,
+    max_pool: Pair = 1,
+    draws: int = 1,
+    normalise: tuple[Tensor, Tensor] | bool = False,
+    level: bool = False,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The second half of `hidden_layer`: sample from (N, R, H, W) moments, pool and normalise."""
     n, r, height, width = mean.shape
     if noise.ndim == 1:
         noise = normal(noise, draws * n, height * width * r).unflatten(1, (height, width, r))
@@ -324,7 +340,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     return x
 
 
-def _move(moved: Moved, gradient: Tensor, rate: float) -> None:
+def _move(moved: ParameterState, gradient: Tensor, rate: float) -> None:
     pace, value, first, second, age = moved
     if second is None or age is None:
         first.lerp_(gradient, 0.2)
@@ -337,7 +353,9 @@ def _move(moved: Moved, gradient: Tensor, rate: float) -> None:
     value -= rate / (1 - 0.9**steps) * first / ((second / (1 - pace.beta2**steps)).sqrt() + 1e-8)
 
 
-def updater(moved: Sequence[Moved], clock: Clock, rate: float, longest: float = 0) -> Update:
+def updater(
+    moved: Sequence[ParameterState], clock: Clock, rate: float, longest: float = 0
+) -> Update:
     @torch.no_grad()
     def update(gradients: Sequence[Tensor], elbo: Tensor) -> None:
         left = float(clock.left[0] + clock.steps * clock.left[1])

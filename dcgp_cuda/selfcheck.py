@@ -19,7 +19,7 @@ from . import backends, ops, reference
 from .errors import BackendError
 from .ops import functions, native, operators, variants
 from .ops.arguments import Prior
-from .ops.update import Clock, Moved, Pace
+from .ops.update import Clock, ParameterGroup, ParameterState
 
 Tensors = dict[str, Tensor]
 Call = Callable[[Any, Tensors], Sequence[Tensor]]  # of an operator in `ops` or in `reference`
@@ -224,7 +224,9 @@ def _step_examples(normal: Callable[..., Tensor]) -> Iterator[tuple[str, Call, T
         for g in gradients:
             value, first, second = (torch.zeros_like(g) for _ in range(3))
             adam = (second, g.new_zeros((), dtype=torch.float32)) if g.ndim == 1 else (None, None)
-            moved.append(Moved(Pace(warm_up=0.5, muon=g.ndim > 1), value, first, *adam))
+            moved.append(
+                ParameterState(ParameterGroup(warm_up=0.5, muon=g.ndim > 1), value, first, *adam)
+            )
         left = torch.tensor([0.75, -0.25], dtype=torch.float64, device=g.device)
         clock = Clock(left.new_zeros(1, dtype=torch.long), left, left.new_zeros(()))
         step = module.updater(moved, clock, 0.1, 10)

@@ -22,7 +22,7 @@ HEADERS = {
 @pytest.mark.parametrize("name", HEADERS)
 def test_a_lecture_example_draws_its_picture(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(settings, "LEAST_STEPS", 5)
+    monkeypatch.setattr(settings, "MIN_STEPS", 5)
     monkeypatch.setattr(sys, "argv", [name, "t.csv"])
     x = np.linspace(0, 200, 20)
     np.savetxt("t.csv", np.c_[x, np.sin(x / 30)], delimiter=",", header=HEADERS[name], comments="")

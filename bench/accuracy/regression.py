@@ -27,7 +27,7 @@ from .. import markdown
 
 RESULTS = Path(__file__).parents[1] / "results"
 PAGE = Path(__file__).parents[2] / "docs" / "regression-results.md"
-SPLITS, _MOST_EXACT_ROWS = 5, 2000
+SPLITS, _MAX_EXACT_ROWS = 5, 2000
 
 
 def _gpytorch(table: Table) -> Any:
@@ -69,7 +69,7 @@ def _path(name: str) -> Path:
 def measure(method: str, folder: Path) -> None:
     found = json.loads(_path(method).read_text()) if _path(method).exists() else {}
     for key, train, test in _splits(folder):
-        if key in found or (method == "exact" and len(train) > _MOST_EXACT_ROWS):
+        if key in found or (method == "exact" and len(train) > _MAX_EXACT_ROWS):
             continue
         began = time.perf_counter()
         model = METHODS[method][1](train)

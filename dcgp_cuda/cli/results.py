@@ -56,7 +56,7 @@ def show(scores: dict[str, Any], as_json: bool) -> None:
 
 def _test_part(model: Learner, source: str, target: list[str] | None) -> Any:
     if target and isinstance(model, ImageModel):
-        model.intake.reading["target"] = target
+        model.input_spec.reading["target"] = target
     elif target:
         raise InputError("--target is for models of images; one of a table knows its columns")
     data = model.test_part(source)

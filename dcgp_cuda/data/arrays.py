@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from ..errors import InputError
-from ..limits import MOST_SIDE, require_choice, require_memory
+from ..limits import MAX_SIDE, require_choice, require_memory
 from . import holding
 from .labels import as_array, as_labels, as_numbers, described
 from .marks import marks_of
@@ -19,7 +19,7 @@ from .scale import PixelRange
 
 Shape = tuple[int, int, int]  # (C, H, W); a signal is (C, 1, L)
 LAYOUTS = "NCHW", "NHWC", "NHW", "NCL", "NLC", "NL"
-_LEAST_SAMPLES = 16  # in the rows of a matrix that are taken for signals
+_MIN_SAMPLES = 16  # in the rows of a matrix that are taken for signals
 _FEW_CHANNELS = 64
 
 
@@ -254,9 +254,9 @@ def _are_signals(given: tuple[int, ...], shape: Shape | None, layout: str | None
     if shape is not None:
         return is_signal(shape) and given != shape
     if len(given) == 2:
-        return given[1] >= _LEAST_SAMPLES
+        return given[1] >= _MIN_SAMPLES
     sides = given[1:] or (0,)
-    return layout is None and max(sides) > MOST_SIDE and min(sides) <= _FEW_CHANNELS
+    return layout is None and max(sides) > MAX_SIDE and min(sides) <= _FEW_CHANNELS
 
 
 def _as_signals(array: np.ndarray, shape: Shape | None, layout: str | None) -> np.ndarray:
@@ -289,7 +289,7 @@ def as_images(images: Any, shape: Shape | None = None, layout: str | None = None
     elif array.ndim != 4 or 0 in array.shape[1:]:
         raise InputError(
             "images must be (N, H, W), (N, H, W, C) or (N, C, H, W), and signals (N, C, L) or "
-            f"(N, L) with L at least {_LEAST_SAMPLES}; found {given}"
+            f"(N, L) with L at least {_MIN_SAMPLES}; found {given}"
         )
     elif layout == "NHWC" or (layout is None and _channels_last(array.shape[1:], shape)):
         array = array.transpose(0, 3, 1, 2)

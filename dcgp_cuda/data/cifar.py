@@ -16,16 +16,16 @@ from .files import check_size, find, open_bytes, reading
 from .parts import Part, Parts
 from .streams import Form, split_in
 
-_RECORD, _MOST_RECORDS = 1 + 3 * 32 * 32, 100_000
+_RECORD, _MAX_RECORDS = 1 + 3 * 32 * 32, 100_000
 _PARTS = {"train": r"data_batch_\d+\.bin", "test": r"test_batch\.bin"}
 _NAMES, _ARCHIVE = r"batches\.meta\.txt", r"cifar-10-binary\.tar"
 _PICKLES = r"data_batch_\d+|test_batch|cifar-10-python\.tar"
 
 
 def _records(file: IO[bytes]) -> np.ndarray:
-    content = file.read(_RECORD * _MOST_RECORDS + 1)
-    if len(content) > _RECORD * _MOST_RECORDS:
-        raise InputError(f"it has more than the limit of {_MOST_RECORDS:,} records")
+    content = file.read(_RECORD * _MAX_RECORDS + 1)
+    if len(content) > _RECORD * _MAX_RECORDS:
+        raise InputError(f"it has more than the limit of {_MAX_RECORDS:,} records")
     if not content or len(content) % _RECORD:
         raise InputError(
             f"it is truncated: {len(content):,} bytes are not whole records of {_RECORD:,}"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..errors import InputError
-from ..limits import MOST_BYTES
+from ..limits import MAX_BYTES
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".xz": lzma.open}
 _ARCHIVE_FAULTS = lzma.LZMAError, zlib.error, zipfile.BadZipFile, tarfile.TarError
@@ -50,5 +50,5 @@ def find(folder: Path, pattern: str) -> list[Path]:
 
 
 def check_size(promised: int) -> None:
-    if promised > MOST_BYTES:
-        raise InputError(f"its header promises {promised:,} bytes, and the limit is {MOST_BYTES:,}")
+    if promised > MAX_BYTES:
+        raise InputError(f"its header promises {promised:,} bytes, and the limit is {MAX_BYTES:,}")

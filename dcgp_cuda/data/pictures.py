@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..errors import InputError
-from ..limits import MOST_PICTURE_BYTES, MOST_PICTURE_PIXELS
+from ..limits import MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS
 from . import depth
 from .arrays import Shape, resized
 from .files import reading
@@ -26,12 +26,12 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow turns colour to
 def opened(path: Path) -> Iterator[Image.Image]:
     """With only its header read."""
     with reading(path), warnings.catch_warnings(action="ignore"):  # about its size and its EXIF
-        if (size := path.stat().st_size) > MOST_PICTURE_BYTES:
-            raise InputError(f"it has {size:,} bytes, and the limit is {MOST_PICTURE_BYTES:,}")
-        too_large = InputError(f"it has more than the limit of {MOST_PICTURE_PIXELS:,} pixels")
+        if (size := path.stat().st_size) > MAX_PICTURE_BYTES:
+            raise InputError(f"it has {size:,} bytes, and the limit is {MAX_PICTURE_BYTES:,}")
+        too_large = InputError(f"it has more than the limit of {MAX_PICTURE_PIXELS:,} pixels")
         try:
             with Image.open(path, formats=_FORMATS) as picture:
-                if picture.width * picture.height > MOST_PICTURE_PIXELS:
+                if picture.width * picture.height > MAX_PICTURE_PIXELS:
                     raise too_large
                 yield picture
         except Image.DecompressionBombError:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..limits import MOST_SAMPLES, MOST_SIDE, require_range
+from ..limits import MAX_SIDE, MAX_SIGNAL_LENGTH, require_range
 from . import catalogue, cifar, datasets, downloads, folders, idx, listed, npz, released
 from .arrays import Split, is_signal
 from .files import reading, text_of
@@ -20,7 +20,7 @@ from .scale import BYTE
 from .streams import Form, Streamed, split_in
 
 HELD_OUT = 0.2
-MOST_LOADED_BYTES = 4 << 30  # more pictures than this are streamed
+MAX_LOADED_BYTES = 4 << 30  # more pictures than this are streamed
 
 
 def _digits(part: int, form: Form | None) -> Split:
@@ -189,15 +189,15 @@ def _ready(data: Split | Streamed, size: tuple[int, int] | None, how: Reading) -
     data = data.with_numbers() if how.numeric else data.named()
     data = data.resized(size) if size else data
     if is_signal(data.shape):
-        require_range("the length of a signal", data.shape[2], 1, MOST_SAMPLES)
-    elif max(data.shape[1:]) > MOST_SIDE:
+        require_range("the length of a signal", data.shape[2], 1, MAX_SIGNAL_LENGTH)
+    elif max(data.shape[1:]) > MAX_SIDE:
         raise InputError(
-            f"the images are {data.shape[1]}×{data.shape[2]}, and the limit is {MOST_SIDE:,} a "
+            f"the images are {data.shape[1]}×{data.shape[2]}, and the limit is {MAX_SIDE:,} a "
             "side. Give an image size to resize them to."
         )
     if isinstance(data, Split) or data.names is None:
         return data
-    if len(data) * math.prod(data.shape) * data.dtype.itemsize <= MOST_LOADED_BYTES:
+    if len(data) * math.prod(data.shape) * data.dtype.itemsize <= MAX_LOADED_BYTES:
         return data.load()
     if data.marks is not None:
         data = replace(data, checksum=zlib.crc32(data.marks.tobytes()))

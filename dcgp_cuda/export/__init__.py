@@ -43,7 +43,7 @@ def _is_own(path: Path) -> bool:
 def _check_results(content: bytes, learner: ImageModel, samples: int) -> None:
     """Catches a faulty conversion. Noise is unfamiliar and gets flat probabilities, so the
     tolerance follows their spread."""
-    pixels = learner.intake.pixel_range
+    pixels = learner.input_spec.pixel_range
     noise = torch.rand(4, *learner.image_shape, generator=torch.Generator().manual_seed(0))
     images = pixels.low + (pixels.high - pixels.low) * noise
     expected = learner.model.predict(learner.standardise(images), samples)
@@ -75,7 +75,7 @@ def save_onnx(learner: ImageModel, path: str | Path, samples: int = PREDICTION_S
 
     with _on_the_twins():
         exported = batched_onnx(of_one, torch.zeros(learner.image_shape), "images", outputs)
-    pixels = learner.intake.pixel_range
+    pixels = learner.input_spec.pixel_range
     facts = {"names": learner.classes, "pixel_range": [pixels.low, pixels.high]}
     onnx.helper.set_model_props(exported, {key: json.dumps(each) for key, each in facts.items()})
     exported.producer_name, exported.producer_version = _PRODUCER, version("dcgp_cuda")

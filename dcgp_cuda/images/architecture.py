@@ -10,7 +10,7 @@ import numpy as np
 
 from ..data.arrays import Shape
 from ..errors import InputError
-from ..limits import MOST_INDUCING, require_choice, require_range
+from ..limits import MAX_INDUCING, require_choice, require_range
 from ..models.bernoulli import Bernoulli
 from ..models.categorical import RobustMax, Softmax
 from ..models.heteroscedastic import Heteroscedastic
@@ -115,7 +115,7 @@ class Architecture:
 
     def __post_init__(self) -> None:
         if self.inducing is not None:
-            require_range("inducing", self.inducing, 1, MOST_INDUCING)
+            require_range("inducing", self.inducing, 1, MAX_INDUCING)
         if self.channels is not None:
             require_range("channels", self.channels, 1)
         require_choice("covariance", self.covariance, COVARIANCES)
@@ -161,7 +161,7 @@ class Architecture:
         size, stride, pool, max_pool = (_sides(match[k]) for k in ("size", "stride", "pool", "max"))
         padding = (size[0] // 2, size[1] // 2) if match["same"] else (0, 0)
         inducing = int(match["m"] or self.inducing or INDUCING)
-        require_range("inducing", inducing, 1, MOST_INDUCING)
+        require_range("inducing", inducing, 1, MAX_INDUCING)
         channels = int(match["c"] or self.channels or CHANNELS)
         outputs = classes * self.task.latents if classes else channels
         return LayerPlan(shape, size, stride, padding, pool, max_pool, inducing, outputs)

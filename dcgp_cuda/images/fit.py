@@ -28,9 +28,9 @@ from .settings import Settings
 Images = Split | Streamed
 
 _VALIDATION_DRAWS = 2
-_MOST_VALIDATED = 2000  # images; more would tell little more, and take longer
+_MAX_VALIDATED = 2000  # images; more would tell little more, and take longer
 _SETTLING = 512  # training images that set the normalisation for a validation
-_MOST_FAMILIAR, _FAMILIAR_PIXELS = 3000, 1 << 25  # in those that the last model is fitted to
+_MAX_FAMILIAR, _FAMILIAR_PIXELS = 3000, 1 << 25  # in those that the last model is fitted to
 
 
 def _some(images: Images, most: int) -> Images:
@@ -46,7 +46,7 @@ def _judge(learner: ImageModel, held_out: Images, trained: Images, batch_size: i
 
 def _finish(learner: ImageModel, held_out: Images | None, trained: Images, batch_size: int) -> None:
     model, fitting = learner.model, _FAMILIAR_PIXELS // math.prod(trained.shape)
-    familiar = _some(trained, min(max(fitting, _SETTLING), _MOST_FAMILIAR))
+    familiar = _some(trained, min(max(fitting, _SETTLING), _MAX_FAMILIAR))
     model.fit_normalisation(learner.inputs(familiar, batch_size))
     if held_out:
         found = learner.predict_quietly([held_out], adjust=False)
@@ -126,7 +126,7 @@ def _checkpoint(folder: RunFolder | None, resume: bool) -> tuple[Any, Settings, 
 
 def _read(data: Any, settings: Settings, earlier: ImageModel) -> tuple[Images, Settings]:
     """In that model's form. It lends its likelihood, where none is given and the labels suit it."""
-    how: dict[str, Any] = {"form": earlier.intake.form, "sides": earlier.intake.sides}
+    how: dict[str, Any] = {"form": earlier.input_spec.form, "sides": earlier.input_spec.sides}
     how |= settings.reading()
     if how["numeric"] is None and (numeric := earlier.model.likelihood.numeric):
         how["numeric"] = numeric
@@ -164,8 +164,10 @@ def train(
         if checkpoint := setup.team.from_leader(lambda: _checkpoint(setup.folder, resume)):
             resumed, stored, fingerprint = checkpoint
             settings = settings.filled_from(stored.flat())
-            known = resumed if resumed.intake.aside else None  # an earlier release's knows no sides
-            format_1_run = fingerprint if resumed.intake.marks is None else None
+            known = (
+                resumed if resumed.input_spec.aside else None
+            )  # an earlier release's knows no sides
+            format_1_run = fingerprint if resumed.input_spec.marks is None else None
         if earlier:
             settings = earlier.continuing(settings)
         elif shallower:
@@ -178,15 +180,15 @@ def train(
         precision = suited.usual_precision(backends.has_fast_bfloat16(setup.team.device))
         suited = suited.filled_from({"precision": precision})
         _require_room(images, suited, setup.team.device)
-        training, aside = parts(images, suited, known.intake.sides if known else NO_SIDES)
-        held_out = _some(aside, _MOST_VALIDATED) if aside else None
+        training, aside = parts(images, suited, known.input_spec.sides if known else NO_SIDES)
+        held_out = _some(aside, _MAX_VALIDATED) if aside else None
 
         def start() -> ImageModel:
             if earlier:
                 learner = earlier.continued(training, suited)
             else:
                 learner = ImageModel.from_data(training, suited, shallower)
-            learner.intake.remember(training, aside, images.tested)
+            learner.input_spec.remember(training, aside, images.tested)
             return learner
 
         shared: dict[str, Any] = {"trained": training, "batch_size": suited.batch_size}

@@ -18,7 +18,7 @@ from ..models.output import OUTPUT_VARIANCE, OutputLayer
 from .architecture import Architecture, LayerPlan, unread_pixels
 
 IMAGES = 500  # more than this add nothing to the start
-_PATCHES_PER_INDUCING, _LEAST_PATCHES = 16, 4096
+_PATCHES_PER_INDUCING, _MIN_PATCHES = 16, 4096
 
 
 def build(architecture: Architecture, image_shape: Shape, names: Sequence[Any]) -> DeepConvGP:
@@ -91,7 +91,7 @@ def from_data(
         if depth < len(trained):
             layer.load_state_dict(trained[depth].state_dict())
         else:
-            count = max(_PATCHES_PER_INDUCING * len(layer.z), _LEAST_PATCHES)
+            count = max(_PATCHES_PER_INDUCING * len(layer.z), _MIN_PATCHES)
             patches = sample_patches(x, layer, count, generator)
             _place_inducing(layer, patches, 1.0 if architecture.normalise else 0.7, generator)
             if isinstance(layer, HiddenLayer):

@@ -20,12 +20,12 @@ from ..models import metrics
 from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP
 from ..models.novelty import Novelty
 from ..models.output import OUTPUT_VARIANCE
-from ..training.optimiser import Pace
+from ..training.optimiser import ParameterGroup
 from ..training.settings import DEFAULT_STEPS
 from ..training.trainable import Columns, Learner, Progress
 from . import initialise
 from .architecture import Architecture
-from .intake import Intake
+from .input_spec import InputSpec
 from .preprocessing import Standardise
 from .settings import Settings
 
@@ -55,11 +55,11 @@ def names_in(data: Split | Streamed, architecture: Architecture) -> list[Any]:
     return classes
 
 
-def _intake(data: Split | Streamed, settings: Settings) -> Intake:
-    intake = Intake.of(data, resizes=bool(settings.image_size))
+def _input_spec(data: Split | Streamed, settings: Settings) -> InputSpec:
+    input_spec = InputSpec.of(data, resizes=bool(settings.image_size))
     target = [name for name in data.columns if isinstance(name, str)]
-    intake.reading = {"target": target, "files": settings.files, "layout": settings.layout}
-    return intake
+    input_spec.reading = {"target": target, "files": settings.files, "layout": settings.layout}
+    return input_spec
 
 
 class ImageModel(Learner):
@@ -73,12 +73,12 @@ class ImageModel(Learner):
         model: DeepConvGP,
         standardise: Standardise,
         architecture: Architecture,
-        intake: Intake,
+        input_spec: InputSpec,
         kl_weight: float | None = None,
     ) -> None:
         super().__init__()
         self.model, self.standardise = model, standardise
-        self.architecture, self.intake, self.kl_weight = architecture, intake, kl_weight
+        self.architecture, self.input_spec, self.kl_weight = architecture, input_spec, kl_weight
 
     @property
     def classes(self) -> list[Any]:
@@ -89,7 +89,7 @@ class ImageModel(Learner):
 
     @property
     def image_shape(self) -> Shape:
-        return self.intake.shape
+        return self.input_spec.shape
 
     def extra_repr(self) -> str:
         return f"image_shape={self.image_shape}, layers={self.architecture.layers!r}"
@@ -102,7 +102,7 @@ class ImageModel(Learner):
         settings = settings.suited_to(data)
         architecture, seed = settings.architecture, settings.seed
         names = names_in(data := settings.labelled(data), architecture)
-        intake = _intake(data, settings)
+        input_spec = _input_spec(data, settings)
         count = min(initialise.IMAGES, math.ceil(_START_PIXELS / math.prod(data.shape)))
         rows = np.random.default_rng(seed).permutation(len(data))[:count]
         sample = torch.from_numpy(data[rows].images)
@@ -112,14 +112,14 @@ class ImageModel(Learner):
         else:
             grow_from._check_can_grow(architecture, data.shape, settings.whiten)
             standardise.load_state_dict(grow_from.standardise.state_dict())
-            intake.inherit(grow_from.intake, data)
+            input_spec.inherit(grow_from.input_spec, data)
         trained = grow_from.model.layers[:-1] if grow_from else []
         model = initialise.from_data(
             standardise(sample), names, architecture, seed, trained, settings.kl_weight
         )
         model.mirror = settings.flip
         model.likelihood.start(data.require_labels())
-        return cls(model, standardise, architecture, intake, settings.kl_weight)
+        return cls(model, standardise, architecture, input_spec, settings.kl_weight)
 
     def continuing(self, settings: Settings) -> Settings:
         """With this model's own, for all that `continued` cannot change."""
@@ -139,8 +139,8 @@ class ImageModel(Learner):
     def continued(self, data: Split | Streamed, settings: Settings) -> Self:
         """A copy for this data. It keeps the outputs whose names remain, and starts the others."""
         names = names_in(data, architecture := settings.architecture)
-        intake = _intake(data, settings)
-        intake.inherit(self.intake, data)
+        input_spec = _input_spec(data, settings)
+        input_spec.inherit(self.input_spec, data)
         model = initialise.build(architecture, data.shape, names)
         model.mirror = settings.flip
         model.likelihood.start(data.require_labels())
@@ -153,7 +153,7 @@ class ImageModel(Learner):
                 rows = trained[key].cpu().view(len(self.classes), -1)[[*kept.values()]]
                 tensor.view(len(names), -1)[[*kept]] = rows.to(tensor)
         standardise = copy.deepcopy(self.standardise).cpu()
-        return type(self)(model, standardise, architecture, intake, settings.kl_weight)
+        return type(self)(model, standardise, architecture, input_spec, settings.kl_weight)
 
     def places_of(self, names: Sequence[Any], architecture: Architecture) -> dict[int, int]:
         """From each name that it knows, under such a likelihood, to its own place for it."""
@@ -182,7 +182,7 @@ class ImageModel(Learner):
         with self.model.rounding(settings.precision == "bfloat16"):
             return self.model.elbo_per_datum(x, y, num_data, settings.samples, settings.kl_weight)
 
-    def pace(self, name: str, settings: Settings) -> Pace:
+    def pace(self, name: str, settings: Settings) -> ParameterGroup:
         # Where a layer's σ² starts smaller, its means must be larger; see `initialise.from_data`.
         hidden_mean = "hidden" in name and name.endswith("q_mu")
         scale = settings.kl_weight**-0.5 if hidden_mean else 1.0
@@ -191,9 +191,11 @@ class ImageModel(Learner):
             scale = (OUTPUT_VARIANCE / variance) ** 0.5
         scale *= settings.mean_rate if name.endswith("q_mu") else 1
         if settings.optimiser == "adam":
-            return Pace(scale)
+            return ParameterGroup(scale)
         scale *= 0.4 if hidden_mean else 3 if name.endswith("q_mu") else 1
-        return Pace(scale, warm_up=0.05, muon=hidden_mean or name.endswith(".z"), beta2=0.99)
+        return ParameterGroup(
+            scale, warm_up=0.05, muon=hidden_mean or name.endswith(".z"), beta2=0.99
+        )
 
     def encode(self, data: Split | Streamed) -> Tensor:
         likelihood = self.model.likelihood
@@ -203,7 +205,7 @@ class ImageModel(Learner):
         return likelihood.targets(data.require_labels()[:, columns_for(self.targets, data.columns)])
 
     def description(self) -> dict[str, Any]:
-        return self.intake.description() | {
+        return self.input_spec.description() | {
             "architecture": asdict(self.architecture),
             "classes": self.classes,
             "kl_weight": self.kl_weight,
@@ -214,24 +216,24 @@ class ImageModel(Learner):
     @classmethod
     def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
         architecture, classes = Architecture(**description["architecture"]), description["classes"]
-        intake = Intake.described(description)
-        grid = architecture.plan(intake.shape, len(classes))[-1].grid
+        input_spec = InputSpec.described(description)
+        grid = architecture.plan(input_spec.shape, len(classes))[-1].grid
         if tensors["model.output.raw_w"].shape != grid:  # before a false size takes memory
-            raise InputError(f"its tensors do not fit images of {intake.shape}")
-        model = initialise.build(architecture, intake.shape, classes)
+            raise InputError(f"its tensors do not fit images of {input_spec.shape}")
+        model = initialise.build(architecture, input_spec.shape, classes)
         model.mirror = bool(description.get("mirror"))
         model.likelihood.temperature = description.get("temperature", 1.0)
         if stored := {k.removeprefix(_NOVELTY): t for k, t in tensors.items() if _NOVELTY in k}:
             model.novelty = Novelty.shaped_like(stored)
-        standardise = Standardise(intake.shape[0], whiten="standardise.zca" in tensors)
-        return cls(model, standardise, architecture, intake, description.get("kl_weight"))
+        standardise = Standardise(input_spec.shape[0], whiten="standardise.zca" in tensors)
+        return cls(model, standardise, architecture, input_spec, description.get("kl_weight"))
 
     def settings_from(self, stored: dict[str, Any]) -> Settings:
         return Settings().updated(**stored).filled_from(asdict(self.architecture) | _FORMAT_1)
 
     def test_part(self, source: str | Path) -> Split | Streamed:
         numeric = self.model.likelihood.numeric
-        data = self.intake.test_part(source, numeric)
+        data = self.input_spec.test_part(source, numeric)
         return data.with_numbers() if numeric else data.named(self.classes)
 
     def batch_size(self, samples: int) -> int:
@@ -243,7 +245,7 @@ class ImageModel(Learner):
 
     def inputs(self, images: Any, batch_size: int, layout: str | None = None) -> Iterator[Tensor]:
         """Raw images as batches for the model, on its device."""
-        for batch in self.intake.batches(images, batch_size, layout):
+        for batch in self.input_spec.batches(images, batch_size, layout):
             yield self.standardise(batch.to(self.standardise.mean.device))
 
     @torch.no_grad()
@@ -286,7 +288,7 @@ class ImageModel(Learner):
         gradient, they stay on the model's device, and can be differentiated.
         """
         if isinstance(images, Tensor) and images.requires_grad and torch.is_grad_enabled():
-            x = self.standardise(self.intake.tensor(images, layout).to(self.standardise.mean))
+            x = self.standardise(self.input_spec.tensor(images, layout).to(self.standardise.mean))
             return self.model.predict(x, samples, differentiable=True)
         return self._predict([images], samples, layout)
 
@@ -305,7 +307,7 @@ class ImageModel(Learner):
     ) -> dict[str, Any]:
         """What `dcgp evaluate` reports."""
         likelihood, samples = self.model.likelihood, samples or PREDICTION_SAMPLES
-        if seen := self.intake.seen(data):
+        if seen := self.input_spec.seen(data):
             notify(
                 f"The model was trained or validated on {seen:,} of these {len(data):,} images, "
                 "so its scores on those are no test"
@@ -331,7 +333,7 @@ class ImageModel(Learner):
     def tabulate(
         self, sources: Sequence[str], samples: int | None = None, progress: Progress | None = None
     ) -> Columns:
-        parts = [self.intake.unlabelled(source) for source in sources]
+        parts = [self.input_spec.unlabelled(source) for source in sources]
         notify(*(note for part in parts for note in part.notes))
         names = [
             f"{source}:{index}" if part.names is None else str(part.names[index])

@@ -19,7 +19,7 @@ _SCARCE, _MANY = 3000, 10_000  # images
 _FEW_CLASSES = 20
 _ENOUGH = 200  # images of a class, however large the others are
 _SMALL_SIDE, _LAST_SIDE = 8, 4
-_LEAST_STEPS, _MOST_IMAGES = 300, 1_000_000  # in a run
+_MIN_STEPS, _MAX_IMAGES = 300, 1_000_000  # in a run
 _IMAGES_A_MINUTE = 150_000  # roughly, on a small CPU
 
 
@@ -77,8 +77,8 @@ def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
     count, classes = len(data), 10 if data.numeric else len(np.unique(data.classes()))
     few = count < _MANY
     batch_size = given["batch_size"] or (64 if few else 128)
-    images = min(500 * (count * min(classes, 10)) ** 0.5, _MOST_IMAGES)
-    steps = given["steps"] or max(math.ceil(images / max(batch_size, 64)), _LEAST_STEPS)
+    images = min(500 * (count * min(classes, 10)) ** 0.5, _MAX_IMAGES)
+    steps = given["steps"] or max(math.ceil(images / max(batch_size, 64)), _MIN_STEPS)
     seen = given["minutes"] * _IMAGES_A_MINUTE if given["minutes"] else steps * batch_size
     epochs = seen / count  # the more there are, the more there is to over-fit
     smooths = few and given["likelihood"] == "softmax" and given["kl_weight"] != 1

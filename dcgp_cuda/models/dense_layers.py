@@ -11,8 +11,8 @@ from .kernel import ard_rbf
 from .layers import PatchGP
 
 JITTER = 1e-6  # absolute: tables are standardised, and held in float64
-LEAST_NOISE = 1e-6
-_MOST_GROWTH = 1e4  # of rounding errors, in a factorisation without pivots
+MIN_NOISE = 1e-6
+_MAX_GROWTH = 1e4  # of rounding errors, in a factorisation without pivots
 
 Posterior = tuple[Tensor, Tensor, Tensor, Tensor | None]  # as `ops.whitened_conditional` takes it
 
@@ -65,7 +65,7 @@ class DenseLayer(PatchGP):
     @property
     def noise(self) -> Tensor:
         """The variance of each output's noise."""
-        return self.log_noise.exp() + LEAST_NOISE
+        return self.log_noise.exp() + MIN_NOISE
 
     def prior(self) -> Prior:
         return Prior(self.z / self.lengthscale[:, None, None], None, self.log_variance, self.jitter)
@@ -84,7 +84,7 @@ class DenseLayer(PatchGP):
             return plain
         (s,) = self.q_sqrt
         root, signs = _signed_root(torch.eye(len(s)).to(s) - s @ s.T)
-        if not root.square().sum(0).max() < _MOST_GROWTH:  # NaN too
+        if not root.square().sum(0).max() < _MAX_GROWTH:  # NaN too
             return plain
         q_mu = torch.linalg.solve_triangular(root, q_mu, upper=False, left=False)
         return root @ whitener, q_mu, (1 - signs).sqrt()[None], None

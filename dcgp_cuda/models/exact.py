@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..limits import MOST_EXACT_ROWS, require_memory
+from ..limits import MAX_EXACT_ROWS, require_memory
 from . import lbfgs
-from .dense_layers import LEAST_NOISE
+from .dense_layers import MIN_NOISE
 from .gaussian import Gaussian, Mixture
 from .kernel import WithRBF, ard_rbf
 
 # The lengthscale over √D, and the noise: from smooth and noisy to rough and clean.
 _STARTS = (3.0, 0.5), (1.0, 0.1), (0.3, 0.01), (0.05, 0.01)
 _SEARCH_ROWS = 1000  # the starts are compared on so many rows, and the best goes on with all
-_BOUNDS = {"lengthscale": (1e-3, 1e5), "variance": (1e-8, 1e3), "noise": (LEAST_NOISE, 1e2)}
+_BOUNDS = {"lengthscale": (1e-3, 1e5), "variance": (1e-8, 1e3), "noise": (MIN_NOISE, 1e2)}
 
 
 class ExactGP(WithRBF):
@@ -35,9 +35,9 @@ class ExactGP(WithRBF):
         noise: float = 1.0,
     ) -> None:
         super().__init__(lengthscale * x.new_ones(x.shape[1]), variance)
-        if len(x) > MOST_EXACT_ROWS:
+        if len(x) > MAX_EXACT_ROWS:
             raise InputError(
-                f"the exact GP holds at most {MOST_EXACT_ROWS:,} rows; found {len(x):,}. "
+                f"the exact GP holds at most {MAX_EXACT_ROWS:,} rows; found {len(x):,}. "
                 "With --layers 1 or more, any number will do."
             )
         require_memory({"Use --layers 1 or more.": 5 * x.element_size() * len(x) ** 2}, x.device)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from .. import ops
 from . import lbfgs
-from .dense_layers import JITTER, LEAST_NOISE
+from .dense_layers import JITTER, MIN_NOISE
 from .kernel import WithRBF
 
-_BOUNDS = {"lengthscale": (1e-2, 1e4), "variance": (1e-6, 1e3), "noise": (LEAST_NOISE, 1e2)}
+_BOUNDS = {"lengthscale": (1e-2, 1e4), "variance": (1e-6, 1e3), "noise": (MIN_NOISE, 1e2)}
 
 
 class BayesianGPLVM(WithRBF):

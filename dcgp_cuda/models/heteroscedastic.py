@@ -14,7 +14,7 @@ from .task import Task
 
 # What a unit of the last layer's outputs is worth. It is made for logits, which reach about ±10.
 _MEAN_UNIT, _NOISE_UNIT = 0.2, 0.4
-_MOST_LOG = 12.0  # of the noise's variance or precision, in a standardised target
+_MAX_LOG = 12.0  # of the noise's variance or precision, in a standardised target
 _ROUNDS = 60  # of the calibration
 
 
@@ -56,14 +56,14 @@ class Heteroscedastic(Task):
         f, f_var, g, spread = self._split(mean, var)
         if y.shape != f.shape[-2:]:
             raise ValueError(f"y must have shape {tuple(f.shape[-2:])}; found {tuple(y.shape)}")
-        g = g.clamp_min(-_MOST_LOG)  # targets without noise would drive it down for ever
+        g = g.clamp_min(-_MAX_LOG)  # targets without noise would drive it down for ever
         misfit = ((y - f).square() + f_var) * (spread - g).exp()
         return -0.5 * (misfit + g + math.log(2 * math.pi)).sum(-1)
 
     def predictive(self, mean: Tensor, var: Tensor) -> Forecast:
         """The moments of the mixture, in the user's units."""
         f, f_var, g, spread = self._split(mean, var)
-        middle, noise = f.mean(0), (g + spread).clamp(-_MOST_LOG, _MOST_LOG).exp()
+        middle, noise = f.mean(0), (g + spread).clamp(-_MAX_LOG, _MAX_LOG).exp()
         variance = (f_var + noise + (f - middle).square()).mean(0)
         return Forecast(self.centre + self.scale * middle, self.scale.square() * variance)
 

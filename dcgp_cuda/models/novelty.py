@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 FLAGGED_SHARE = 0.012  # of familiar images, at the limit
-LEAST_HELD_OUT = 20  # fewer cannot tell how sure the model is of images that it has not seen
-_MOST_CHANNELS = 64  # of a layer; the cost of more would be cubic
+MIN_HELD_OUT = 20  # fewer cannot tell how sure the model is of images that it has not seen
+_MAX_CHANNELS = 64  # of a layer; the cost of more would be cubic
 _FOLDS = 5
 _LATE_EMPHASIS = 2 / 3  # a late texture that looks like a class's is what makes a model sure of it
-_LEAST_SD, _LEAST_SPREAD = 1e-3, 0.05  # of a feature and of a sign: both are far above rounding
-_LEAST_TRUST = 1e-3  # keeps the order of the classes, even in seven digits
+_MIN_SD, _MIN_SPREAD = 1e-3, 0.05  # of a feature and of a sign: both are far above rounding
+_MIN_TRUST = 1e-3  # keeps the order of the classes, even in seven digits
 
 
 class Features(NamedTuple):
@@ -39,7 +39,7 @@ def texture(x: Tensor, level: Tensor | None = None, jointly: bool = False) -> Te
     `jointly`, a channel's spread is what those before it leave unexplained, which shows a lack of
     colour or of variety.
     """
-    rows = x[:, :_MOST_CHANNELS].flatten(2)
+    rows = x[:, :_MAX_CHANNELS].flatten(2)
     mean = rows.mean(2)
     centred = (rows - mean[..., None]) * rows.shape[2] ** -0.5
     if jointly:
@@ -88,7 +88,7 @@ class _Cloud(nn.Module):
         from sklearn.covariance import ledoit_wolf  # slow to import
 
         sd, centre = torch.std_mean(rows, 0, correction=0)
-        sd = sd.clamp_min(_LEAST_SD)
+        sd = sd.clamp_min(_MIN_SD)
         with warnings.catch_warnings(action="ignore"):  # about a single row
             covariance = torch.from_numpy(ledoit_wolf(((rows - centre) / sd).numpy())[0])
         eye = torch.eye(len(sd), dtype=rows.dtype)
@@ -139,12 +139,12 @@ class Novelty(nn.Module):
         parts = [torch.stack([_left_out(trained.early), _left_out(trained.late), trained.doubt], 1)]
         if held_out is not None:
             parts.append(novelty._signs(held_out))
-        knows_doubt = held_out is not None and len(held_out.doubt) >= LEAST_HELD_OUT
+        knows_doubt = held_out is not None and len(held_out.doubt) >= MIN_HELD_OUT
         usual = parts[-1 if knows_doubt else 0]
         middle, high = usual.quantile(usual.new_tensor([0.5, 0.9]), 0)
         novelty.middle.copy_(middle)
         emphasis = usual.new_tensor([1, _LATE_EMPHASIS, knows_doubt])
-        novelty.weight.copy_(emphasis / (high - middle).clamp_min(_LEAST_SPREAD))
+        novelty.weight.copy_(emphasis / (high - middle).clamp_min(_MIN_SPREAD))
         novelty.limit.copy_(torch.stack([_limit(novelty._combined(each)) for each in parts]).max())
         return novelty
 
@@ -162,4 +162,4 @@ class Novelty(nn.Module):
 
     def trust(self, scores: Tensor) -> Tensor:
         """One up to the limit, then falling smoothly towards zero."""
-        return (self.limit - scores).exp().clamp(_LEAST_TRUST, 1)
+        return (self.limit - scores).exp().clamp(_MIN_TRUST, 1)

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from ..limits import MOST_JOINT_ROWS, require_range
+from ..limits import MAX_JOINT_ROWS, require_range
 from .dense_layers import JITTER
 from .kernel import ard_rbf
 
 
 def stacked_gps(x: Tensor, layers: int, lengthscale: float = 1.0, seed: int = 0) -> list[Tensor]:
     """Each layer is D independent GPs, with a zero mean and unit variance, on (N, D) points."""
-    require_range("the number of points", len(x), 1, MOST_JOINT_ROWS)
+    require_range("the number of points", len(x), 1, MAX_JOINT_ROWS)
     values, generator = [torch.as_tensor(x).double()], torch.Generator().manual_seed(seed)
     for _ in range(layers):
         x = values[-1]

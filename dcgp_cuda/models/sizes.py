@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import InputError
-from ..limits import MOST_PARAMETERS
+from ..limits import MAX_PARAMETERS
 
 
 class LayerSize(NamedTuple):
@@ -20,10 +20,10 @@ class LayerSize(NamedTuple):
 
 
 def require_few_parameters(layers: Sequence[LayerSize]) -> None:
-    if (count := sum(layer.parameters for layer in layers)) > MOST_PARAMETERS:
+    if (count := sum(layer.parameters for layer in layers)) > MAX_PARAMETERS:
         raise InputError(
             f"a model with {layers[-1].outputs:,} outputs would have {count:,} parameters, and the "
-            f"limit is {MOST_PARAMETERS:,}. Lower inducing, or the hidden layers' outputs."
+            f"limit is {MAX_PARAMETERS:,}. Lower inducing, or the hidden layers' outputs."
         )
 
 

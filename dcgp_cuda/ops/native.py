@@ -18,7 +18,7 @@ CHUNK_BYTES = 512 << 20  # the most that passes between a CUDA operator's kernel
 _IS_DOUBLE = {torch.float32: False, torch.float64: True}
 # How much workspace a call took the last time, to give it in one piece. A larger block than this
 # would be mapped afresh by malloc at each call.
-_LARGEST_BLOCK, _MOST_REMEMBERED = 16 << 20, 1024
+_LARGEST_BLOCK, _MAX_REMEMBERED = 16 << 20, 1024
 _workspace_bytes: dict[tuple[object, ...], int] = {}
 # What makes each launch in our place, for a recording.
 listener: ContextVar[Callable[[Callable[[], None]], None] | None]
@@ -70,7 +70,7 @@ def _launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads:
     workspace = [_scratch(block, device)]
 
     def allocate(size: int) -> int:
-        if len(_workspace_bytes) > _MOST_REMEMBERED:
+        if len(_workspace_bytes) > _MAX_REMEMBERED:
             _workspace_bytes.clear()
         if (total := _workspace_bytes.get(key, 0) + size) <= _LARGEST_BLOCK:
             _workspace_bytes[key] = total

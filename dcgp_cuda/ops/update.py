@@ -13,7 +13,7 @@ from .operators import UPDATE
 DECAY_SHARE = 0.8  # as in csrc/update.h: the rate falls to zero over this last part of a run
 
 
-class Pace(NamedTuple):
+class ParameterGroup(NamedTuple):
     """How a parameter is moved."""
 
     scale: float = 1.0  # of the learning rate
@@ -23,10 +23,10 @@ class Pace(NamedTuple):
     beta2: float = 0.999
 
 
-class Moved(NamedTuple):
+class ParameterState(NamedTuple):
     """A parameter and its moments, all contiguous. Muon has neither `second` nor `age`."""
 
-    pace: Pace
+    pace: ParameterGroup
     value: Tensor
     first: Tensor
     second: Tensor | None
@@ -42,7 +42,9 @@ class Clock(NamedTuple):
 Update = Callable[[Sequence[Tensor], Tensor], None]  # takes the loss's gradients, and the ELBO
 
 
-def updater(moved: Sequence[Moved], clock: Clock, rate: float, longest: float = 0) -> Update:
+def updater(
+    moved: Sequence[ParameterState], clock: Clock, rate: float, longest: float = 0
+) -> Update:
     """The function that takes a step. It is bound to these tensors' memory.
 
     Gradients that together are longer than `longest` are shortened to it, unless it is zero. An

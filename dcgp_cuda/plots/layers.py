@@ -20,8 +20,8 @@ from ..models.convolutional import DeepConvGP
 from ..models.heteroscedastic import Heteroscedastic
 from .canvas import depict_in_cell, panels, show, stretched
 
-_POINTS, _LEAST_POINTS = 1500, 5  # in an embedding
-_MOST_CLASSES, _MOST_CHANNELS, _MOST_PATCHES = 20, 16, 100  # in one picture
+_POINTS, _MIN_POINTS = 1500, 5  # in an embedding
+_MAX_CLASSES, _MAX_CHANNELS, _MAX_PATCHES = 20, 16, 100  # in one picture
 _METHODS = "The first two principal components", "Embedded by UMAP"
 
 
@@ -37,8 +37,8 @@ class Trace:
     @classmethod
     @torch.no_grad()
     def of(cls, model: ImageModel, data: Split | Streamed) -> "Trace":
-        if len(data) < _LEAST_POINTS:
-            raise InputError(f"embedding needs {_LEAST_POINTS} images; {data.name} has {len(data)}")
+        if len(data) < _MIN_POINTS:
+            raise InputError(f"embedding needs {_MIN_POINTS} images; {data.name} has {len(data)}")
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]
         model = copy.deepcopy(model).cpu()
         x = next(model.inputs(data.images, len(data), "NCHW"))
@@ -51,7 +51,7 @@ def _groups(model: ImageModel, data: Split | Streamed) -> dict[Any, np.ndarray]:
     y, likelihood = model.encode(data), model.model.likelihood
     told = np.array(likelihood.told(y))
     if isinstance(likelihood, Heteroscedastic):
-        fifths = np.array_split(y[:, 0].argsort().numpy(), _LEAST_POINTS)
+        fifths = np.array_split(y[:, 0].argsort().numpy(), _MIN_POINTS)
         return {f"{told[rows[0]]} to {told[rows[-1]]}": rows for rows in fifths}
     return {"none" if k == "" else k: np.flatnonzero(told == k) for k in np.unique(told).tolist()}
 
@@ -108,7 +108,7 @@ def _mosaic(pictures: list[np.ndarray], columns: int) -> np.ndarray:
 def inducing_patches(model: DeepConvGP) -> Figure:
     figure, (row,) = panels(1, len(model.layers), 3.4, 3.4)
     for depth, (axes, layer) in enumerate(zip(row, model.layers, strict=True), 1):
-        z = layer.z.detach().cpu()[:_MOST_PATCHES]
+        z = layer.z.detach().cpu()[:_MAX_PATCHES]
         show(axes, _mosaic([stretched(patch) for patch in z], math.ceil(len(z) ** 0.5)))
         note = ", three channels" if z.shape[1] > 3 else ""
         axes.set_title(f"Layer {depth}: {len(z)} of {len(layer.z)}{note}")
@@ -117,8 +117,8 @@ def inducing_patches(model: DeepConvGP) -> Figure:
 
 def draws(trace: Trace, depth: int) -> Figure:
     """An image of each group, beside a draw of each channel of that hidden layer."""
-    firsts = [(label, rows[0]) for label, rows in trace.groups.items()][:_MOST_CLASSES]
-    channels = trace.inputs[depth][:, :_MOST_CHANNELS]
+    firsts = [(label, rows[0]) for label, rows in trace.groups.items()][:_MAX_CLASSES]
+    channels = trace.inputs[depth][:, :_MAX_CHANNELS]
     # One set of axes with a cell for each picture: a grid of them takes seconds to lay out.
     columns = 1 + channels.shape[1]
     figure, ((axes,),) = panels(1, 1, 0.6 * columns, 0.6 * len(firsts))

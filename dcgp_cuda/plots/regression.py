@@ -14,7 +14,7 @@ from . import results
 from .canvas import panels
 
 _POINTS, _BALLS, _DRAWS = 200, 50, 10
-_MOST_PANELS, _MOST_DOTS = 4, 2000  # across a picture, and in a panel
+_MAX_PANELS, _MAX_DOTS = 4, 2000  # across a picture, and in a panel
 
 
 def _sweep(regressor: Regressor, column: int, points: int = _POINTS, margin: float = 0.1) -> Tensor:
@@ -31,12 +31,12 @@ def _leading_inputs(regressor: Regressor) -> list[int]:
         float(regressor.predict(_sweep(regressor, column, 9, 0), 16).mean[:, 0].std())
         for column in range(len(regressor.inputs))
     ]
-    return np.argsort(moves)[::-1][:_MOST_PANELS].tolist()
+    return np.argsort(moves)[::-1][:_MAX_PANELS].tolist()
 
 
 def _frame(axes: Axes, regressor: Regressor, table: Table | None, column: int, target: int) -> None:
     if table is not None and target < table.y.shape[1]:
-        table = table.sample(_MOST_DOTS, 0)
+        table = table.sample(_MAX_DOTS, 0)
         colour = "k" if len(regressor.inputs) == 1 else "0.75"  # then they lie off this slice
         axes.scatter(table.x[:, column], table.y[:, target], 7, colour, linewidths=0, zorder=1.5)
     axes.set(xlabel=regressor.inputs[column], ylabel=regressor.targets[target])
@@ -63,7 +63,7 @@ def draw_samples(
 
 
 def _slices(regressor: Regressor, title: str) -> tuple[Figure, list[tuple[Axes, int, int]]]:
-    columns, targets = _leading_inputs(regressor), min(len(regressor.targets), _MOST_PANELS)
+    columns, targets = _leading_inputs(regressor), min(len(regressor.targets), _MAX_PANELS)
     figure, grid = panels(targets, len(columns), 5 if len(columns) == 1 else 3, 3)
     figure.suptitle(title + ", with the other inputs at their medians" * (len(columns) > 1))
     return figure, [(axes, columns[j], i) for (i, j), axes in np.ndenumerate(grid)]
@@ -84,7 +84,7 @@ def samples(regressor: Regressor, table: Table | None = None) -> Figure:
 
 
 def against_observed(regressor: Regressor, table: Table) -> Figure:
-    table = table.sample(_MOST_DOTS // 4, 0)
+    table = table.sample(_MAX_DOTS // 4, 0)
     low, median, high = regressor.quantiles(table.x, (0.025, 0.5, 0.975)).numpy()
     return results.against_observed(regressor.targets, table.y, median, low, high)
 

@@ -15,8 +15,8 @@ from ..models.heteroscedastic import Heteroscedastic
 from ..models.predictions import Flags
 from .canvas import depict, panels, show
 
-_MOST_NAMED = 20  # classes or labels, in one picture
-_MOST_TARGETS, _MOST_INTERVALS = 4, 500
+_MAX_NAMED = 20  # classes or labels, in one picture
+_MAX_TARGETS, _MAX_INTERVALS = 4, 500
 _CURVES = {
     "elbo": "ELBO for each datum, at the run's KL weight",
     "rows_per_second": "Rows a second",
@@ -81,8 +81,8 @@ def against_observed(
     names: Sequence[str], observed: Any, middle: Any, low: Any, high: Any
 ) -> Figure:
     """Each is (N, targets). `low` and `high` are the ends of the 95% intervals."""
-    figure, (row,) = panels(1, min(observed.shape[1], _MOST_TARGETS), 3.8, 3.6)
-    some = np.random.default_rng(0).permutation(len(observed))[:_MOST_INTERVALS]
+    figure, (row,) = panels(1, min(observed.shape[1], _MAX_TARGETS), 3.8, 3.6)
+    some = np.random.default_rng(0).permutation(len(observed))[:_MAX_INTERVALS]
     for t, axes in enumerate(row):
         y, lows, highs = (np.asarray(each[:, t]) for each in (observed, low, high))
         axes.vlines(y[some], lows[some], highs[some], alpha=0.25)
@@ -98,10 +98,10 @@ def roc_curves(probs: Tensor, y: Tensor, names: Sequence[Any]) -> Figure:
     from sklearn.metrics import auc, roc_curve  # slow to import
 
     figure, ((axes,),) = panels(1, 1, 5, 3.6)
-    axes.set_prop_cycle(color=colormaps["tab20"](range(_MOST_NAMED)))
+    axes.set_prop_cycle(color=colormaps["tab20"](range(_MAX_NAMED)))
     (chance,) = axes.plot([0, 1], [0, 1], "--", color="0.6")
     curves = {"chance": chance}
-    for name, p, truth in zip(names[:_MOST_NAMED], probs.T, y.T, strict=False):
+    for name, p, truth in zip(names[:_MAX_NAMED], probs.T, y.T, strict=False):
         if 0 < truth.sum() < len(truth):
             rates = roc_curve(truth, p)[:2]
             (curves[f"{name}: {auc(*rates):.3f}"],) = axes.plot(*rates)
@@ -113,11 +113,11 @@ def roc_curves(probs: Tensor, y: Tensor, names: Sequence[Any]) -> Figure:
 def confusion_matrix(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> Figure:
     counts = metrics.confusion(probs, y).numpy()
     shares = counts / counts.sum(1, keepdims=True).clip(1)
-    side = 2.6 + 0.25 * min(len(classes), _MOST_NAMED)
+    side = 2.6 + 0.25 * min(len(classes), _MAX_NAMED)
     figure, ((axes,),) = panels(1, 1, side + 0.4, side)
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the row")
     axes.set(title="Confusion matrix", xlabel="predicted", ylabel="true")
-    if len(classes) <= _MOST_NAMED:
+    if len(classes) <= _MAX_NAMED:
         names = [str(label)[:20] for label in classes]
         axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 3))
         axes.set_yticks(range(len(names)), names)

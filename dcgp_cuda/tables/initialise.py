@@ -11,7 +11,7 @@ from ..models.dense_layers import DenseLayer
 from ..models.exact import ExactGP
 from ..models.layers import OFF_DIAGONAL_SCALE
 from ..ops import linalg
-from .settings import MOST_CARRIED, Shape
+from .settings import MAX_CARRIED, Shape
 
 ROWS = 5000  # more than this add nothing to the start
 _EXACT_ROWS, _EXACT_ITERATIONS = 500, 50
@@ -96,7 +96,7 @@ def from_data(x: Tensor, y: Tensor, shape: Shape, sides: int, num_data: int, see
     generator = torch.Generator().manual_seed(seed)
     model = build(x.shape[1], y.shape[1], shape, sides)
     carried = min(x.shape[1], shape.width) if model.hidden else x.shape[1]
-    if carried > MOST_CARRIED and model.hidden:
+    if carried > MAX_CARRIED and model.hidden:
         carried = min(carried, shape.width - 1)
     values = [x]
     for depth, layer in enumerate(model.layers[:-1], 1):

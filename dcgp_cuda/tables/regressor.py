@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from ..data import csv_file
 from ..data.tables import Table, as_rows, row_marks
 from ..errors import InputError
-from ..limits import MOST_JOINT_ROWS, require_range
+from ..limits import MAX_JOINT_ROWS, require_range
 from ..models.dense import DeepGP
 from ..models.exact import ExactGP
 from ..models.gaussian import Mixture
 from ..models.heteroscedastic import forecast_columns
 from ..models.predictions import Forecast
-from ..training.optimiser import Pace
+from ..training.optimiser import ParameterGroup
 from ..training.trainable import Columns, Learner, Progress
 from . import initialise
 from .seen import Seen
@@ -97,9 +97,9 @@ class Regressor(Learner):
         x, y = self.x_units(x), self.y_units(y)
         return self.model.elbo_per_datum(x, y, num_data, settings.samples, settings.kl_weight)
 
-    def pace(self, name: str, settings: RegressionSettings) -> Pace:
+    def pace(self, name: str, settings: RegressionSettings) -> ParameterGroup:
         # Free from the start, the noise would explain what the functions have yet to learn.
-        return Pace(held=_HELD_NOISE) if name.endswith("log_noise") else Pace()
+        return ParameterGroup(held=_HELD_NOISE) if name.endswith("log_noise") else ParameterGroup()
 
     def encode(self, data: Table) -> Tensor:
         return self.model.likelihood.targets(data.y)
@@ -201,7 +201,7 @@ class Regressor(Learner):
 
     def _joint_rows(self, x: Any) -> Tensor:
         rows = self.x_units(torch.from_numpy(self._rows(x)))
-        require_range("the number of rows in a joint draw", len(rows), 1, MOST_JOINT_ROWS)
+        require_range("the number of rows in a joint draw", len(rows), 1, MAX_JOINT_ROWS)
         return rows
 
     @torch.no_grad()

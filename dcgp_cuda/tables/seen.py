@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import notify
 
-MOST_MARKS = 100_000
+MAX_MARKS = 100_000
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Seen:
     def of(cls, marks: np.ndarray) -> Self:
         marks = np.sort(marks)  # np.unique's hash table would take several times the memory
         marks = np.delete(marks, np.flatnonzero(marks[1:] == marks[:-1]))
-        return cls(marks[:MOST_MARKS].copy(), len(marks) <= MOST_MARKS)
+        return cls(marks[:MAX_MARKS].copy(), len(marks) <= MAX_MARKS)
 
     def description(self) -> dict:
         text = base64.b64encode(self.marks.astype("<u8").tobytes()).decode()

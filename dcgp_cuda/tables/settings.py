@@ -8,8 +8,8 @@ from ..errors import InputError
 from ..models.sizes import LayerSize, require_few_parameters
 from ..training.settings import RunSettings
 
-MOST_CARRIED = 256  # inputs that a hidden layer passes on by default
-LEAST_STEPS = 2000  # by default
+MAX_CARRIED = 256  # inputs that a hidden layer passes on by default
+MIN_STEPS = 2000  # by default
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class RegressionSettings(RunSettings):
         """With every default filled in. Refuses a model that cannot be built."""
         rows, inputs = len(table), len(table.inputs)
         defaults = {
-            "width": min(inputs, MOST_CARRIED) + 1,
+            "width": min(inputs, MAX_CARRIED) + 1,
             "inducing": min(max(50 * inputs, rows // 3), rows, 200),
             "samples": min(max(2048 // min(rows, self.batch_size), 4), 16),
             "kl_weight": 0.75 if rows >= 100 else 1.0,  # tempering overfits a small table
-            "steps": None if self.minutes else min(max(rows // 3, LEAST_STEPS), 10_000),
+            "steps": None if self.minutes else min(max(rows // 3, MIN_STEPS), 10_000),
         }
         unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
         suited = replace(self, **unset)

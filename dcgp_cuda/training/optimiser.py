@@ -5,18 +5,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..ops.update import Moved
-from ..ops.update import Pace as Pace
+from ..ops.update import ParameterGroup as ParameterGroup
+from ..ops.update import ParameterState
 
 
 class Optimiser:
-    def __init__(self, parameters: dict[str, nn.Parameter], pace: Callable[[str], Pace]) -> None:
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], pace: Callable[[str], ParameterGroup]
+    ) -> None:
         self.first = {name: torch.zeros_like(p) for name, p in parameters.items()}
         adams = {name: p for name, p in parameters.items() if not pace(name).muon}
         self.second = {name: torch.zeros_like(p) for name, p in adams.items()}
         self.ages = {name: p.new_zeros((), dtype=torch.float32) for name, p in adams.items()}
         self.moved = [
-            Moved(pace(name), p, self.first[name], self.second.get(name), self.ages.get(name))
+            ParameterState(
+                pace(name), p, self.first[name], self.second.get(name), self.ages.get(name)
+            )
             for name, p in parameters.items()
         ]
 

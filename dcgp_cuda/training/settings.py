@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from ..errors import InputError
-from ..limits import MOST_INDUCING, MOST_SIDE, require_range
+from ..limits import MAX_INDUCING, MAX_SIDE, require_range
 
 DEFAULT_STEPS = 10_000
 _RANGES: dict[str, tuple[float, ...]] = {  # the least, and the most if there is one
@@ -17,12 +17,12 @@ _RANGES: dict[str, tuple[float, ...]] = {  # the least, and the most if there is
     "minutes": (0.001,),
     "validation": (0, 0.9),
     "seed": (0, 2**32 - 1),
-    "image_size": (1, MOST_SIDE),
+    "image_size": (1, MAX_SIDE),
     "shift": (0, 1000),
-    "cutout": (0, MOST_SIDE),
+    "cutout": (0, MAX_SIDE),
     "layers": (0, 100),
     "width": (1, 10_000),
-    "inducing": (1, MOST_INDUCING),
+    "inducing": (1, MAX_INDUCING),
     "side_layer": (1,),
 }
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from .optimiser import Pace
+from .optimiser import ParameterGroup
 
 Columns = list[tuple[str, Any]]  # of a table of predictions, each under its name
 Progress = Callable[[float], None]  # takes the share of the work that is done
@@ -25,7 +25,7 @@ class Learner(nn.Module):
         """The ELBO of the whole data set for each datum, estimated from a raw batch."""
         raise NotImplementedError
 
-    def pace(self, name: str, settings: Any) -> Pace:
+    def pace(self, name: str, settings: Any) -> ParameterGroup:
         raise NotImplementedError
 
     def encode(self, data: Any) -> Tensor:

@@ -13,8 +13,8 @@ from .settings import RunSettings
 from .trainable import Learner
 
 _TRAINED_PER_SCORED = 8  # between two validations, so that they take under a tenth of the time
-_LEAST_COST = 400  # of a validation, in images or rows
-_LEAST_COUNT = 10  # of validations in a run of known length
+_MIN_COST = 400  # of a validation, in images or rows
+_MIN_COUNT = 10  # of validations in a run of known length
 _PREFIX = "best."
 
 
@@ -31,11 +31,9 @@ class Validation:
 
     def __init__(self, data: Data, judge: Callable[[Any, Any], Verdict], run: RunSettings) -> None:
         self.data, self.judge = data, judge
-        self.interval = math.ceil(
-            _TRAINED_PER_SCORED * max(len(data), _LEAST_COST) / run.batch_size
-        )
+        self.interval = math.ceil(_TRAINED_PER_SCORED * max(len(data), _MIN_COST) / run.batch_size)
         if run.minutes is None:
-            self.interval = min(self.interval, math.ceil(run.total_steps / _LEAST_COUNT))
+            self.interval = min(self.interval, math.ceil(run.total_steps / _MIN_COUNT))
         self.kept: Learner | None = None
         self.kept_step = torch.zeros((), dtype=torch.long)
         self.best_losses = torch.zeros(len(data), dtype=torch.float64)

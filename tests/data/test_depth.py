@@ -108,7 +108,7 @@ def test_deep_pictures_train_and_predict_as_their_arrays_do(tmp_path, suffix, de
     of_arrays = Classifier.from_data(data.Split.of(images, labels), small())
     for classifier in load(tmp_path / "run", "cpu"), of_arrays:
         for source in paths, images:
-            np.testing.assert_array_equal(next(classifier.intake.batches(source, 12)), images)
+            np.testing.assert_array_equal(next(classifier.input_spec.batches(source, 12)), images)
 
 
 def test_mixed_depths_come_on_one_scale(tmp_path):

@@ -25,7 +25,7 @@ def trained_on(source, image_size=None):
     """A model that remembers these images, without the wait."""
     images = data.for_training(source, image_size)
     classifier = Classifier.from_data(images, small(image_size=image_size))
-    classifier.intake.remember(images)
+    classifier.input_spec.remember(images)
     return classifier
 
 
@@ -107,14 +107,14 @@ def test_training_pictures_are_known_in_any_guise(tmp_path, image_size):
     images = write(tmp_path / "a" / "train", 9)
     write(tmp_path / "a" / "test", 3, seed=1)
     classifier = trained_on(tmp_path / "a", image_size)
-    assert classifier.intake.seen(classifier.test_part(tmp_path / "a")) == 0
+    assert classifier.input_spec.seen(classifier.test_part(tmp_path / "a")) == 0
     guises = ("png", "RGB"), ("tif", "L"), ("gif", "P"), ("webp", "RGBA")
     for image, (suffix, mode) in zip(images, guises, strict=False):
         path = tmp_path / "a" / "test" / "train" / f"new.{suffix}"
         Image.fromarray(image[0]).convert(mode).save(path, lossless=True)
     with pytest.warns(Notice, match="on 4 of these 7 images"):
         classifier.scores(classifier.test_part(tmp_path / "a"))
-    assert classifier.intake.seen(Split.of(images / 255, Y[:9])) == 9
+    assert classifier.input_spec.seen(Split.of(images / 255, Y[:9])) == 9
 
 
 def test_copies_of_a_picture_are_never_held_out_from_it(tmp_path):

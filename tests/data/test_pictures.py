@@ -126,7 +126,9 @@ def test_files_folders_and_arrays_get_the_training_runs_preprocessing(dcgp, tmp_
     seen = data.for_training("a", 9)
     np.testing.assert_array_equal(
         seen.images,
-        classifier.intake.unlabelled("a").images[np.isin([row[0] for row in rows[2:]], seen.names)],
+        classifier.input_spec.unlabelled("a").images[
+            np.isin([row[0] for row in rows[2:]], seen.names)
+        ],
     )
     same = [images[0], "=1.png", Image.open("=1.png"), images[:1]]
     found = [classifier.predict(each).probs[0].tolist() for each in same]
@@ -159,7 +161,7 @@ def test_a_run_inside_the_folder_and_a_class_named_train_are_no_parts(tmp_path):
 def test_a_folder_too_large_to_hold_streams_to_the_same_model(tmp_path, monkeypatch):
     write(tmp_path / "a")
     held = train(tmp_path / "a", tmp_path / "held", small(), device="cpu")
-    monkeypatch.setattr(sources, "MOST_LOADED_BYTES", 0)
+    monkeypatch.setattr(sources, "MAX_LOADED_BYTES", 0)
     assert isinstance(data.for_training(tmp_path / "a", None), data.Streamed)
     streamed = train(tmp_path / "a", tmp_path / "streamed", small(), device="cpu")
     assert_same(streamed.state_dict(), held.state_dict())
@@ -188,7 +190,7 @@ def png_header(width, height):
     ids=["empty", "postscript", "truncated", "large", "terabyte"],
 )
 def test_a_bad_picture_is_named_before_training(tmp_path, monkeypatch, most_loaded, content, cause):
-    monkeypatch.setattr(sources, "MOST_LOADED_BYTES", most_loaded)
+    monkeypatch.setattr(sources, "MAX_LOADED_BYTES", most_loaded)
     write(tmp_path / "train")
     write(tmp_path / "test")
     (tmp_path / "train" / "train" / "bad.png").write_bytes(content)
@@ -199,7 +201,7 @@ def test_a_bad_picture_is_named_before_training(tmp_path, monkeypatch, most_load
 
 def test_sizes_past_a_limit_are_refused_with_the_setting_to_lower(tmp_path, monkeypatch):
     with (tmp_path / "huge.png").open("wb") as file:
-        file.truncate(limits.MOST_PICTURE_BYTES + 1)
+        file.truncate(limits.MAX_PICTURE_BYTES + 1)
     with pytest.raises(InputError, match="1,073,741,825 bytes"):
         pictures.pixels(tmp_path / "huge.png", (1, 8, 8))
     with pytest.raises(InputError, match="Give an image size"):

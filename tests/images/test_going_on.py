@@ -80,7 +80,7 @@ def test_images_keep_their_sides_when_more_are_added(dcgp, tmp_path, monkeypatch
     dcgp("train", "few.npz", "--out", "a", "--steps", 2, "--layers", "3:1,3:1", "--inducing", 4)
     said = dcgp("train", "more.npz", "--out", "b", "--steps", 2, "--start-from", "a")
     assert "It keeps 0, 1, 2; adds 3" in said
-    old, new = (load(run, "cpu").intake.sides for run in "ab")
+    old, new = (load(run, "cpu").input_spec.sides for run in "ab")
     assert all({*before} < {*after} for before, after in zip(old, new, strict=True))
     assert sum(map(len, new)) == 200
     assert json.loads(dcgp("evaluate", "b", "more.npz", "--json"))["count"] == len(new.tested) == 40

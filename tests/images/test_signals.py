@@ -60,7 +60,7 @@ def test_signals_train_and_predict_in_any_form(tmp_path):
 def test_a_square_signal_is_read_as_in_training():
     signals, labels = tones(20, 16, channels=16)
     model = train((signals.swapaxes(1, 2), labels), settings=small(layout="NLC"), device="cpu")
-    read = next(model.intake.batches(signals.swapaxes(1, 2), 20))
+    read = next(model.input_spec.batches(signals.swapaxes(1, 2), 20))
     np.testing.assert_allclose(read[:, :, 0], signals, rtol=1e-6)
 
 

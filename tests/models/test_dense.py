@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 from dcgp_cuda import BayesianGPLVM, DeepGP, DenseLayer, ExactGP, priors
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.models import layers, lbfgs
-from dcgp_cuda.models.dense_layers import LEAST_NOISE
+from dcgp_cuda.models.dense_layers import MIN_NOISE
 from dcgp_cuda.models.gaussian import Mixture
 from dcgp_cuda.models.kernel import ard_rbf
 from dcgp_cuda.ops import linalg
@@ -76,7 +76,7 @@ def test_one_layer_is_gpflows_svgp(each_kind, form):
         "z": z[:, :, None, None],
         "log_lengthscale": lengthscale.log(),
         "log_variance": variance.log(),
-        "log_noise": (noise - LEAST_NOISE).log().expand(len(q_mu)),
+        "log_noise": (noise - MIN_NOISE).log().expand(len(q_mu)),
         "q_mu": q_mu,
         "log_q_diag": diagonal.log(),
         "raw_q_lower": lower / layers.OFF_DIAGONAL_SCALE,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dcgp_cuda import ops, reference, selfcheck
-from dcgp_cuda.ops.update import Clock, Pace
+from dcgp_cuda.ops.update import Clock, ParameterGroup
 from dcgp_cuda.training.optimiser import Optimiser
 
 
@@ -34,7 +34,9 @@ def test_an_orthogonalised_matrix_keeps_its_singular_vectors(shape):
 
 def test_adam_is_torchs(each_kind):
     gradients = normal(*[(5, 7)] * 4, device=each_kind.device, dtype=torch.float64)
-    (value,), _, clock, update = start(ops, gradients[:1], [Pace(beta2=0.99)], left=(1, 0))
+    (value,), _, clock, update = start(
+        ops, gradients[:1], [ParameterGroup(beta2=0.99)], left=(1, 0)
+    )
     expected = torch.zeros_like(value)
     adam = torch.optim.Adam([expected], 0.1, (0.9, 0.99))
     for expected.grad in gradients:
@@ -58,7 +60,9 @@ def test_three_steps_meet_the_accuracy_rule(backend, threads, dtype, shapes, lon
     def call(module, inputs):
         gradients = [tensor.detach() for tensor in inputs.values()]
         paces = [
-            Pace(1 + i % 3, held=0.2 * (i % 2), warm_up=0.5 * (i % 4 < 2), muon=g.ndim > 1)
+            ParameterGroup(
+                1 + i % 3, held=0.2 * (i % 2), warm_up=0.5 * (i % 4 < 2), muon=g.ndim > 1
+            )
             for i, g in enumerate(gradients)
         ]
         values, state, _, update = start(module, gradients, paces, longest=longest)
@@ -77,7 +81,9 @@ def test_three_steps_meet_the_accuracy_rule(backend, threads, dtype, shapes, lon
 @pytest.mark.parametrize(("left", "share"), [(0.95, 0.5), (0.85, 1), (0.2, 0.25)])
 def test_an_entry_moves_by_the_scheduled_rate(muon, left, share):
     gradients = normal((6, 2, 3, 3))
-    (value,), *_, update = start(ops, gradients, [Pace(2, warm_up=0.1, muon=muon)], (left, 0))
+    (value,), *_, update = start(
+        ops, gradients, [ParameterGroup(2, warm_up=0.1, muon=muon)], (left, 0)
+    )
     update(gradients, torch.zeros(()))
     assert float(value.square().mean().sqrt()) == pytest.approx(0.2 * share, rel=0.2)
     assert (value * gradients[0]).sum() < 0
@@ -86,7 +92,7 @@ def test_an_entry_moves_by_the_scheduled_rate(muon, left, share):
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e-21, 1e-19, 1e-17])
 def test_muon_takes_no_long_step_on_a_vanishing_gradient(each_kind, size):
     gradients = [torch.full((30, 40), size, device=each_kind.device)]
-    (value,), *_, update = start(ops, gradients, [Pace(muon=True)])
+    (value,), *_, update = start(ops, gradients, [ParameterGroup(muon=True)])
     update(gradients, value.new_zeros(()))
     assert value.abs().max() < 0.1
 
@@ -94,7 +100,9 @@ def test_muon_takes_no_long_step_on_a_vanishing_gradient(each_kind, size):
 @pytest.mark.parametrize("elbo", [torch.nan, -torch.inf])
 def test_an_unsound_step_changes_only_the_clock(each_kind, elbo):
     gradients = normal((6, 18), (4,), device=each_kind.device)
-    values, state, clock, update = start(ops, gradients, [Pace(muon=True), Pace()])
+    values, state, clock, update = start(
+        ops, gradients, [ParameterGroup(muon=True), ParameterGroup()]
+    )
     update(gradients, gradients[1][0])
     before = [tensor.clone() for tensor in values + state]
     update([g * torch.nan for g in gradients], gradients[1].new_full((), elbo))
@@ -104,6 +112,6 @@ def test_an_unsound_step_changes_only_the_clock(each_kind, elbo):
 
 
 def test_a_gradient_of_another_shape_is_refused():
-    *_, update = start(ops, normal((6, 18)), [Pace()])
+    *_, update = start(ops, normal((6, 18)), [ParameterGroup()])
     with pytest.raises(ValueError, match="shape of its parameter"):
         update(normal((6, 17)), torch.zeros(()))

@@ -223,7 +223,7 @@ def test_scoring_on_training_rows_is_said(tmp_path, changes):
 
 
 def test_a_large_table_is_known_by_a_sample(monkeypatch):
-    monkeypatch.setattr(seen, "MOST_MARKS", 1000)
+    monkeypatch.setattr(seen, "MAX_MARKS", 1000)
     marks = Table.of(np.arange(20_000), np.zeros(20_000)).marks()
     known = seen.Seen.described(seen.Seen.of(marks[:10_000]).description())
     assert len(known.marks) == 1000

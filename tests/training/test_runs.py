@@ -11,7 +11,7 @@ import torch
 from dcgp_cuda import Classifier, Settings, backends, load, train
 from dcgp_cuda.data import Split
 from dcgp_cuda.errors import InputError, TrainingError
-from dcgp_cuda.ops.update import Moved
+from dcgp_cuda.ops.update import ParameterState
 from dcgp_cuda.training import cuda_graph, loop, step, storage
 from dcgp_cuda.training.reporting import Reporter
 from dcgp_cuda.training.run_folder import RunFolder
@@ -36,7 +36,7 @@ def rates(monkeypatch):
 
     def with_probes(moved, *others):
         paces = {each.pace for each in moved}
-        probes = [Moved(pace, *(torch.zeros(()) for _ in range(4))) for pace in paces]
+        probes = [ParameterState(pace, *(torch.zeros(()) for _ in range(4))) for pace in paces]
         update = updater([*moved, *probes], *others)
 
         def probed(gradients, elbo):

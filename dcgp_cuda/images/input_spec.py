@@ -33,7 +33,7 @@ def _marks(text: str) -> np.ndarray:
 
 
 @dataclass
-class Intake:
+class InputSpec:
     shape: Shape
     pixel_range: PixelRange
     resizes: bool = False  # whether arrays of another size are resized, or refused

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 
 class DcgpError(Exception):
-    pass
+    """The base class of this package's own errors."""
 
 
 class InputError(DcgpError, ValueError):
@@ -25,15 +25,20 @@ class NotReplayable(RuntimeError):
 
 
 class Notice(UserWarning):
-    """Something that the user must hear about a result. The command line shows its text alone."""
+    """Something that the user must hear about a guess or a result.
+
+    The command line shows its text alone.
+    """
 
 
 def notify(*texts: str) -> None:
+    """Raise each text as a `Notice`."""
     for text in texts:
         warnings.warn(text, Notice, stacklevel=3)
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Refuse to go on without the modules of one of the package's extras."""
     if not all(map(find_spec, modules)):
         raise InputError(
             f"this needs the {extra} extra: pip install '.[{extra}]' in the source folder"

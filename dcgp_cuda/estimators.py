@@ -1,6 +1,6 @@
 """The models as scikit-learn estimators. They need no run folder."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, make_dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,13 +10,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from .data import Split, Table
+from .data import Images, Table
 from .data.tables import names_of
 from .errors import InputError, notify
 from .images import presets
-from .images.fit import train
 from .images.settings import Settings
-from .tables.fit import regress
+from .images.tasks import task_for
+from .images.train import train
+from .tables.regress import regress
 from .tables.settings import RegressionSettings
 
 
@@ -26,32 +27,36 @@ def _seed(random_state: Any) -> int:
     return int(check_random_state(random_state).randint(2**31 - 1))
 
 
+def _parameters_of(settings: type, *left_out: str) -> Any:
+    """Make a dataclass that has a keyword for each setting. None leaves it at its default."""
+    declared: list[Any] = [
+        (each.name, each.type | None, field(default=None))
+        for each in fields(settings)
+        if each.name not in ("seed", "layers", *left_out)
+    ]
+    return make_dataclass("Parameters", declared, repr=False, eq=False, kw_only=True)
+
+
+_ImageParameters = _parameters_of(Settings, "target", "files", "group", "log_targets")
+_TableParameters = _parameters_of(RegressionSettings, "side_layer")
+
+
 @dataclass(repr=False, eq=False, kw_only=True)
 class _Estimator(BaseEstimator):
-    """The parameters are the command's options. None leaves one at its default."""
-
-    inducing: int | None = None
-    steps: int | None = None
-    minutes: float | None = None
-    batch_size: int | None = None
-    samples: int | None = None
-    learning_rate: float | None = None
-    kl_weight: float | None = None
-    validation: float | None = None
     device: str | None = None
     random_state: Any = 0
     verbose: bool = False  # whether to show the progress bar
 
     def _run_options(self, default: Any) -> dict[str, Any]:
-        """For `train` or `regress`. A search may give NumPy's scalars, which JSON cannot hold."""
-        given = {k: v for k, v in self.get_params().items() if v is not None}
-        changes = {k: np.asarray(given[k]).item() for k in given.keys() & default.flat().keys()}
+        """Give the keywords of `train` or `regress`."""
+        given = {name: value for name, value in self.get_params().items() if value is not None}
+        changes = {name: given[name] for name in given.keys() & default.as_dict().keys()}
         settings = default.updated(seed=_seed(self.random_state), **changes)
         return {"settings": settings, "device": self.device, "progress": bool(self.verbose)}
 
 
 @dataclass(repr=False, eq=False)
-class DeepConvGPClassifier(ClassifierMixin, _Estimator):
+class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):
     """For arrays of images or signals, with the options of `dcgp train`.
 
     With `image_shape`, such as (8, 8) or (3, 32, 32), each row of X is one flattened image. Once
@@ -61,38 +66,21 @@ class DeepConvGPClassifier(ClassifierMixin, _Estimator):
     layers: str | None = None
     _: KW_ONLY
     image_shape: tuple[int, ...] | None = None
-    layout: str | None = None
     preset: str | None = None
-    channels: int | None = None
-    covariance: str | None = None
-    mean: str | None = None
-    positions: bool | None = None
-    normalise: bool | None = None
-    likelihood: str | None = None
-    smoothing: float | None = None
-    optimiser: str | None = None
-    precision: str | None = None
-    image_size: int | None = None
-    whiten: bool | None = None
-    flip: bool | None = None
-    shift: int | None = None
-    cutout: int | None = None
-    mean_rate: float | None = None
-    balance: bool | None = None
 
-    def _images(self, X: np.ndarray, y: np.ndarray | None = None) -> Split:
+    def _images(self, X: np.ndarray, y: np.ndarray | None = None) -> Images:
         images = X.reshape(len(X), *self.image_shape) if self.image_shape else X
-        return Split.of(images, y, layout=self.layout)
+        return Images.of(images, y, layout=self.layout)
 
     def fit(self, X: Any, y: Any) -> Self:
         X, y = validate_data(self, X, y, allow_nd=True)
         check_classification_targets(y)
         options = self._run_options(presets.preset(self.preset) if self.preset else Settings())
-        if self.likelihood and options["settings"].architecture.task.numeric:
+        if self.likelihood and task_for(self.likelihood).numeric:
             raise InputError(f"the {self.likelihood} likelihood is not for classes; use `train`")
         classes, indices = np.unique(y, return_inverse=True)
         self.classifier_, self.classes_ = train(self._images(X, indices), **options), classes
-        self.classifier_.model.likelihood.names = classes.tolist()
+        self.classifier_.task.names = classes.tolist()
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -111,15 +99,13 @@ class DeepConvGPClassifier(ClassifierMixin, _Estimator):
 
 
 @dataclass(repr=False, eq=False)
-class DeepGPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
+class DeepGPRegressor(MultiOutputMixin, RegressorMixin, _TableParameters, _Estimator):
     """With the options of `dcgp regress`; `layers=0` is the exact GP.
 
     Once fitted, `regressor_` also gives quantiles and log densities.
     """
 
     layers: int = RegressionSettings.layers
-    _: KW_ONLY
-    width: int | None = None
 
     def fit(self, X: Any, y: Any) -> Self:
         rows, seen = validate_data(self, X, y, multi_output=True, y_numeric=True, dtype=np.float64)

@@ -1,20 +1,26 @@
 """Opens a stored model of any kind."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from . import backends, selfcheck
-from .images.learner import ImageModel
+from .images.model import ImageModel
+from .runs import storage
 from .tables.regressor import Regressor
-from .training import storage
-
-KINDS = ImageModel, Regressor
 
 
-def load(path: str | Path, device: str | torch.device | None = None) -> Any:
-    """The `ImageModel` or `Regressor` in a run folder or a model file, by default on a GPU."""
-    model, device = storage.read(storage.model_file(path), KINDS)[0], backends.choose_device(device)
-    selfcheck.guard(device)
-    return model.to(device)
+def load(path: str | Path, device: str | torch.device | None = None) -> ImageModel | Regressor:
+    """Open a stored model, in `eval()` mode. Nothing is unpickled.
+
+    Args:
+        path: A run folder, or a model file.
+        device: Where the model is to run. By default that is a GPU, if there is one.
+
+    Returns:
+        An `ImageModel` for images or signals, or a `Regressor` for tables.
+    """
+    kinds: list[type[ImageModel | Regressor]] = [ImageModel, Regressor]
+    predictor = storage.read(storage.model_file(path), kinds).predictor
+    selfcheck.guard(device := backends.choose_device(device))
+    return predictor.to(device)

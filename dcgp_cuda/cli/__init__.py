@@ -10,6 +10,7 @@ _INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:
+    """Run the `dcgp` command."""
     # Raised inside torch's import, KeyboardInterrupt can be swallowed, or abort the process.
     if (before := signal.getsignal(signal.SIGINT)) is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))

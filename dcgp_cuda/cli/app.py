@@ -9,7 +9,7 @@ import torch
 import typer
 
 from ..errors import DcgpError, Notice
-from ..training.signals import Interrupted
+from ..runs.run import Interrupted
 from . import doctor, regress, results, train
 
 app = typer.Typer(
@@ -40,6 +40,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any) -> N
 
 
 def run() -> None:
+    """Run the command that the arguments name, and show any failure without a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # names and labels need not fit the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:

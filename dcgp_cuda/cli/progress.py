@@ -10,22 +10,22 @@ _PATIENCE = 3.0  # seconds of silence
 
 @contextmanager
 def when_slow(doing: str) -> Iterator[Callable[[float], None]]:
-    """Gives a callback for the share that is done, which slow work shows on standard error."""
+    """Give a callback for the fraction that is done, which slow work shows on standard error."""
     shown, ended = [f"{doing}…"], threading.Event()
 
-    def note(share: float) -> None:
-        shown[0] = f"{doing}: {share:.0%}"
+    def note(fraction: float) -> None:
+        shown[0] = f"{doing}: {fraction:.0%}"
 
-    def tell() -> None:
+    def tick() -> None:
         waited = 0.0
         while not ended.wait(pause := max(_PATIENCE, waited / 10)):  # few lines, however long
             print(shown[0], file=sys.stderr, flush=True)
             waited += pause
 
-    teller = threading.Thread(target=tell, daemon=True)
-    teller.start()
+    ticker = threading.Thread(target=tick, daemon=True)
+    ticker.start()
     try:
         yield note
     finally:
         ended.set()
-        teller.join()
+        ticker.join()

@@ -8,19 +8,21 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from ..errors import InputError, notify, require_extra
-from ..images.learner import ImageModel
+from ..errors import InputError, require_extra
+from ..images.model import ImageModel
 from ..loading import load
 from ..models.convolutional import PREDICTION_SAMPLES
-from ..tables.regressor import DRAWS
-from ..training.run_folder import RunFolder
-from ..training.trainable import Learner
+from ..runs.folder import RunFolder
+from ..runs.predictor import Predictor
+from ..tables.regressor import SAMPLES
 from . import csv_output
 from .options import DATA_HELP, Device, Json, Run, columns
 from .progress import when_slow
 
 _HELP = f"{DATA_HELP}. For a model of a table, a CSV file"
-_SAMPLES = f"Draws through the hidden layers  [default: {PREDICTION_SAMPLES}; {DRAWS} for a table]"
+_SAMPLES = (
+    f"Samples through the hidden layers  [default: {PREDICTION_SAMPLES}; {SAMPLES} for a table]"
+)
 Samples = Annotated[int | None, typer.Option(help=_SAMPLES, min=1)]
 Target = Annotated[list[str] | None, columns("In a table of file names, if not as in training")]
 _LINES = {
@@ -38,6 +40,7 @@ _LINES = {
 
 
 def show(scores: dict[str, Any], as_json: bool) -> None:
+    """Print a model's scores, as lines of text or as one JSON object."""
     if as_json:
         print(json.dumps(scores))
         return
@@ -49,19 +52,19 @@ def show(scores: dict[str, Any], as_json: bool) -> None:
     if "per_class" in scores:
         print("Precision  Recall  Images  Class")
         for label, each in scores["per_class"].items():
-            shares = (each[key] for key in ("precision", "recall"))
-            precision, recall = ("-" if share is None else f"{share:.1%}" for share in shares)
+            fractions = (each[key] for key in ("precision", "recall"))
+            precision, recall = (
+                "-" if fraction is None else f"{fraction:.1%}" for fraction in fractions
+            )
             print(f"{precision:>9}  {recall:>6}  {each['count']:6,}  {label}")
 
 
-def _test_part(model: Learner, source: str, target: list[str] | None) -> Any:
+def _test_part(model: Predictor, source: str, target: list[str] | None) -> Any:
     if target and isinstance(model, ImageModel):
         model.input_spec.reading["target"] = target
     elif target:
         raise InputError("--target is for models of images; one of a table knows its columns")
-    data = model.test_part(source)
-    notify(*data.notes)
-    return data
+    return model.test_part(source)
 
 
 def evaluate(
@@ -96,6 +99,9 @@ def predict(
         Path | None, typer.Option(help="A .csv file  [default: standard output]")
     ] = None,
     samples: Samples = None,
+    novelty: Annotated[
+        bool, typer.Option(help="Score how unfamiliar each image is, and distrust the strangest")
+    ] = True,
     device: Device = None,
 ) -> None:
     """Write CSV: each input's label and probabilities, or its mean and spread."""
@@ -105,7 +111,7 @@ def predict(
         csv_output.check_destination(out)
     model = load(run, device)
     with when_slow("Predicting") as progress:
-        table = model.tabulate(sources, samples, progress)
+        table = model.tabulate(sources, samples, progress, novelty)
     if out:
         with when_slow("Writing") as progress:
             csv_output.save(out, table, progress)
@@ -139,7 +145,7 @@ def export(
     run: Run,
     out: Annotated[Path, typer.Option(help="The .onnx file to write")],
     samples: Annotated[
-        int, typer.Option(help="Draws through the hidden layers")
+        int, typer.Option(help="Samples through the hidden layers")
     ] = PREDICTION_SAMPLES,
 ) -> None:
     """Write a model of images as one ONNX file, from raw pixels to its predictions."""

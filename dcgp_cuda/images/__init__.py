@@ -1,1 +1,1 @@
-"""From raw images to a trained classifier and its predictions."""
+"""The application for images: from raw pixels and labels to a calibrated model, and its results."""

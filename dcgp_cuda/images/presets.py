@@ -3,7 +3,9 @@
 from ..limits import require_choice
 from .settings import Settings
 
-_PAPER = Settings(batch_size=32, kl_weight=1.0).updated(
+_PAPER = Settings(
+    batch_size=32,
+    kl_weight=1.0,
     inducing=384,
     channels=10,
     positions=False,
@@ -44,5 +46,6 @@ PRESETS = {
 
 
 def preset(name: str) -> Settings:
+    """Look a preset up by its name. An unknown name is an `InputError`."""
     require_choice("preset", name, tuple(PRESETS))
     return PRESETS[name]

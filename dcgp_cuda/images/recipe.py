@@ -4,107 +4,101 @@ docs/training.md gives the rules in words, and docs/results.md what they reach.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..data import Split, Streamed
-from ..data.arrays import Shape
+from ..data import Images, is_signal
+from ..models.architecture import MANY_IMAGES
+from .settings import Settings
 
-# Inducing patches and channels of the hidden layers, and the last layer's inducing patches.
-_NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
-_WIDE = ((32, 32), (96, 64), (128, 64), (128, 96)), 256
-_SCARCE, _MANY = 3000, 10_000  # images
+SCARCE_IMAGES = 3000
 _FEW_CLASSES = 20
-_ENOUGH = 200  # images of a class, however large the others are
-_SMALL_SIDE, _LAST_SIDE = 8, 4
 _MIN_STEPS, _MAX_IMAGES = 300, 1_000_000  # in a run
 _IMAGES_A_MINUTE = 150_000  # roughly, on a small CPU
+_DROWNING_BASELINE = 10.0
 
 
-def _spelt(sides: list[int]) -> str:
-    return str(sides[0]) if sides[0] == sides[1] else f"{sides[0]}x{sides[1]}"
+def labelled(images: Images, likelihood: str | None) -> Images:
+    """Give the images with their labels as that likelihood takes them: classes, or numbers."""
+    if likelihood in ("gaussian", "bernoulli"):
+        return images.with_numbers()
+    images.classes()  # refuses numbers
+    return images
 
 
-def _geometry(sides: list[int]) -> Iterator[str]:
-    """Each layer's patches and pooling.
-
-    Padding, and pooling that rounds up, leave no pixel unread.
-    """
-    strides = [1 if side <= 40 else 2 if side <= 80 else 4 for side in sides]
-    along = 3 if min(sides) > 1 else 5  # a signal's patches have one axis to see with
-    late_layers = 0
-    while late_layers < 2:
-        late_layers += max(sides) <= _SMALL_SIDE
-        sizes = [
-            2 * s if s > 1 else along if n > 1 else 1 for n, s in zip(sides, strides, strict=True)
-        ]
-        padded = max(strides) > 1 or any(1 < side <= _SMALL_SIDE for side in sides) or late_layers
-        axes = zip(sides, sizes, strides, strict=True)
-        sides = [(n + 2 * (size // 2) * bool(padded) - size) // s + 1 for n, size, s in axes]
-        blocks = [2 if side > _LAST_SIDE and late_layers != 1 else 1 for side in sides]
-        pooling = f":max{_spelt(blocks)}" * (max(blocks) > 1)
-        yield f"{_spelt(sizes)}:{_spelt(strides)}{':same' * bool(padded)}{pooling}"
-        sides = [math.ceil(side / block) for side, block in zip(sides, blocks, strict=True)]
-        strides = [1, 1]
-    yield f"{_spelt([min(3, side) for side in sides])}:1"
-
-
-def default_layers(shape: Shape, count: int, inducing: int | None, channels: int | None) -> str:
-    """A size that the user gave holds for every layer."""
-    widths, last = _WIDE if count >= _MANY and shape[0] > 1 else _NARROW
-    *hidden, output = _geometry(list(shape[1:]))
-    # The last two layers are the widest, and those before them grow towards that.
-    early = [widths[min(depth, 2)] for depth in range(len(hidden) - 2)]
-    layers = [
-        text + f":m{m}" * (not inducing) + f":c{c}" * (not channels)
-        for text, (m, c) in zip(
-            hidden, [*early, *widths[2:]] if early else widths[1:3], strict=True
-        )
-    ]
-    return ",".join([*layers, output + f":m{last}" * (not inducing)])
-
-
-def likelihood(data: Split | Streamed) -> str:
-    if not data.numeric:
+def _likelihood(images: Images) -> str:
+    if not images.numeric:
         return "softmax"
-    return "bernoulli" if np.isin(data.require_labels(), (0, 1)).all() else "gaussian"
+    labels = images.require_labels()
+    return "bernoulli" if (np.isin(labels, (0, 1)) | np.isnan(labels)).all() else "gaussian"
 
 
-def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
-    """Values for the settings that may be left open, beside those that were `given`."""
-    count, classes = len(data), 10 if data.numeric else len(np.unique(data.classes()))
-    few = count < _MANY
-    batch_size = given["batch_size"] or (64 if few else 128)
-    images = min(500 * (count * min(classes, 10)) ** 0.5, _MAX_IMAGES)
-    steps = given["steps"] or max(math.ceil(images / max(batch_size, 64)), _MIN_STEPS)
-    seen = given["minutes"] * _IMAGES_A_MINUTE if given["minutes"] else steps * batch_size
-    epochs = seen / count  # the more there are, the more there is to over-fit
-    smooths = few and given["likelihood"] == "softmax" and given["kl_weight"] != 1
+def baseline_ratio(images: Images) -> float:
+    """Measure how much signals differ in their means, against how much each varies in itself."""
+    if not is_signal(images.shape):
+        return 0.0
+    signals = images[:: math.ceil(len(images) / 500)].images[:, :, 0].astype(np.float64)
+    between, within = signals.mean(2).std(0), signals.std(2).mean(0)
+    return float(np.divide(between, within, np.zeros_like(within), where=within > 0).max())
+
+
+def usual_shift(images: Images, epochs: float) -> int:
+    """Give the shift that suits a run of so many epochs, if shifts suit the labels at all."""
+    few = len(images) < MANY_IMAGES
+    return min(max(images.shape[1:]) // (14 if few else 16), (epochs > 4) + (epochs > 15))
+
+
+def epochs_of(settings: Settings, count: int) -> float:
+    """Count the passes that a run makes over so many images. For a timed one, that is a guess."""
+    if settings.minutes:
+        return settings.minutes * _IMAGES_A_MINUTE / count
+    return (settings.steps or 0) * (settings.batch_size or 0) / count
+
+
+def _training(images: Images, given: Settings) -> dict[str, Any]:
+    count, classes = len(images), 10 if images.numeric else len(np.unique(images.classes()))
+    few = count < MANY_IMAGES
+    batch_size = given.batch_size or (64 if few else 128)
+    seen = min(500 * (count * min(classes, 10)) ** 0.5, _MAX_IMAGES)
+    length = {
+        "batch_size": batch_size,
+        "steps": max(math.ceil(seen / max(batch_size, 64)), _MIN_STEPS),
+    }
+    epochs = epochs_of(given.filled_from(length), count)  # the more, the more there is to over-fit
+    smooths = few and given.likelihood == "softmax" and given.kl_weight != 1
     # From scarce images, a few classes are learnt best by fast inducing patches and slow means.
     scarce = (
-        smooths and count < _SCARCE and classes <= _FEW_CLASSES and given["optimiser"] != "adam"
+        smooths and count < SCARCE_IMAGES and classes <= _FEW_CLASSES and given.optimiser != "adam"
     )
     kl_weight = 1e-3 if few else min(max(round(epochs / 25_000, 4), 1e-4), 1e-3)
-    can_spare = count >= 10 * (1 if data.numeric else classes) and not data.validation
-    return {
+    can_spare = count >= 10 * (1 if images.numeric else classes) and not images.validation
+    return length | {
         "normalise": True,
         "optimiser": "muon",
-        "balance": not data.numeric,
-        "batch_size": batch_size,
-        "steps": steps,
+        "balance": not images.numeric,
+        "samples": 1,
         "learning_rate": 0.1 if scarce else 0.025,
         "mean_rate": 0.125 if scarce else 1.0,
         "kl_weight": 3e-3 if scarce else kl_weight,
         "smoothing": 0.1 if smooths else 0.0,
-        "shift": min(max(data.shape[1:]) // (14 if few else 16), (epochs > 4) + (epochs > 15)),
+        # A continuous target may be a position, which a shift would blur.
+        "shift": 0 if given.likelihood == "gaussian" else usual_shift(images, epochs),
+        "centre": baseline_ratio(images) > _DROWNING_BASELINE,
         "validation": min(0.1, 1000 / count) if can_spare else 0.0,
     }
 
 
-def balanced_rows(labels: np.ndarray) -> np.ndarray:
-    """Every row, and those of a rare class again and again, or training would hardly meet them."""
-    _, inverse, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    least = min(int(counts.mean() / 5), _ENOUGH)
-    return np.arange(len(labels)).repeat(np.maximum(least // counts, 1)[inverse])
+def resolve(settings: Settings, images: Images, fast_bfloat16: bool = False) -> Settings:
+    """Fill in every open setting by the fixed rules.
+
+    Args:
+        settings: What the user gave.
+        images: The training part.
+        fast_bfloat16: Whether bfloat16 is faster than float32 on the run's device.
+    """
+    settings = settings.filled_from({"likelihood": _likelihood(images)})
+    settings = settings.filled_from(_training(labelled(images, settings.likelihood), settings))
+    settings = settings.suited_to(images.shape, len(images))
+    rounds = settings.normalise and fast_bfloat16  # only normalised inputs are rounded
+    return settings.filled_from({"precision": "bfloat16" if rounds else "float32"})

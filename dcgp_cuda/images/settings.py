@@ -1,84 +1,52 @@
 """Everything that decides a run on images, apart from its data."""
 
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass
 
-from ..data import Split, Streamed
-from ..data.parts import several
-from ..limits import require_choice
-from ..training.settings import RunSettings
-from . import recipe
-from .architecture import Architecture
-
-_CHOICES = {"optimiser": ("muon", "adam"), "precision": ("float32", "bfloat16")}
+from ..limits import MAX_SIDE
+from ..models.architecture import Architecture
+from ..options import documented, option
+from ..training.settings import FitSettings
 
 
-@dataclass(frozen=True)
-class Settings(RunSettings):
-    """For a model of images. None leaves a setting to `suited_to`."""
+@documented
+@dataclass(frozen=True, kw_only=True)
+class Settings(FitSettings, Architecture):
+    """The options of `train` and `fit`, which are also those of the command `dcgp train`.
 
-    architecture: Architecture = field(default_factory=Architecture)
-    image_size: int | None = None  # the side of the square that images are resized to
-    whiten: bool = False
-    flip: bool = False
-    shift: Any = None  # pixels
-    _: KW_ONLY
-    cutout: int = 0  # the side of the square of each image that is blanked, in pixels
-    optimiser: Any = None
-    precision: Any = None  # of the distances while training; `train` suits it to the device
-    balance: Any = None  # whether the images of rare classes are repeated
-    batch_size: Any = None
-    learning_rate: Any = None
-    mean_rate: Any = None  # a factor on the learning rates of the posterior means
-    kl_weight: Any = None
-    validation: Any = None
-    target: Any = None  # these four say how to read the data; see `data.parts.Reading`
-    files: str | None = None
-    group: str | None = None
-    layout: str | None = None
+    `train` suits what is left open to the data, and `fit` to the plain ELBO. `updated` makes a
+    copy with changes. A `Settings` also serves wherever an `Architecture` is wanted.
+    """
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) is not None:
-                require_choice(name, getattr(self, name), choices)
-        object.__setattr__(self, "target", several(self.target) or None)
-
-    def filled_from(self, values: dict[str, Any]) -> Self:
-        """With these values, named as in `flat`, for the settings that were left open."""
-        length = {"steps", "minutes"} if self.steps or self.minutes else set()
-        unset = {name for name, value in self.flat().items() if value in (None, "")} - length
-        return self.updated(**{name: values[name] for name in unset & values.keys()})
-
-    def suited_to(self, data: Split | Streamed) -> Self:
-        """With every default filled in."""
-        chosen = self.filled_from({"likelihood": recipe.likelihood(data)})
-        suited = chosen.filled_from(recipe.training(chosen.labelled(data), chosen.flat()))
-        return replace(suited, architecture=suited.architecture.suited_to(data.shape, len(data)))
-
-    def usual_precision(self, has_fast_bfloat16: bool) -> str:
-        """Only normalised inputs are rounded."""
-        return "bfloat16" if self.architecture.normalise and has_fast_bfloat16 else "float32"
-
-    def reading(self) -> dict[str, Any]:
-        """For `data.for_training`."""
-        numeric = self.architecture.task.numeric if self.architecture.likelihood else None
-        return {key: getattr(self, key) for key in ("target", "files", "group", "layout")} | {
-            "numeric": numeric
-        }
-
-    def labelled(self, data: Split | Streamed) -> Split | Streamed:
-        """With the labels as the likelihood takes them."""
-        if self.architecture.task.numeric:
-            return data.with_numbers()
-        data.classes()
-        return data
-
-    def flat(self) -> dict[str, Any]:
-        values = asdict(self)
-        return values.pop("architecture") | values
-
-    def updated(self, **changes: Any) -> Self:
-        names = [each.name for each in fields(Architecture) if each.name in changes]
-        architecture = replace(self.architecture, **{name: changes.pop(name) for name in names})
-        return super().updated(architecture=architecture, **changes)
+    image_size: int | None = option(
+        None,
+        "Resize the images to a square with this side.",
+        minimum=1,
+        maximum=MAX_SIDE,
+        otherwise="their own size",
+    )
+    whiten: bool = option(False, "Whether to remove the correlation of nearby pixels, by ZCA.")
+    centre: bool | None = option(
+        None, "Whether to subtract each signal's or image's own mean, as a baseline."
+    )
+    log_targets: bool | None = option(
+        None,
+        "Whether continuous targets are modelled by their logarithms.",
+        otherwise="those that are positive and strongly skewed",
+    )
+    target: str | tuple[str, ...] | list[str] | None = option(
+        None, "In a table: the column to predict, or several.", otherwise="the only one"
+    )
+    files: str | None = option(
+        None, "In a table: the column that names the pictures.", otherwise="the one that does"
+    )
+    group: str | None = option(
+        None,
+        "In a table: a column, such as the patient, whose equal rows are never split up.",
+        otherwise="none",
+    )
+    layout: str | None = option(
+        None,
+        "The axes of arrays: N images or signals, C channels, and H × W pixels or L samples.",
+        choices=("NCHW", "NHWC", "NHW", "NCL", "NLC", "NL"),
+        otherwise="by their shape",
+    )

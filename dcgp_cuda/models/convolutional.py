@@ -1,45 +1,568 @@
-"""The deep convolutional GP of Blomqvist, Kaski and Heinonen."""
+"""The deep convolutional GP of Blomqvist, Kaski and Heinonen, from top to bottom.
+
+**A layer** has R functions of a patch. They share a covariance function k of variance σ², and M
+inducing patches Z. The posterior is whitened: with L Lᵀ = k(Z, Z) + jitter·I, function r has the
+values u_r = L v_r at Z, where
+
+    p(v_r) = N(0, I)        q(v_r) = N(q_mu_r, S_r S_rᵀ)
+
+**A hidden layer** applies its functions to every patch x_p of its input. With a = L⁻¹ k(Z, x_p),
+
+    mean_r = aᵀ q_mu_r      var_r = σ² − |a|² + |S_rᵀ a|²
+
+It passes on a sample, mean + √var · ε, which is an image of R channels.
+
+**The output layer** sums over the patches: f_r(x) = Σ_p w_p g_r(x_p). With a = L⁻¹ Σ_p w_p k(Z, x_p)
+and K = k(x_p, x_q) over one image's patches,
+
+    mean_r = aᵀ q_mu_r      var_r = wᵀKw − |a|² + |S_rᵀ a|²
+
+**The model** is trained on the evidence lower bound, which a batch of N images estimates as
+
+    ELBO = (data size / N) Σ_n E[log p(y_n | f_n)] − Σ_layers Σ_r KL[q(v_r) ‖ p(v_r)]
+
+Each of these steps is one fused operator. `dcgp_cuda.reference` has them in plain PyTorch.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
-from .deep import DeepModel
-from .hidden import MOMENTUM, HiddenLayer
-from .novelty import Features, Novelty, features_of, outline, texture
-from .output import OutputLayer
-from .task import Task
+from .. import reference
+from ..likelihoods import Likelihood
+from ..modules import FusedModule, noise_on
+from ..ops.arguments import Pair, Prior, pair, patches_like
+from ..ops.update import ParameterGroup
+from . import novelty
+from .sparse import Rates, SparseGP
 
 PREDICTION_SAMPLES = 8
+MOMENTUM = 0.1  # a training batch's weight in the running statistics
+OUTPUT_VARIANCE = 25.0  # at the start: wide enough for confident logits
 
 Batches = Tensor | Iterable[Tensor]
+Noise = Callable[["HiddenLayer", Tensor], Tensor]  # gives a layer's ε, for its input
+Observer = Callable[[Tensor, Tensor], None]  # takes a hidden layer's sample, and its mean variance
 
 
-def _each(batches: Batches) -> Iterable[Tensor]:
-    return [batches] if isinstance(batches, Tensor) else batches
+class Sampling(NamedTuple):
+    """Asks `HiddenLayer.forward` for a sample. `HiddenLayer.draw` explains the fields."""
+
+    noise: Tensor
+    draws: int
+    normalise: tuple[Tensor, Tensor] | bool
+    level: bool
 
 
-class DeepConvGP(DeepModel[Task]):
-    """Any number of hidden layers under an output layer, on standardised (N, C, H, W) images."""
+class HiddenLayer(SparseGP):
+    """Applies R Gaussian processes to every patch of an image, which makes an image of R channels.
+
+    `layer(x)` gives the mean and variance of that image, and `Sample(layer)(x)` a sample of it. A
+    subclass may override `forward` to change the moments. Its samples then follow from those.
+
+    Args:
+        z: The inducing patches to start from, (M, C, h, w).
+        channels: The number of functions, R.
+        lengthscale: The covariance function's lengthscale at the start.
+        variance: Its variance σ² at the start.
+        q_std: The posterior starts as N(0, q_std² I).
+        full: Whether the posterior's covariance is full, and not diagonal.
+        stride: The step between patches: an int or (rows, columns), as in `conv2d`.
+        padding: The zeros that are added on each side of the input.
+        jitter: What is added to the diagonal of k(Z, Z). None stands for 1e-4 σ².
+        mean_filter: A fixed linear mean function, as a convolution's weights (R, C, h, w).
+        pool: The size of the blocks over which a sample is averaged.
+        max_pool: The size of the blocks of which a sample's largest value is taken.
+        normalise: Whether samples go through batch normalisation, without a learnt scale.
+
+    Attributes:
+        running_statistics: With `normalise`, each channel's running mean and variance, (2, R).
+    """
+
+    mean_filter: Tensor | None
+    running_statistics: Tensor | None
+    printed = "stride", "padding", "pool", "max_pool"
+
+    def __init__(
+        self,
+        z: Tensor,
+        channels: int,
+        *,
+        lengthscale: float,
+        variance: float = 1.0,
+        q_std: float = 0.1,
+        full: bool = False,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        jitter: float | None = None,
+        mean_filter: Tensor | None = None,
+        pool: Pair = 1,
+        max_pool: Pair = 1,
+        normalise: bool = False,
+    ) -> None:
+        super().__init__(z, channels, lengthscale, variance, q_std, full, jitter, stride, padding)
+        self.pool, self.max_pool = pair("pool", pool, 1), pair("max_pool", max_pool, 1)
+        self.normalise = normalise
+        standard = torch.stack([z.new_zeros(channels), z.new_ones(channels)])
+        self.register_buffer("mean_filter", mean_filter)
+        self.register_buffer("running_statistics", standard if normalise else None)
+
+    def forward(
+        self, x: Tensor, whitener: Tensor | None = None, sampling: Sampling | None = None
+    ) -> tuple[Tensor, Any]:
+        """Compute the mean and variance of each function at each patch.
+
+        Args:
+            x: The input images, (N, C, H, W).
+            whitener: This layer's L⁻¹, if it has already been computed.
+            sampling: Given by `draw`, for a sample in place of the moments.
+
+        Returns:
+            The mean and the variance, both (N, R, Ho, Wo), averaged over the blocks of `pool`.
+            With `sampling`, the sample and None or its batch's statistics and mean variance.
+        """
+        x, whitener = self.cast(x), self.given_or_own(whitener)
+        if sampling is None:
+            return self._moments(x, whitener)
+        sample, statistics, level = self.operators.hidden_layer(
+            x,
+            self.z,
+            whitener,
+            *self.stored_posterior(),
+            self.kernel.log_lengthscale,
+            self.kernel.log_variance,
+            mean_filter=self.mean_filter,
+            stride=self.stride,
+            padding=self.padding,
+            pool=self.pool,
+            max_pool=self.max_pool,
+            rounded=self.rounded,
+            **sampling._asdict(),
+        )
+        return sample, (statistics, level)
+
+    def _moments(self, x: Tensor, whitener: Tensor) -> tuple[Tensor, Tensor]:
+        posterior = whitener, self.q_mu, self.log_q_diag.exp(), self.q_lower
+        mean, var = self.operators.whitened_conditional(
+            x,
+            self.z,
+            *posterior,
+            self.lengthscale,
+            self.variance,
+            stride=self.stride,
+            padding=self.padding,
+        )
+        if self.mean_filter is not None:
+            mean = mean + _convolve(x, self.mean_filter, self.stride, self.padding)
+        if self.pool == (1, 1):
+            return mean, var
+        # Patches are sampled independently, so pooling the moments is pooling the samples.
+        mean, var, count = (
+            functional.avg_pool2d(moment, self.pool, ceil_mode=True, divisor_override=1)
+            for moment in (mean, var, mean.new_ones(1, 1, *mean.shape[2:]))
+        )
+        return mean / count, var / count.square()
+
+    def noise_shape(self, x: Tensor) -> tuple[int, ...]:
+        """Give the shape (R, Ho, Wo) of the moments of one of the (N, C, H, W) images x."""
+        grid = patches_like(self.cast(x), self.z, self.stride, self.padding).grid
+        return len(self.q_mu), *(-(-n // side) for n, side in zip(grid, self.pool, strict=True))
+
+    def draw(
+        self,
+        x: Tensor,
+        noise: Tensor,
+        draws: int = 1,
+        whitener: Tensor | None = None,
+        *,
+        momentum: float | None = None,
+        level: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Sample mean + √var · ε, then pool and normalise it, all in one fused operator.
+
+        Args:
+            x: The input images, (N, C, H, W).
+            noise: Either two numbers in [0, 1), from which the operator makes fresh ε as it goes,
+                or ε itself as (groups, R, Ho, Wo), each shared by consecutive results.
+            draws: The number of samples of each image.
+            whitener: This layer's L⁻¹, if it has already been computed.
+            momentum: If given, the batch is normalised by its own statistics, which get this
+                weight in the running ones. Otherwise the running ones are used.
+            level: Whether to give the variance too, averaged over the channels.
+
+        Returns:
+            The samples as (draws · N, R, Hb, Wb), and that variance as (N, Ho, Wo) or None.
+        """
+        running = self.running_statistics
+        normalise: tuple[Tensor, Tensor] | bool = False
+        if running is not None:
+            by_batch = momentum is not None and self._has_several_values(x, draws)
+            normalise = by_batch or (running[0], running[1])
+        sampling = Sampling(noise.to(self.z), draws, normalise, level)
+        if type(self).forward is HiddenLayer.forward:
+            sample, (statistics, mean_var) = self(x, whitener, sampling)
+        else:
+            sample, statistics, mean_var = reference.sample_moments(
+                *self(x, whitener), max_pool=self.max_pool, **sampling._asdict()
+            )
+        if running is not None and momentum is not None and statistics is not None:
+            running.lerp_(statistics, momentum)
+        if mean_var is not None and sample.requires_grad:
+            # The operator's value has no gradient, and the moments' own differs in its rounding.
+            again = self(x, whitener)[1].mean(1)
+            mean_var = mean_var + (again - again.detach())
+        return sample, mean_var
+
+    def _has_several_values(self, x: Tensor, draws: int) -> bool:
+        """Whether each channel of the batch has more than one value, and so a variance."""
+        cells = zip(self.noise_shape(x)[1:], self.max_pool, strict=True)
+        return draws * x.shape[0] * math.prod(-(-count // side) for count, side in cells) > 1
+
+    def parameter_groups(self, rates: Rates) -> dict[nn.Parameter, ParameterGroup]:
+        """A tempered layer starts with less variance, so its means must move further."""
+        scale = rates.kl_weight**-0.5 * rates.mean_rate * (0.4 if rates.muon else 1)
+        return {self.z: rates.group(matrix=True), self.q_mu: rates.group(scale, matrix=True)}
+
+
+def _convolve(x: Tensor, filters: Tensor, stride: Pair, padding: Pair) -> Tensor:
+    """conv2d at full precision: cuDNN's float32 is TF32 by default."""
+    dtype = torch.float64 if x.is_cuda else x.dtype
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.conv2d(x.to(dtype), filters.to(dtype), None, stride, padding).to(x.dtype)
+
+
+class Sample(nn.Module):
+    """A hidden layer as an ordinary module from images to images, as `nn.Sequential` needs.
+
+    Each call gives a fresh sample. As with `BatchNorm2d`, a layer that normalises uses its batch's
+    statistics in training mode, and its running ones in `eval()` mode. Add `layer.kl()` to your
+    loss.
+
+    Args:
+        layer: The layer to sample from.
+    """
+
+    def __init__(self, layer: HiddenLayer) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map (N, C, H, W) images to a pooled and normalised sample of shape (N, R, Hb, Wb)."""
+        key = torch.rand(2, **noise_on(x.device))
+        return self.layer.draw(x, key, momentum=MOMENTUM if self.training else None)[0]
+
+
+class OutputLayer(SparseGP):
+    """The last layer: R weighted sums over an image's patches, f_r(x) = Σ_p w_p g_r(patch p).
+
+    Its posterior covariance is always full.
+
+    Args:
+        z: The inducing patches to start from, (M, C, h, w).
+        outputs: The number of functions, R.
+        grid: The rows and columns of patches in an image, (Ho, Wo).
+        lengthscale: The covariance function's lengthscale at the start.
+        variance: Its variance σ² at the start.
+        q_std: The posterior starts as N(0, q_std² I).
+        stride: The step between patches: an int or (rows, columns), as in `conv2d`.
+        padding: The zeros that are added on each side of the input.
+        jitter: What is added to the diagonal of k(Z, Z). None stands for 1e-4 σ².
+        locations: Where the inducing patches lie, as (M, 2) rows and columns from −1 to 1. With
+            them, the distance between two patches also counts how far apart they lie. That is the
+            translation-insensitive convolutional kernel (TICK) of Dutordoir and colleagues.
+        normalised: Whether it ends a model with batch normalisation. If such a model is strongly
+            tempered, this layer starts with less variance and its means move faster.
+    """
+
+    def __init__(
+        self,
+        z: Tensor,
+        outputs: int,
+        grid: tuple[int, int],
+        *,
+        lengthscale: float,
+        variance: float = OUTPUT_VARIANCE,
+        q_std: float = 0.1,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        jitter: float | None = None,
+        locations: Tensor | None = None,
+        normalised: bool = False,
+    ) -> None:
+        super().__init__(z, outputs, lengthscale, variance, q_std, True, jitter, stride, padding)
+        self.normalised = normalised
+        self.raw_w = nn.Parameter(z.new_ones(grid))
+        self.locations = self.log_position_lengthscale = None
+        if locations is not None:
+            self.locations = nn.Parameter(locations.detach().clone())
+            self.log_position_lengthscale = nn.Parameter(z.new_zeros(()))
+
+    @property
+    def w(self) -> Tensor:
+        """The patch weights, (Ho, Wo). The parameter `raw_w` is these times their number."""
+        return self.raw_w / self.raw_w.numel()
+
+    def forward(self, x: Tensor, whitener: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Compute the mean and variance of each output.
+
+        Args:
+            x: The input images, (N, C, H, W).
+            whitener: This layer's L⁻¹, if it has already been computed.
+
+        Returns:
+            The mean and the variance, both (N, R).
+        """
+        return self.operators.output_layer(
+            self.cast(x),
+            self.z,
+            self.given_or_own(whitener),
+            *self.stored_posterior(),
+            self.kernel.log_lengthscale,
+            self.kernel.log_variance,
+            self.raw_w,
+            self.locations,
+            self.log_position_lengthscale,
+            stride=self.stride,
+            padding=self.padding,
+        )
+
+    def prior(self) -> Prior:
+        """Give what k(Z, Z) depends on, the inducing patches' positions included."""
+        return Prior(*super().prior()[:4], self.locations, self.log_position_lengthscale)
+
+    def compared(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the padded images and Z, with two more channels if the layer knows positions."""
+        x, z = super().compared(x)
+        if self.locations is None or self.log_position_lengthscale is None:
+            return x, z
+        ratio = (self.kernel.log_lengthscale - self.log_position_lengthscale).exp()
+        return reference.with_positions(x, z, self.locations, ratio, self.stride)
+
+    def start_variance(self, kl_weight: float) -> float:
+        """Give the σ² with which this layer starts training at that KL weight."""
+        return min(OUTPUT_VARIANCE, 1000 * kl_weight) if self.normalised else OUTPUT_VARIANCE
+
+    def parameter_groups(self, rates: Rates) -> dict[nn.Parameter, ParameterGroup]:
+        """Where the layer starts with less variance, its means must move further."""
+        scale = (OUTPUT_VARIANCE / self.start_variance(rates.kl_weight)) ** 0.5
+        scale *= rates.mean_rate * (3 if rates.muon else 1)
+        return {self.z: rates.group(matrix=True), self.q_mu: rates.group(scale)}
+
+
+class DeepModel(FusedModule):
+    """What every deep GP is: layers, a likelihood and the ELBO. A subclass joins the layers.
+
+    Attributes:
+        hidden: The hidden layers, from the input on.
+        output: The last layer.
+        likelihood: p(y | f), for that layer's outputs f.
+    """
+
+    training_samples = 1  # through the hidden layers, by default
+    max_grad_norm = 0.0  # the trainer shortens a longer gradient to this, unless it is zero
+
+    def __init__(
+        self, hidden: Sequence[SparseGP], output: SparseGP, likelihood: Likelihood
+    ) -> None:
+        super().__init__()
+        self.hidden, self.output, self.likelihood = nn.ModuleList(hidden), output, likelihood
+
+    def extra_repr(self) -> str:
+        """Show the number of parameters when the model is printed."""
+        return f"parameters={sum(each.numel() for each in self.parameters()):_}"
+
+    @property
+    def layers(self) -> list[Any]:
+        """All layers, from the input to the output."""
+        return [*self.hidden, self.output]
+
+    def named_layers(self) -> dict[str, SparseGP]:
+        """Give every layer that has a posterior, under the name that messages use for it."""
+        return {f"layer {depth}": layer for depth, layer in enumerate(self.layers, 1)}
+
+    def whiteners(self) -> list[Tensor]:
+        """Compute each layer's (M, M) matrix L⁻¹. They depend on no input, so can be used again."""
+        return self.operators.whiteners([layer.prior() for layer in self.named_layers().values()])
+
+    def kl(self) -> Tensor:
+        """Compute KL[q(v) ‖ p(v)], summed over all layers and their functions."""
+        layers = self.named_layers().values()
+        return self.operators.kl([layer.stored_posterior() for layer in layers])
+
+    def expected_log_prob(
+        self, x: Tensor, y: Tensor, samples: int, whiteners: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        """Estimate E[log p(y_n | f_n)] from so many samples, averaged over the batch."""
+        raise NotImplementedError
+
+    def elbo(
+        self, x: Tensor, y: Tensor, num_data: int, samples: int | None = None, kl_weight: float = 1
+    ) -> Tensor:
+        """Estimate the evidence lower bound of a whole data set from one batch of it.
+
+        Args:
+            x: The batch's N inputs.
+            y: Their observations, as the likelihood takes them.
+            num_data: The size of the whole data set.
+            samples: How many samples go through the hidden layers for each input.
+            kl_weight: The weight of the KL term. Below 1, the result is a tempered objective, and
+                no bound on the evidence.
+
+        Returns:
+            A 0-d tensor, to be maximised.
+        """
+        expected = self.expected_log_prob(x, y, samples or self.training_samples)
+        return num_data * expected - kl_weight * self.kl()
+
+    def parameter_groups(self, rates: Rates) -> dict[str, ParameterGroup]:
+        """Say how the trainer is to move each parameter that requires a gradient, by its name."""
+        special: dict[nn.Parameter, ParameterGroup] = {}
+        for layer in self.named_layers().values():
+            special |= layer.parameter_groups(rates)
+        return {
+            name: special.get(parameter, rates.group())
+            for name, parameter in self.named_parameters()
+            if parameter.requires_grad
+        }
+
+
+class DeepConvGP(DeepModel):
+    """A deep convolutional GP on standardised images of shape (N, C, H, W).
+
+    `initialise.from_data` builds one that is ready to train, and `fit` trains it.
+
+    Args:
+        hidden: Any number of hidden layers, from the input on.
+        output: The last layer.
+        likelihood: p(y | f), for that layer's outputs f.
+    """
 
     output: OutputLayer
 
     def __init__(
-        self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Task
+        self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Likelihood
     ) -> None:
         super().__init__(hidden, output, likelihood)
-        # These two shape `predict` alone.
-        self.mirror = False  # whether half of the draws are for the mirror image
-        self.novelty: Novelty | None = None
+        self.novelty: novelty.Novelty | None = None
+        self.register_load_state_dict_pre_hook(novelty.make_room)
+
+    def forward(
+        self,
+        x: Tensor,
+        samples: int = 1,
+        whiteners: Sequence[Tensor] | None = None,
+        noise: Noise | None = None,
+        observer: Observer | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Send samples through the hidden layers, and give the moments of f for each.
+
+        Args:
+            x: The images, (N, C, H, W).
+            samples: How many samples go through the hidden layers for each image.
+            whiteners: The result of `whiteners()`, if it has already been computed.
+            noise: Fixed noise from `shared_noise`, with which the layers also use their running
+                statistics. By default, the noise is fresh.
+            observer: Is called with each hidden layer's sample and its mean variance.
+
+        Returns:
+            The mean and variance of f, both (samples, N, R). Without a hidden layer nothing is
+            sampled, and the first axis has size one.
+        """
+        whiteners = whiteners or self.whiteners()
+        shape = samples if self.hidden else 1, x.shape[0]
+        momentum = MOMENTUM if self.training and noise is None else None
+        noise = noise or self.fresh_noise(x)
+        for depth, layer in enumerate(self.layers[:-1]):
+            draws = 1 if depth else samples  # the first layer's moments serve all samples
+            x, mean_var = layer.draw(
+                x, noise(layer, x), draws, whiteners[depth], momentum=momentum, level=bool(observer)
+            )
+            if observer:
+                observer(x, mean_var)
+        mean, var = self.output(x, whiteners[-1])
+        return mean.unflatten(0, shape), var.unflatten(0, shape)
+
+    def fresh_noise(self, x: Tensor) -> Noise:
+        """Make new noise for one pass: a key for each layer, which its operator expands."""
+        keys = iter(torch.rand(len(self.hidden), 2, **noise_on(x.device)))
+        return lambda layer, x: next(keys)
+
+    @staticmethod
+    def shared_noise(samples: int, seed: int = 0) -> Noise:
+        """Make seeded noise for one pass. All images share it, so none depends on its batch."""
+        generator = torch.Generator().manual_seed(seed)
+        return lambda layer, x: torch.randn(samples, *layer.noise_shape(x), generator=generator)
+
+    def expected_log_prob(
+        self, x: Tensor, y: Tensor, samples: int, whiteners: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        """Estimate E[log p(y_n | f_n)] from so many samples, averaged over the batch."""
+        mean, var = self(x, samples, whiteners)
+        logs = self.likelihood.expected_log_prob(mean, var, y)
+        if logs.shape != mean.shape[:2]:
+            raise ValueError(
+                f"expected_log_prob must give the shape (samples, N) = {tuple(mean.shape[:2])}; "
+                f"found {tuple(logs.shape)}"
+            )
+        return logs.mean()
+
+    @torch.no_grad()
+    def predict_f(self, x: Tensor, samples: int = PREDICTION_SAMPLES) -> tuple[Tensor, Tensor]:
+        """Give the mean and variance of f over all samples, both (N, R), for (N, C, H, W) x."""
+        mean, var = self(x, samples, noise=self.shared_noise(samples))
+        return mean.mean(0), var.mean(0) + mean.var(0, correction=0)
+
+    def predict(
+        self, batches: Batches, samples: int = PREDICTION_SAMPLES, differentiable: bool = False
+    ) -> Any:
+        """Predict y. After `fit_novelty`, the result also says which images are unfamiliar.
+
+        Args:
+            batches: One batch of images, (N, C, H, W), or an iterable of batches.
+            samples: How many samples go through the hidden layers. They are seeded.
+            differentiable: Whether the result is to have gradients.
+
+        Returns:
+            What the likelihood's `predictive` gives: a `Prediction` for classes.
+        """
+        with torch.set_grad_enabled(differentiable):
+            return novelty.predict(self, _each(batches), samples)
+
+    @torch.no_grad()
+    def fit_novelty(self, trained: Batches, held_out: Batches | None = None) -> None:
+        """Give later predictions a novelty score.
+
+        Args:
+            trained: Training images, in one batch or several, which show what is familiar.
+            held_out: Images of the same kind that training did not see, which set the limit.
+        """
+        unseen = None if held_out is None else _each(held_out)
+        self.novelty = novelty.Novelty.fit(self, _each(trained), unseen, PREDICTION_SAMPLES)
+
+    @torch.no_grad()
+    def fit_normalisation(self, batches: Batches) -> None:
+        """Measure the running statistics anew, on training images in one batch or several.
+
+        They lag during training, which at a high learning rate costs up to ten points of accuracy.
+        """
+        if not any(layer.normalise for layer in self.hidden):
+            return
+        generator, count = torch.Generator().manual_seed(0), 0
+        for x in _each(batches):
+            count += (size := len(x))
+            keys = torch.rand(len(self.hidden), 2, generator=generator)
+            for layer, key in zip(self.layers[:-1], keys, strict=True):
+                x = layer.draw(x, key, momentum=size / count)[0]
 
     @contextmanager
     def rounding(self, wanted: bool = True) -> Iterator[None]:
-        """Within it, each hidden layer whose input is normalised rounds that and Z to bfloat16.
+        """Within this, each hidden layer whose input is normalised rounds that and Z to bfloat16.
 
         k is then the true kernel of slightly moved patches, so σ² − |a|² stays sound.
         """
@@ -52,162 +575,6 @@ class DeepConvGP(DeepModel[Task]):
             for layer in rounded:
                 layer.rounded = False
 
-    def noise_keys(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """A row for each hidden layer, from which its operator makes fresh noise as it goes."""
-        device = generator.device if generator else x.device
-        return torch.rand(len(self.hidden), 2, generator=generator, device=device)
 
-    def _draws(
-        self,
-        x: Tensor,
-        samples: int,
-        whiteners: Sequence[Tensor],
-        seed: int | None,
-        made: int = 0,
-    ) -> Iterator[tuple[Tensor, Any]]:
-        """Each hidden layer's draws. Seeded ones may be the first of `made`, and then come with the
-        level of their variance."""
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
-        keys = self.noise_keys(x) if seed is None else ()
-        share = MOMENTUM if self.training and seed is None else None
-        for depth, layer in enumerate(self.layers[:-1]):
-            # The first layer's input is not random, so its moments serve all draws.
-            draws, whitener = 1 if depth else samples, whiteners[depth]
-            if generator is None:
-                noise = keys[depth]
-            else:
-                noise = torch.randn(made or samples, *layer.noise_shape(x), generator=generator)
-                noise = noise[:samples]
-            x, level = layer.draw(x, noise, draws, whitener, share=share, level=bool(made))
-            yield x, level
-
-    def representations(
-        self,
-        x: Tensor,
-        samples: int,
-        whiteners: Sequence[Tensor] | None = None,
-        seed: int | None = None,
-    ) -> Iterator[Tensor]:
-        """Draws from each hidden layer in turn, as (samples · N, R, Ho, Wo).
-
-        With a seed, all images share the same noise and the stored normalisation, so that none
-        depends on its batch.
-        """
-        whiteners = whiteners or self.whiteners()
-        return (draws for draws, _ in self._draws(x, samples, whiteners, seed))
-
-    def forward(
-        self,
-        x: Tensor,
-        samples: int = 1,
-        whiteners: Sequence[Tensor] | None = None,
-        seed: int | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The output layer's mean and variance for each draw, both (draws, N, R).
-
-        Without a hidden layer nothing is drawn, and the first axis has size one.
-        """
-        shape = samples if self.hidden else 1, len(x)
-        whiteners = whiteners or self.whiteners()
-        *_, top = x, *self.representations(x, samples, whiteners, seed)
-        mean, var = self.output(top, whiteners[-1])
-        return mean.unflatten(0, shape), var.unflatten(0, shape)
-
-    def expected_log_prob(self, x: Tensor, y: Tensor, samples: int) -> Tensor:
-        mean, var = self(x, samples)
-        return self.likelihood.expected_log_prob(mean, var, y).mean()
-
-    @torch.no_grad()
-    def predict_f(self, x: Tensor, samples: int = PREDICTION_SAMPLES) -> tuple[Tensor, Tensor]:
-        """The mean and variance of the mixture over draws, both (N, R)."""
-        mean, var = self(x, samples, seed=0)
-        return mean.mean(0), var.mean(0) + mean.var(0, correction=0)
-
-    def _observed(
-        self, x: Tensor, count: int, samples: int, whiteners: Sequence[Tensor], made: int = 0
-    ) -> tuple[Tensor, Tensor, Features]:
-        """What `forward` gives, and the features of the first draw of the first `count` images."""
-        shape, textures = (samples if self.hidden else 1, len(x)), [outline(x[:count])]
-        top = x
-        for top, level in self._draws(x, samples, whiteners, 0, made or samples):
-            textures.append(texture(top[:count], level[:count], jointly=len(textures) == 1))
-        mean, var = self.output(top, whiteners[-1])
-        features = features_of(textures, self.likelihood.doubt(mean[:count]), var[:count])
-        return mean.unflatten(0, shape), var.unflatten(0, shape), features
-
-    def _each_way(self, samples: int) -> int:
-        return math.ceil(samples / 2) if self.mirror else samples
-
-    def _features(self, x: Tensor, whiteners: Sequence[Tensor]) -> Features:
-        """Those of a default prediction, at the cost of one draw."""
-        return self._observed(x, len(x), 1, whiteners, self._each_way(PREDICTION_SAMPLES))[2]
-
-    @torch.no_grad()
-    def fit_normalisation(self, batches: Batches) -> None:
-        """Measure its statistics anew. The running ones lag, which at a high learning rate costs
-        up to ten points of accuracy."""
-        generator, count = torch.Generator().manual_seed(0), 0
-        for x in _each(batches) if any(layer.normalise for layer in self.hidden) else ():
-            count, size = count + len(x), len(x)
-            for layer, key in zip(self.layers, self.noise_keys(x, generator), strict=False):
-                x = layer.draw(x, key, share=size / count)[0]
-
-    @torch.no_grad()
-    def fit_novelty(self, trained: Batches, held_out: Batches | None = None) -> None:
-        """Learn what is familiar from some training images, and where it ends from unseen ones."""
-        whiteners = self.whiteners()
-
-        def features(batches: Batches) -> Features:
-            parts = zip(*(self._features(x, whiteners) for x in _each(batches)), strict=True)
-            return Features(*(torch.cat(part).cpu() for part in parts))
-
-        novelty = Novelty.fit(features(trained), None if held_out is None else features(held_out))
-        self.novelty = novelty.to(self.output.z.device)
-
-    def predicted(
-        self, x: Tensor, samples: int, whiteners: Sequence[Tensor], adjust: bool = True
-    ) -> tuple[Any, Tensor]:
-        """The likelihood's prediction and the novelty, which is zero for a model without one."""
-        n, both = len(x), torch.cat([x, x.flip(3)]) if self.mirror else x
-        if self.novelty is not None and samples == PREDICTION_SAMPLES:
-            mean, var, features = self._observed(both, n, self._each_way(samples), whiteners)
-        else:
-            mean, var = self(both, self._each_way(samples), whiteners, seed=0)
-            if self.novelty is not None:
-                features = self._features(x, whiteners)
-        shape = len(mean) * (1 + self.mirror), n, mean.shape[-1]
-        mean, var = mean.double().reshape(shape), var.double().reshape(shape)
-        found = self.likelihood.predictive(mean, var)
-        scores = mean.new_zeros(n) if self.novelty is None else self.novelty(features)
-        trust = torch.ones_like(scores) if self.novelty is None else self.novelty.trust(scores)
-        return self.likelihood.adjusted(found, trust) if adjust else found, scores
-
-    def predicted_rows(self, *arguments: Any) -> Tensor:
-        """All of `predicted`, side by side."""
-        found, scores = self.predicted(*arguments)
-        return torch.column_stack([*found, scores])
-
-    def unpacked(self, rows: Tensor) -> Any:
-        """Those rows as a `Prediction` or an `Estimate`."""
-        prediction = self.likelihood.unpacked(rows[:, :-1])
-        if self.novelty is not None:
-            prediction.novelty = rows[:, -1].clone()
-            prediction.unfamiliar = prediction.novelty > self.novelty.limit.to(rows)
-        return prediction
-
-    def predict(
-        self, batches: Batches, samples: int = PREDICTION_SAMPLES, differentiable: bool = False
-    ) -> Any:
-        """Averaged over draws, for one batch of images or for several."""
-        with torch.set_grad_enabled(differentiable):
-            whiteners = self.whiteners()
-            rows = [self.predicted_rows(x, samples, whiteners) for x in _each(batches)]
-            return self.unpacked(torch.cat(rows))
-
-    @torch.no_grad()
-    def novelty_map(self, x: Tensor) -> Tensor:
-        """(N, H, W): the share of the first layer's prior variance that Z leaves unexplained.
-
-        Later layers see too much of the image to tell where.
-        """
-        return self.layers[0].unexplained(x)
+def _each(batches: Batches) -> Iterable[Tensor]:
+    return [batches] if isinstance(batches, Tensor) else batches

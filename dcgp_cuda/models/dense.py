@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .deep import DeepModel
+from ..likelihoods import Gaussian, Mixture
+from ..modules import noise_on
+from .convolutional import DeepModel
 from .dense_layers import DenseLayer, Posterior
-from .gaussian import Gaussian, Mixture
-from .layers import PatchGP
+from .sparse import SparseGP
 
 _JOINT_VALUES = 1 << 22  # in the covariances of the joint draws that are made at a time
 _MANY_ROWS = 20_000  # after so many, draws counted, `quick_posterior` repays its cost
@@ -25,14 +26,22 @@ def _noisy(layer: DenseLayer, h: Tensor, generator: torch.Generator) -> Tensor:
     return f + layer.noise.sqrt() * torch.randn(f.shape, generator=generator).to(f)
 
 
-class DeepGP(DeepModel[Gaussian]):
-    """On standardised rows. `side` is a second output layer on hidden layer `side_layer`, from 1.
+class DeepGP(DeepModel):
+    """A deep GP for regression, on standardised rows in float64.
 
-    The columns of y, and of every prediction, are the output layer's and then the side's.
+    The columns of y, and of every prediction, are the output layer's and then the side node's.
+
+    Args:
+        hidden: Any number of hidden layers, from the input on.
+        output: The last layer.
+        side: A second output layer, which takes its input from a hidden one.
+        side_layer: That hidden layer, counted from 1.
     """
 
     training_samples = 8
+    max_grad_norm = 10.0  # with little noise, a row that all samples miss has an enormous gradient
     output: DenseLayer
+    likelihood: Gaussian
 
     def __init__(
         self,
@@ -50,7 +59,8 @@ class DeepGP(DeepModel[Gaussian]):
         side = [(self.side, self.side_layer)] if self.side else []
         return [(self.output, len(self.hidden)), *side]
 
-    def named_layers(self) -> dict[str, PatchGP]:
+    def named_layers(self) -> dict[str, SparseGP]:
+        """Give every layer that has a posterior, the side node included."""
         return super().named_layers() | ({"the side node": self.side} if self.side else {})
 
     def _outputs(
@@ -61,25 +71,30 @@ class DeepGP(DeepModel[Gaussian]):
         mean, var = (torch.cat(each, -1) for each in zip(*parts, strict=True))
         return mean, var
 
-    def expected_log_prob(self, x: Tensor, y: Tensor, samples: int) -> Tensor:
-        """The mean over the rows of E log[(1/K) Σ_k exp E log p(y_n | f_L(h_nk))]
+    def expected_log_prob(
+        self, x: Tensor, y: Tensor, samples: int, whiteners: Sequence[Tensor] | None = None
+    ) -> Tensor:
+        """Estimate the mean over the rows of E log[(1/K) Σ_k exp E log p(y_n | f_L(h_nk))].
 
-        A row's K paths h_nk differ in their noise, and share one draw of each hidden function.
-        That keeps it a lower bound. K = 1 is the plain doubly stochastic one.
+        A row's K = `samples` paths h_nk differ in their noise, and share one sample of each hidden
+        function. That keeps it a lower bound. K = 1 is the plain doubly stochastic one.
         """
-        values = [x[None]]
+        layers = self.named_layers().values()
+        whitener_of = dict(zip(layers, whiteners or self.whiteners(), strict=True))
+        values, random = [x[None]], noise_on(x.device)
         for layer in self.layers[:-1]:
-            f = layer.draw(values[-1].transpose(0, 1)).transpose(0, 1)
-            order = torch.rand(samples, 1, f.shape[2], device=x.device)
-            noise = _stratified(order, torch.rand_like(f[0]))
+            f = layer.draw(values[-1].transpose(0, 1), None, whitener_of[layer]).transpose(0, 1)
+            order = torch.rand(samples, 1, f.shape[2], **random)
+            noise = _stratified(order, torch.rand(f.shape[1:], dtype=f.dtype, **random))
             values.append(torch.addcmul(f, layer.noise.sqrt(), noise))
-        logs = self.likelihood.expected_log_prob(*self._outputs(values), y)
+        known = {layer: layer.posterior(whitener_of[layer]) for layer, _ in self.observed}
+        logs = self.likelihood.expected_log_prob(*self._outputs(values, known), y)
         return logs.logsumexp(0).mean() - math.log(len(logs))
 
     def mixtures(self, batches: Iterable[Tensor], draws: int) -> Iterator[Mixture]:
-        """For each batch, the distribution of y.
+        """Yield the distribution of y for each batch of (N, D) rows, from so many samples.
 
-        All rows share the same draws, so that none depends on its batch.
+        All rows share the same noise, so that none depends on its batch.
         """
         generator = torch.Generator().manual_seed(0)
         noises = [
@@ -106,16 +121,16 @@ class DeepGP(DeepModel[Gaussian]):
         return values
 
     def sample(self, x: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """(count, N, T) joint draws of y."""
-        draws, most = [], max(1, _JOINT_VALUES // (len(x) + len(self.output.z)) ** 2)
-        for done in range(0, count, most):
-            values = self._paths(x, min(most, count - done), generator)
+        """Sample y jointly over the (N, D) rows x, so many times, as (count, N, T)."""
+        draws, at_once = [], max(1, _JOINT_VALUES // (len(x) + len(self.output.z)) ** 2)
+        for done in range(0, count, at_once):
+            values = self._paths(x, min(at_once, count - done), generator)
             parts = [_noisy(layer, values[depth], generator) for layer, depth in self.observed]
             draws.append(torch.cat(parts, -1))
         return torch.cat(draws)
 
     def covariance(self, x: Tensor, draws: int) -> Tensor:
-        """(T, N, N): Cov y = E Cov(y | h) + Cov E(y | h), over joint draws of the hidden h."""
+        """Estimate Cov y = E Cov(y | h) + Cov E(y | h) as (T, N, N), from joint samples of h."""
         generator, means, total = torch.Generator().manual_seed(0), [], x.new_zeros(())
         for _ in range(draws if self.hidden else 1):
             values = self._paths(x, 1, generator)

@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .. import ops
+from ..modules import noise_on
 from ..ops.arguments import Prior
-from .kernel import ard_rbf
-from .layers import PatchGP
+from ..ops.update import ParameterGroup
+from .sparse import Rates, SparseGP
 
 JITTER = 1e-6  # absolute: tables are standardised, and held in float64
 MIN_NOISE = 1e-6
+_HELD_NOISE = 0.3  # the fraction of a run for which the noise keeps its low first value
 _MAX_GROWTH = 1e4  # of rounding errors, in a factorisation without pivots
 
 Posterior = tuple[Tensor, Tensor, Tensor, Tensor | None]  # as `ops.whitened_conditional` takes it
@@ -27,10 +28,21 @@ def _signed_root(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return root, rest.diagonal().sign()
 
 
-class DenseLayer(PatchGP):
-    """R functions of a row, each with Gaussian noise of its own. z is given as (M, D).
+class DenseLayer(SparseGP):
+    """R Gaussian processes of a row of D inputs, each with Gaussian noise of its own.
 
-    `mean_map`, of shape (D, R), is a fixed linear mean.
+    The covariance function has a lengthscale for each input, which is known as automatic relevance
+    determination (ARD). They all start at one.
+
+    Args:
+        z: The inducing points to start from, (M, D).
+        outputs: The number of functions, R.
+        variance: The covariance function's variance at the start.
+        noise: The noise's variance at the start.
+        q_std: The posterior starts as N(0, q_std² I).
+        full: Whether the posterior's covariance is full, and not diagonal.
+        jitter: What is added to the diagonal of k(Z, Z).
+        mean_map: A fixed linear mean function, (D, R).
     """
 
     mean_map: Tensor | None
@@ -48,34 +60,32 @@ class DenseLayer(PatchGP):
         jitter: float = JITTER,
         mean_map: Tensor | None = None,
     ) -> None:
-        super().__init__(
-            z[:, :, None, None],
-            outputs,
-            lengthscale=z.new_ones(z.shape[1]),
-            variance=variance,
-            q_std=q_std,
-            full=full,
-            stride=1,
-            padding=0,
-            jitter=jitter,
-        )
+        lengthscale = z.new_ones(z.shape[1])
+        super().__init__(z[:, :, None, None], outputs, lengthscale, variance, q_std, full, jitter)
         self.log_noise = nn.Parameter(z.new_full((outputs,), math.log(noise)))
         self.register_buffer("mean_map", mean_map)
 
     @property
     def noise(self) -> Tensor:
-        """The variance of each output's noise."""
+        """The variance of each output's noise, (R,)."""
         return self.log_noise.exp() + MIN_NOISE
 
     def prior(self) -> Prior:
-        return Prior(self.z / self.lengthscale[:, None, None], None, self.log_variance, self.jitter)
+        """Give what k(Z, Z) depends on, with Z already divided by the lengthscales."""
+        scaled = self.z / self.lengthscale[:, None, None]
+        return Prior(scaled, None, self.kernel.log_variance, self.jitter)
 
-    def posterior(self) -> Posterior:
-        return self.whitener(self.z.dtype), self.q_mu, self.log_q_diag.exp(), self.q_lower
+    def posterior(self, whitener: Tensor | None = None) -> Posterior:
+        """Give L⁻¹, the whitened means, S's diagonal and the rest of S, as `forward` takes them."""
+        return self.given_or_own(whitener), self.q_mu, self.log_q_diag.exp(), self.q_lower
+
+    def parameter_groups(self, rates: Rates) -> dict[nn.Parameter, ParameterGroup]:
+        """Hold the noise at first, or it would explain what the functions have yet to learn."""
+        return {self.log_noise: rates.group()._replace(held=_HELD_NOISE)}
 
     @torch.no_grad()
     def quick_posterior(self) -> Posterior:
-        """The same function at half of the cost for a row, if it has one output and a full S.
+        """Give an equal `posterior` that costs half as much a row, for one output and a full S.
 
         With Tᵀ diag(d) T = I − SSᵀ, the whitener T L⁻¹ goes with the diagonal S² = 1 − d.
         """
@@ -90,43 +100,61 @@ class DenseLayer(PatchGP):
         return root @ whitener, q_mu, (1 - signs).sqrt()[None], None
 
     def forward(self, x: Tensor, posterior: Posterior | None = None) -> tuple[Tensor, Tensor]:
-        """The marginal mean and variance without the noise, both (..., R), for rows (..., D)."""
+        """Compute the mean and variance of each function, without the noise.
+
+        Args:
+            x: The rows, (..., D).
+            posterior: The result of `posterior()`, if it has already been computed.
+
+        Returns:
+            The mean and the variance, both (..., R).
+        """
         z, images = self.prior().z, (x / self.lengthscale).flatten(0, -2)[:, :, None, None]
         posterior = posterior or self.posterior()
-        moments = ops.whitened_conditional(images, z, *posterior, 1.0, self.variance)
+        moments = self.operators.whitened_conditional(images, z, *posterior, 1.0, self.variance)
         mean, var = (moment.view(*x.shape[:-1], len(self.q_mu)) for moment in moments)
         return mean if self.mean_map is None else mean + x @ self.mean_map, var
 
-    def features(self, x: Tensor) -> Tensor:
-        """a = L⁻¹ k(Z, row) as (N, M)."""
-        k = ard_rbf(x, self.z.flatten(1), self.lengthscale, self.variance)
-        return k @ self.whitener(k.dtype).T
+    def features(self, x: Tensor, whitener: Tensor | None = None) -> Tensor:
+        """Compute a = L⁻¹ k(Z, row) as (N, M), for (N, D) rows."""
+        return self.kernel_matrix(x, self.z.flatten(1)) @ self.given_or_own(whitener).T
 
     def joint(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean (R, N) and the covariance (R, N, N) of an output layer, noise included."""
+        """Compute an output layer's (R, N) mean and (R, N, N) covariance, noise included."""
         a = self.features(x)
         spread, noise = a @ self.q_sqrt, self.noise[:, None].expand(-1, len(x)).diag_embed()
-        open_part = ard_rbf(x, x, self.lengthscale, self.variance) - a @ a.T
+        open_part = self.kernel_matrix(x, x) - a @ a.T
         return self.q_mu @ a.T, open_part + spread @ spread.mT + noise
 
-    def draw(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """One draw of the functions for each of G groups of rows: (G, P, D) to (G, P, R)."""
+    def draw(
+        self, x: Tensor, generator: torch.Generator | None = None, whitener: Tensor | None = None
+    ) -> Tensor:
+        """Sample the functions, without the noise, jointly over each of G groups of P rows.
+
+        Args:
+            x: The rows, (G, P, D).
+            generator: The source of randomness, if not the usual one.
+            whitener: This layer's L⁻¹, if it has already been computed.
+
+        Returns:
+            The values, (G, P, R).
+        """
+        source = {"generator": generator, "device": generator.device} if generator else None
 
         def normal(*shape: int) -> Tensor:
-            device = x.device if generator is None else generator.device
-            return torch.randn(shape, generator=generator, device=device).to(x)
+            return torch.randn(shape, **source or noise_on(x.device)).to(x)
 
         groups, rows, _ = x.shape
         if rows == 1:
-            mean, var = self(x)
+            mean, var = self(x, self.posterior(whitener))
             return torch.addcmul(mean, (var + 1e-12).sqrt(), normal(*mean.shape))
         # f = aᵀv for a draw of v, and what the inducing points leave open, with covariance K − aᵀa.
-        a = self.features(x.flatten(0, 1)).unflatten(0, (groups, rows))
+        a = self.features(x.flatten(0, 1), whitener).unflatten(0, (groups, rows))
         noise, q_sqrt = normal(groups, *self.q_mu.shape), self.q_sqrt
         spread = q_sqrt * noise if q_sqrt.ndim == 2 else torch.einsum("rij,grj->gri", q_sqrt, noise)
         scaled = (x - x[:, :1]) / self.lengthscale
         norms = scaled.square().sum(-1, keepdim=True)
-        prior = self.variance * (scaled @ scaled.mT - 0.5 * (norms + norms.mT)).exp()
+        prior = self.variance * self.kernel.correlation(norms + norms.mT - 2 * scaled @ scaled.mT)
         eye = torch.eye(rows, device=x.device)
         lower, failed = torch.linalg.cholesky_ex(prior - a @ a.mT + JITTER * eye)
         f = a @ (self.q_mu + spread).mT + lower @ normal(groups, rows, len(self.q_mu))

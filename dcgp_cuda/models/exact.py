@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..kernels import RBF
+from ..likelihoods import Gaussian, Mixture
 from ..limits import MAX_EXACT_ROWS, require_memory
 from . import lbfgs
 from .dense_layers import MIN_NOISE
-from .gaussian import Gaussian, Mixture
-from .kernel import WithRBF, ard_rbf
+from .sparse import WithKernel
 
 # The lengthscale over √D, and the noise: from smooth and noisy to rough and clean.
 _STARTS = (3.0, 0.5), (1.0, 0.1), (0.3, 0.01), (0.05, 0.01)
@@ -20,8 +21,16 @@ _SEARCH_ROWS = 1000  # the starts are compared on so many rows, and the best goe
 _BOUNDS = {"lengthscale": (1e-3, 1e5), "variance": (1e-8, 1e3), "noise": (MIN_NOISE, 1e2)}
 
 
-class ExactGP(WithRBF):
-    """For (N, D) x and (N, T) standardised y. The T outputs share the kernel and the noise."""
+class ExactGP(WithKernel):
+    """Exact GP regression, with a lengthscale for each input. All targets share kernel and noise.
+
+    Args:
+        x: The training inputs, (N, D).
+        y: The standardised training targets, (N, T).
+        lengthscale: The lengthscale at the start: one for all inputs, or (D,).
+        variance: The covariance function's variance at the start.
+        noise: The noise's variance at the start.
+    """
 
     x: Tensor
     y: Tensor
@@ -34,7 +43,8 @@ class ExactGP(WithRBF):
         variance: float = 1.0,
         noise: float = 1.0,
     ) -> None:
-        super().__init__(lengthscale * x.new_ones(x.shape[1]), variance)
+        super().__init__()
+        self.kernel = RBF(lengthscale * x.new_ones(x.shape[1]), variance)
         if len(x) > MAX_EXACT_ROWS:
             raise InputError(
                 f"the exact GP holds at most {MAX_EXACT_ROWS:,} rows; found {len(x):,}. "
@@ -47,11 +57,12 @@ class ExactGP(WithRBF):
         self.likelihood = Gaussian(self)
 
     def extra_repr(self) -> str:
+        """Show the model's sizes when it is printed."""
         return f"inputs={self.x.shape[1]}, outputs={self.y.shape[1]}, rows={len(self.x)}"
 
     @classmethod
     def fit(cls, x: Tensor, y: Tensor, seed: int = 0, iterations: int = 100) -> Self:
-        """The best of several starts, which suit standardised x."""
+        """Fit to standardised (N, D) x and (N, T) y from several starts, and keep the best."""
         model = cls(x, y)
         rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:_SEARCH_ROWS]
         tries = [cls(x[rows], y[rows], scale * x.shape[1] ** 0.5, 1, n) for scale, n in _STARTS]
@@ -62,22 +73,20 @@ class ExactGP(WithRBF):
         return model
 
     def optimise(self, iterations: int = 100) -> float:
-        """L-BFGS from the present values. Returns the log marginal likelihood."""
+        """Run L-BFGS from the present values, and return the log marginal likelihood."""
         return lbfgs.maximise(self, self.log_marginal_likelihood, iterations, _BOUNDS)
 
     @property
     def noise(self) -> Tensor:
+        """The noise's variance."""
         return self.log_noise.exp()
-
-    def _kernel(self, a: Tensor, b: Tensor) -> Tensor:
-        return ard_rbf(a, b, self.lengthscale, self.variance)
 
     def _with_noise(self, matrix: Tensor) -> Tensor:
         return matrix.diagonal_scatter(matrix.diagonal() + self.noise)
 
     def log_marginal_likelihood(self) -> Tensor:
-        """Σ_t log N(y_t | 0, K), where K = k(X, X) + noise·I"""
-        k, outputs = self._with_noise(self._kernel(self.x, self.x)), self.y.shape[1]
+        """Compute Σ_t log N(y_t | 0, K), where K = k(X, X) + noise·I."""
+        k, outputs = self._with_noise(self.kernel_matrix(self.x, self.x)), self.y.shape[1]
         with torch.no_grad():
             lower = torch.linalg.cholesky(k)
             alpha = torch.cholesky_solve(self.y, lower)
@@ -92,29 +101,29 @@ class ExactGP(WithRBF):
 
     def _conditionals(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """For each batch, the mean (N, T) and a = L⁻¹k as (N, rows)."""
-        lower = torch.linalg.cholesky(self._with_noise(self._kernel(self.x, self.x)))
+        lower = torch.linalg.cholesky(self._with_noise(self.kernel_matrix(self.x, self.x)))
         white = torch.linalg.solve_triangular(lower, self.y, upper=False)
         for x in batches:
-            a = torch.linalg.solve_triangular(lower, self._kernel(x, self.x).T, upper=False).T
+            a = torch.linalg.solve_triangular(lower, self.kernel_matrix(x, self.x).T, upper=False).T
             yield a @ white, a
 
     def predict_f(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean (N, T), and the covariance (N, N) that the outputs share, without noise."""
+        """Give the (N, T) mean of f at (N, D) rows, and the (N, N) covariance that all share."""
         ((mean, a),) = self._conditionals([x])
-        return mean, self._kernel(x, x) - a @ a.T
+        return mean, self.kernel_matrix(x, x) - a @ a.T
 
     def mixtures(self, batches: Iterable[Tensor], draws: int) -> Iterator[Mixture]:
-        """As `DeepGP.mixtures`, with one component."""
+        """Yield the distribution of y for each batch of rows. It is exact, so needs no draws."""
         for mean, a in self._conditionals(batches):
             var = (self.variance - a.square().sum(1, keepdim=True)).clamp_min(0)
             yield self.likelihood.predictive(mean[None], var.expand_as(mean)[None])
 
     def covariance(self, x: Tensor, draws: int) -> Tensor:
-        """(T, N, N): of y."""
+        """Compute the covariance of y between (N, D) rows, as (T, N, N). It needs no draws."""
         return self._with_noise(self.predict_f(x)[1]).expand(self.y.shape[1], -1, -1)
 
     def sample(self, x: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """(count, N, T) joint draws of y."""
+        """Sample y jointly over the (N, D) rows x, so many times, as (count, N, T)."""
         mean, covariance = self.predict_f(x)
         noise = torch.randn(count, *mean.shape, generator=generator, dtype=x.dtype).to(x)
         return mean + torch.linalg.cholesky(self._with_noise(covariance)) @ noise

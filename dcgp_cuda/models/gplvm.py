@@ -7,15 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..kernels import RBF
 from . import lbfgs
 from .dense_layers import JITTER, MIN_NOISE
-from .kernel import WithRBF
+from .sparse import WithKernel
 
 _BOUNDS = {"lengthscale": (1e-2, 1e4), "variance": (1e-6, 1e3), "noise": (MIN_NOISE, 1e2)}
 
 
-class BayesianGPLVM(WithRBF):
-    """(N, T) standardised y, with q(X) = N(x_mean, x_var) of shape (N, Q) and the prior N(0, I)."""
+class BayesianGPLVM(WithKernel):
+    """A GP latent variable model: it finds Q unknown inputs for each of N rows of observations.
+
+    The inputs have the prior N(0, I) and a diagonal Gaussian posterior. The covariance function is
+    the RBF, whose expectations under that posterior have a closed form. `fit` builds and trains one.
+
+    Args:
+        y: The standardised observations, (N, T).
+        x_mean: The inputs' posterior means at the start, (N, Q).
+        x_var: Their variances at the start, (N, Q).
+        z: The inducing points to start from, (M, Q).
+        lengthscale: The lengthscale at the start: one for all inputs, or (Q,).
+        variance: The covariance function's variance at the start.
+        noise: The noise's variance at the start.
+        jitter: What is added to the diagonal of k(Z, Z).
+    """
 
     y: Tensor
 
@@ -30,7 +45,8 @@ class BayesianGPLVM(WithRBF):
         noise: float = 0.1,
         jitter: float = JITTER,
     ) -> None:
-        super().__init__(lengthscale * z.new_ones(z.shape[1]), variance)
+        super().__init__()
+        self.kernel = RBF(lengthscale * z.new_ones(z.shape[1]), variance)
         self.jitter = jitter
         self.register_buffer("y", y)
         self.x_mean, self.z = nn.Parameter(x_mean.clone()), nn.Parameter(z.clone())
@@ -38,6 +54,7 @@ class BayesianGPLVM(WithRBF):
         self.log_noise = nn.Parameter(z.new_tensor(math.log(noise)))
 
     def extra_repr(self) -> str:
+        """Show the model's sizes when it is printed."""
         (rows, outputs), (inducing, latent) = self.y.shape, self.z.shape
         return f"{latent=}, {outputs=}, {inducing=}, {rows=}"
 
@@ -45,7 +62,15 @@ class BayesianGPLVM(WithRBF):
     def fit(
         cls, y: Tensor, latent: int, inducing: int = 30, iterations: int = 2000, seed: int = 0
     ) -> Self:
-        """L-BFGS from the principal components. An unused dimension gets a long lengthscale."""
+        """Fit a model by L-BFGS, starting from the principal components of y.
+
+        Args:
+            y: The standardised observations, (N, T).
+            latent: The number of unknown inputs, Q. One that is not needed gets a long lengthscale.
+            inducing: The number of inducing points, M.
+            iterations: The most iterations of L-BFGS.
+            seed: Decides the start.
+        """
         y, generator = torch.as_tensor(y).double(), torch.Generator().manual_seed(seed)
         x = 0.01 * torch.randn(len(y), latent, generator=generator).to(y)
         components = torch.linalg.svd(y - y.mean(0), full_matrices=False).U[:, :latent]
@@ -56,7 +81,10 @@ class BayesianGPLVM(WithRBF):
         return model
 
     def expectations(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Under q(x_n): E k(x, x) as (N,), E k(x, Z) as (N, M), E k(Z, x)k(x, Z) as (N, M, M)."""
+        """Give, under q(x_n), E k(x, x), E k(x, Z) and E k(Z, x)k(x, Z).
+
+        Their shapes are (N,), (N, M) and (N, M, M).
+        """
         mean, var, z = self.x_mean, self.log_x_var.exp(), self.z
         scale, variance = self.lengthscale.square(), self.variance
 
@@ -72,7 +100,9 @@ class BayesianGPLVM(WithRBF):
         return variance.expand(len(mean)), variance * log_smoothed(z, scale).exp(), psi2
 
     def elbo(self) -> Tensor:
-        """The collapsed bound. With A = L⁻¹Ψ₂L⁻ᵀ/σ², B = I + A and c = L⁻¹Ψ₁ᵀy/σ², it is
+        """Compute the collapsed bound.
+
+        With A = L⁻¹Ψ₂L⁻ᵀ/σ², B = I + A and c = L⁻¹Ψ₁ᵀy/σ², it is
 
         Σ_t ½[cᵀB⁻¹c − yᵀy/σ² − N log 2πσ² − log|B| − ψ₀/σ² + tr A] − KL[q(X) ‖ N(0, I)]
         """

@@ -16,17 +16,25 @@ def maximise(
     iterations: int,
     bounds: dict[str, tuple[float, float]],
 ) -> float:
-    """Leaves the model at the optimum, and returns the value there.
+    """Maximise an objective over a model's parameters that require a gradient, in place.
 
-    `bounds` are for parameters whose names are log_KEY.
+    Args:
+        model: The model.
+        objective: Computes the 0-d value from the model's present parameters.
+        iterations: The most iterations to take.
+        bounds: By KEY, the least and greatest value whose logarithm is a parameter named log_KEY.
+
+    Returns:
+        The objective's value at the optimum.
     """
     from scipy.optimize import minimize  # slow to import
 
-    parameters = list(model.parameters())
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    parameters = list(named.values())
     start = parameters_to_vector(parameters).detach()
     limits = [
-        np.log(bounds[key]) if (key := name.removeprefix("log_")) in bounds else (None, None)
-        for name, parameter in model.named_parameters()
+        np.log(bounds[key]) if (key := name.rpartition("log_")[2]) in bounds else (None, None)
+        for name, parameter in named.items()
         for _ in range(parameter.numel())
     ]
 

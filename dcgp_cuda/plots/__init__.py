@@ -4,21 +4,20 @@ import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..data import Split, Streamed, Table
+from ..data import Images, Table
 from ..errors import InputError
-from ..images.learner import ImageModel
-from ..models.bernoulli import Bernoulli, as_classes
+from ..images.model import ImageModel
+from ..images.tasks import MultiLabel, Regression
 from ..models.dense import DeepGP
-from ..models.heteroscedastic import Heteroscedastic
+from ..runs import storage
+from ..runs.predictor import Predictor
 from ..tables.regressor import Regressor
-from ..training import storage
-from ..training.trainable import Learner
 from . import layers, priors, regression, results
 
 Figures = Iterator[tuple[str, Figure]]
@@ -26,38 +25,36 @@ _SOFTWARE, _DPI = "dcgp_cuda", 110
 
 
 @functools.singledispatch
-def figures(model: Learner, data: Any, by_umap: bool = False) -> Figures:
-    """A model's pictures by name. Those that need data are left out where it is None."""
+def figures(model: Predictor, data: Any, by_umap: bool = False) -> Figures:
+    """Draw a model's pictures, each with its name. Those that need data are left out where it is None."""
     raise NotImplementedError
 
 
 @figures.register(ImageModel)
-def _of_images(
-    learner: ImageModel, data: Split | Streamed | None, by_umap: bool = False
-) -> Figures:
-    yield "inducing", layers.inducing_patches(learner.model)
-    yield "weights", layers.patch_weights(learner.model)
+def _of_images(predictor: ImageModel, data: Images | None, by_umap: bool = False) -> Figures:
+    yield "inducing", layers.inducing_patches(predictor.model)
+    yield "weights", layers.patch_weights(predictor.model)
     if data is None:
         return
-    y, prediction = learner.encode(data), learner.predict(data)
-    if isinstance(likelihood := learner.model.likelihood, Heteroscedastic):
-        values = likelihood.observed(y), prediction.mean, *prediction.interval
-        yield "observed", results.against_observed(learner.targets, *values)
-    elif isinstance(likelihood, Bernoulli):
-        pairs = as_classes(prediction.probs.flatten())
-        yield "reliability", results.reliability_diagram(pairs, y.flatten().long())
-        yield "roc", results.roc_curves(prediction.probs, y, learner.classes)
+    task = predictor.task
+    y, prediction = task.encode(data), cast(Any, predictor.predict(data))
+    if isinstance(task, Regression):
+        values = task.values(data), prediction.mean, *prediction.interval
+        yield "observed", results.against_observed(predictor.targets, *values)
+    elif isinstance(task, MultiLabel):
+        yield "reliability", results.reliability_diagram(*task.as_classes(prediction.probs, y))
+        yield "roc", results.roc_curves(prediction.probs, y, predictor.classes)
     else:
         yield "reliability", results.reliability_diagram(prediction.probs, y)
-        yield "confusion", results.confusion_matrix(prediction.probs, y, learner.classes)
+        yield "confusion", results.confusion_matrix(prediction.probs, y, predictor.classes)
     if prediction.novelty is not None:
-        yield "novelty", results.most_novel(data, prediction, learner)
-    yield "unsure", results.least_sure(data, prediction, learner)
-    trace = layers.Trace.of(learner, data)
+        yield "novelty", results.most_novel(data, prediction, predictor)
+    yield "unsure", results.least_sure(data, prediction, predictor)
+    trace = layers.Trace.of(predictor, data)
     for depth in range(1, len(trace.inputs)):
         yield f"draws-{depth}", layers.draws(trace, depth)
     yield "representations", layers.representations(trace, by_umap)
-    yield "patches", layers.patch_spaces(trace, learner.model, by_umap)
+    yield "patches", layers.patch_spaces(trace, predictor.model, by_umap)
 
 
 @figures.register(Regressor)
@@ -93,7 +90,11 @@ def _save(figure: Figure, path: Path) -> None:
 
 
 def write_all(
-    model: Learner, records: list[dict[str, float]], data: Any, folder: Path, by_umap: bool = False
+    model: Predictor,
+    records: list[dict[str, float]],
+    data: Any,
+    folder: Path,
+    by_umap: bool = False,
 ) -> Iterator[Path]:
     """Write PNGs for a model and its log, and yield each path."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional
 
-from ..data import Split, Streamed
+from ..data import Images
 from ..errors import InputError
-from ..images.initialise import sample_patches
-from ..images.learner import ImageModel
+from ..images.model import ImageModel
+from ..images.tasks import Regression
 from ..models.convolutional import DeepConvGP
-from ..models.heteroscedastic import Heteroscedastic
+from ..models.initialise import sample_patches
 from .canvas import depict_in_cell, panels, show, stretched
 
 _POINTS, _MIN_POINTS = 1500, 5  # in an embedding
@@ -27,33 +27,38 @@ _METHODS = "The first two principal components", "Embedded by UMAP"
 
 @dataclass(frozen=True)
 class Trace:
-    """Some images on their way through a model, in one draw."""
+    """Some images on their way through a model, in one sample."""
 
-    data: Split | Streamed
+    data: Images
     inputs: list[Tensor]  # of each layer
     outputs: Tensor
     groups: dict[Any, np.ndarray]  # the rows that are alike in their labels
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: ImageModel, data: Split | Streamed) -> "Trace":
+    def of(cls, model: ImageModel, data: Images) -> "Trace":
+        """Send at most 1,500 of the images through a copy of the model, on the CPU."""
         if len(data) < _MIN_POINTS:
             raise InputError(f"embedding needs {_MIN_POINTS} images; {data.name} has {len(data)}")
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]
         model = copy.deepcopy(model).cpu()
         x = next(model.inputs(data.images, len(data), "NCHW"))
-        inputs = [x, *model.model.representations(x, 1, seed=0)]
-        return cls(data, inputs, model.model.output(inputs[-1])[0], _groups(model, data))
+        inputs, noise = [x], model.model.shared_noise(1)
+        mean, _ = model.model(x, 1, None, noise, lambda sample, _: inputs.append(sample))
+        return cls(data, inputs, mean[0], _groups(model, data))
 
 
-def _groups(model: ImageModel, data: Split | Streamed) -> dict[Any, np.ndarray]:
+def _groups(model: ImageModel, data: Images) -> dict[Any, np.ndarray]:
     """By class, by set of labels, or by fifth of the first continuous target."""
-    y, likelihood = model.encode(data), model.model.likelihood
-    told = np.array(likelihood.told(y))
-    if isinstance(likelihood, Heteroscedastic):
-        fifths = np.array_split(y[:, 0].argsort().numpy(), _MIN_POINTS)
-        return {f"{told[rows[0]]} to {told[rows[-1]]}": rows for rows in fifths}
-    return {"none" if k == "" else k: np.flatnonzero(told == k) for k in np.unique(told).tolist()}
+    labels = np.array(model.task.true_labels(data))
+    if isinstance(model.task, Regression):
+        values = model.task.values(data)[:, 0]
+        fifths = np.array_split(values.argsort()[: np.isfinite(values).sum()], _MIN_POINTS)
+        return {f"{labels[rows[0]]} to {labels[rows[-1]]}": rows for rows in fifths if rows.size}
+    return {
+        "none" if label == "" else label: np.flatnonzero(labels == label)
+        for label in np.unique(labels).tolist()
+    }
 
 
 def _embedding(points: Tensor, by_umap: bool) -> np.ndarray:
@@ -71,6 +76,7 @@ def _embedding(points: Tensor, by_umap: bool) -> np.ndarray:
 
 
 def representations(trace: Trace, by_umap: bool = False) -> Figure:
+    """Embed the images in a plane after each layer, coloured by their labels."""
     titles = ["Images", *(f"Layer {depth}" for depth in range(1, len(trace.inputs) + 1))]
     figure, (row,) = panels(1, len(titles), 3, 3)
     for axes, title, points in zip(row, titles, [*trace.inputs, trace.outputs], strict=True):
@@ -84,6 +90,7 @@ def representations(trace: Trace, by_umap: bool = False) -> Figure:
 
 
 def patch_spaces(trace: Trace, model: DeepConvGP, by_umap: bool = False) -> Figure:
+    """Embed each layer's patches and its inducing patches in one plane."""
     figure, (row,) = panels(1, len(model.layers), 3.4, 3.4)
     generator = torch.Generator().manual_seed(0)
     for depth, (axes, layer, x) in enumerate(zip(row, model.layers, trace.inputs, strict=True), 1):
@@ -106,6 +113,7 @@ def _mosaic(pictures: list[np.ndarray], columns: int) -> np.ndarray:
 
 
 def inducing_patches(model: DeepConvGP) -> Figure:
+    """Show each layer's first hundred inducing patches."""
     figure, (row,) = panels(1, len(model.layers), 3.4, 3.4)
     for depth, (axes, layer) in enumerate(zip(row, model.layers, strict=True), 1):
         z = layer.z.detach().cpu()[:_MAX_PATCHES]
@@ -116,7 +124,7 @@ def inducing_patches(model: DeepConvGP) -> Figure:
 
 
 def draws(trace: Trace, depth: int) -> Figure:
-    """An image of each group, beside a draw of each channel of that hidden layer."""
+    """Show an image of each group, beside a sample of each channel of that hidden layer."""
     firsts = [(label, rows[0]) for label, rows in trace.groups.items()][:_MAX_CLASSES]
     channels = trace.inputs[depth][:, :_MAX_CHANNELS]
     # One set of axes with a cell for each picture: a grid of them takes seconds to lay out.
@@ -129,11 +137,12 @@ def draws(trace: Trace, depth: int) -> Figure:
     axes.tick_params(length=0)
     limits = {"xlim": (-0.5, columns - 0.5), "ylim": (len(firsts) - 0.5, -0.5)}
     axes.set(xticks=[], frame_on=False, aspect=1, **limits)
-    figure.suptitle(f"Layer {depth}: a draw of each channel")
+    figure.suptitle(f"Layer {depth}: a sample of each channel")
     return figure
 
 
 def patch_weights(model: DeepConvGP) -> Figure:
+    """Show the weight that the last layer gives to each patch."""
     w = model.output.w.numpy(force=True)
     figure, ((axes,),) = panels(1, 1, 3.6, 3)
     image = axes.imshow(w, cmap="RdBu_r", vmin=-abs(w).max(), vmax=abs(w).max())

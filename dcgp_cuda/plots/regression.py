@@ -45,6 +45,7 @@ def _frame(axes: Axes, regressor: Regressor, table: Table | None, column: int, t
 def draw_fit(
     axes: Axes, regressor: Regressor, table: Table | None, column: int = 0, target: int = 0
 ) -> None:
+    """Draw one target's mean and 95% interval along one input, over the table's rows."""
     x = _sweep(regressor, column)
     forecast, interval = regressor.predict_with_quantiles(x, (0.025, 0.975))
     low, high = interval[..., target]
@@ -56,6 +57,7 @@ def draw_fit(
 def draw_samples(
     axes: Axes, regressor: Regressor, table: Table | None, column: int = 0, target: int = 0
 ) -> None:
+    """Draw joint samples of one target along one input, over the table's rows."""
     x = _sweep(regressor, column)
     draws = regressor.sample(x, _DRAWS)[..., target].T
     axes.plot(x[:, column], draws, ".", color="C0", markersize=2.5, alpha=0.4, zorder=1)
@@ -70,6 +72,7 @@ def _slices(regressor: Regressor, title: str) -> tuple[Figure, list[tuple[Axes, 
 
 
 def fit(regressor: Regressor, table: Table | None = None) -> Figure:
+    """Plot the mean and the 95% interval along each of the inputs that matter most."""
     figure, slices = _slices(regressor, "The predictive mean and 95% interval")
     for axes, column, target in slices:
         draw_fit(axes, regressor, table, column, target)
@@ -77,6 +80,7 @@ def fit(regressor: Regressor, table: Table | None = None) -> Figure:
 
 
 def samples(regressor: Regressor, table: Table | None = None) -> Figure:
+    """Plot joint samples along each of the inputs that matter most."""
     figure, slices = _slices(regressor, f"{_DRAWS} samples, noise included")
     for axes, column, target in slices:
         draw_samples(axes, regressor, table, column, target)
@@ -84,6 +88,7 @@ def samples(regressor: Regressor, table: Table | None = None) -> Figure:
 
 
 def against_observed(regressor: Regressor, table: Table) -> Figure:
+    """Plot the predictions and their intervals against a table's targets."""
     table = table.sample(_MAX_DOTS // 4, 0)
     low, median, high = regressor.quantiles(table.x, (0.025, 0.5, 0.975)).numpy()
     return results.against_observed(regressor.targets, table.y, median, low, high)
@@ -114,6 +119,7 @@ def _path(regressor: Regressor, points: int) -> list[tuple[Tensor, Tensor, str]]
 
 
 def mappings(regressor: Regressor) -> Figure:
+    """Plot each layer's function, along the path of the leading input."""
     path = _path(regressor, _POINTS)
     figure, (row,) = panels(1, len(path) - 1, 3, 2.8)
     for axes, (x, _, source), (mean, sd, name) in zip(row, path, path[1:], strict=False):
@@ -125,6 +131,7 @@ def mappings(regressor: Regressor) -> Figure:
 
 
 def draw_pinball(axes: Axes, regressor: Regressor) -> None:
+    """Draw fifty values of the leading input as they fall through the layers."""
     path, above = _path(regressor, _BALLS), None
     for depth, (mean, sd, _) in enumerate(path):
         low, width = (mean - sd).min(), float((mean + sd).max() - (mean - sd).min()) or 1.0
@@ -140,6 +147,7 @@ def draw_pinball(axes: Axes, regressor: Regressor) -> None:
 
 
 def pinball(regressor: Regressor) -> Figure:
+    """Make a figure of what `draw_pinball` draws."""
     figure, ((axes,),) = panels(1, 1, 5, 3.6)
     draw_pinball(axes, regressor)
     axes.set_title("Mean paths, and each layer's own deviation")
@@ -147,7 +155,7 @@ def pinball(regressor: Regressor) -> Figure:
 
 
 def comparison(exact: Regressor, deep: Regressor, table: Table) -> Figure:
-    """The exact GP beside the deep one, along the first input."""
+    """Plot the exact GP beside the deep one, along the first input."""
     figure, ((first, second), (third, fourth)) = panels(2, 2, 4.2, 2.7)
     draw_fit(first, exact, table)
     draw_fit(second, deep, table)

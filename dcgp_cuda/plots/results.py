@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..data import Split, Streamed
-from ..images.learner import ImageModel
-from ..models import metrics
-from ..models.heteroscedastic import Heteroscedastic
-from ..models.predictions import Flags
+from ..data import Images
+from ..images import metrics
+from ..images.model import ImageModel
+from ..images.tasks import Regression
+from ..likelihoods.predictions import Flags
 from .canvas import depict, panels, show
 
 _MAX_NAMED = 20  # classes or labels, in one picture
@@ -28,6 +29,7 @@ _CURVES = {
 
 
 def training_curves(records: list[dict[str, float]]) -> Figure:
+    """Plot each figure of a run's log against the step."""
     names = [name for name in _CURVES if any(name in record for record in records)]
     figure, (row,) = panels(1, len(names), 3.4, 2.6)
     for axes, name in zip(row, names, strict=True):
@@ -38,6 +40,7 @@ def training_curves(records: list[dict[str, float]]) -> Figure:
 
 
 def reliability_diagram(probs: Tensor, y: Tensor) -> Figure:
+    """Plot accuracy against confidence, for (N, classes) probabilities and (N,) true classes."""
     count, confidence, right = metrics.reliability(probs, y)
     used = count > 0
     confidence, accuracy = (confidence / count)[used], (right / count)[used]
@@ -55,23 +58,25 @@ def reliability_diagram(probs: Tensor, y: Tensor) -> Figure:
     return figure
 
 
-def least_sure(data: Split | Streamed, prediction: Any, model: ImageModel) -> Figure:
+def least_sure(data: Images, prediction: Any, model: ImageModel) -> Figure:
+    """Show the images that the model is least sure of, with its predictions."""
     figure, grid = panels(3, 8, 1.2, 1.35)
     for axes in grid.flat:
         axes.set_axis_off()
-    likelihood, y = model.model.likelihood, model.encode(data)
-    truths, guesses = likelihood.told(y), likelihood.guesses(prediction)
-    if isinstance(likelihood, Heteroscedastic):
-        doubt, what = prediction.sd[:, 0], f"widest intervals for {model.targets[0]}"
-        wrong = ~prediction.holds(likelihood.observed(y))[:, 0]
+    task = model.task
+    truths, predicted = task.true_labels(data), task.predicted_labels(prediction)
+    if isinstance(task, Regression):
+        spread, what = prediction.sd[:, 0], f"widest intervals for {model.targets[0]}"
+        wrong = ~prediction.holds(torch.tensor(task.values(data)))[:, 0]
     else:
-        doubt, what = prediction.entropy, "highest predictive entropy"
-        wrong = np.not_equal(truths, guesses)
-    if not likelihood.numeric:
-        guesses = [f"{g}, {p:.0%}" for g, p in zip(guesses, prediction.probs.amax(1), strict=True)]
-    for axes, index in zip(grid.flat, doubt.argsort(descending=True).tolist(), strict=False):
+        spread, what = prediction.entropy, "highest predictive entropy"
+        wrong = np.not_equal(truths, predicted)
+    if not task.numeric:
+        confidence = prediction.probs.amax(1)
+        predicted = [f"{label}, {p:.0%}" for label, p in zip(predicted, confidence, strict=True)]
+    for axes, index in zip(grid.flat, spread.argsort(descending=True).tolist(), strict=False):
         depict(axes, data[index : index + 1].images[0])
-        truth, guess = (str(each[index])[:24] or "none" for each in (truths, guesses))
+        truth, guess = (str(each[index])[:24] or "none" for each in (truths, predicted))
         axes.set_title(f"is {truth}\nsays {guess}", size=8, color="C3" if wrong[index] else "k")
     figure.suptitle(f"The inputs with the {what} (red if wrong)")
     return figure
@@ -80,21 +85,22 @@ def least_sure(data: Split | Streamed, prediction: Any, model: ImageModel) -> Fi
 def against_observed(
     names: Sequence[str], observed: Any, middle: Any, low: Any, high: Any
 ) -> Figure:
-    """Each is (N, targets). `low` and `high` are the ends of the 95% intervals."""
+    """Plot predictions and the ends of their 95% intervals against the truth, all (N, targets)."""
     figure, (row,) = panels(1, min(observed.shape[1], _MAX_TARGETS), 3.8, 3.6)
     some = np.random.default_rng(0).permutation(len(observed))[:_MAX_INTERVALS]
     for t, axes in enumerate(row):
         y, lows, highs = (np.asarray(each[:, t]) for each in (observed, low, high))
         axes.vlines(y[some], lows[some], highs[some], alpha=0.25)
         axes.plot(y[some], middle[some, t], ".", markersize=3)
-        axes.axline((y[0], y[0]), slope=1, color="0.4", linestyle="--")
-        covered = ((lows <= y) & (y <= highs)).mean()
+        axes.axline((lows[0], lows[0]), slope=1, color="0.4", linestyle="--")
+        covered = ((lows <= y) & (y <= highs))[np.isfinite(y)].mean()
         axes.set(title=f"The 95% intervals hold {covered:.0%}", ylabel="predicted")
         axes.set_xlabel(f"observed {names[t]}")
     return figure
 
 
 def roc_curves(probs: Tensor, y: Tensor, names: Sequence[Any]) -> Figure:
+    """Plot each label's ROC curve, from (N, labels) probabilities and truths."""
     from sklearn.metrics import auc, roc_curve  # slow to import
 
     figure, ((axes,),) = panels(1, 1, 5, 3.6)
@@ -102,6 +108,7 @@ def roc_curves(probs: Tensor, y: Tensor, names: Sequence[Any]) -> Figure:
     (chance,) = axes.plot([0, 1], [0, 1], "--", color="0.6")
     curves = {"chance": chance}
     for name, p, truth in zip(names[:_MAX_NAMED], probs.T, y.T, strict=False):
+        p, truth = p[truth.isfinite()], truth[truth.isfinite()]
         if 0 < truth.sum() < len(truth):
             rates = roc_curve(truth, p)[:2]
             (curves[f"{name}: {auc(*rates):.3f}"],) = axes.plot(*rates)
@@ -111,37 +118,42 @@ def roc_curves(probs: Tensor, y: Tensor, names: Sequence[Any]) -> Figure:
 
 
 def confusion_matrix(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> Figure:
-    counts = metrics.confusion(probs, y).numpy()
-    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    """Show how often each of the (N,) true classes was predicted as each class."""
+    from sklearn.metrics import confusion_matrix as count_pairs  # slow to import
+
+    counts = count_pairs(y, probs.argmax(1), labels=range(len(classes)))
+    fractions = counts / counts.sum(1, keepdims=True).clip(1)
     side = 2.6 + 0.25 * min(len(classes), _MAX_NAMED)
     figure, ((axes,),) = panels(1, 1, side + 0.4, side)
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the row")
+    figure.colorbar(
+        axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1), label="fraction of the row"
+    )
     axes.set(title="Confusion matrix", xlabel="predicted", ylabel="true")
     if len(classes) <= _MAX_NAMED:
         names = [str(label)[:20] for label in classes]
         axes.set_xticks(range(len(names)), names, rotation=90 * (max(map(len, names)) > 3))
         axes.set_yticks(range(len(names)), names)
         for row, column in np.argwhere(counts):
-            colour = "w" if shares[row, column] > 0.5 else "k"
+            colour = "w" if fractions[row, column] > 0.5 else "k"
             axes.text(column, row, counts[row, column], ha="center", va="center", c=colour, size=7)
     return figure
 
 
-def most_novel(data: Split | Streamed, prediction: Flags, model: ImageModel) -> Figure:
-    """The least familiar images and the most familiar, over maps of what is new in them."""
+def most_novel(data: Images, prediction: Flags, model: ImageModel) -> Figure:
+    """Show the least familiar images and the most familiar, over maps of what is new in them."""
     assert prediction.novelty is not None and prediction.unfamiliar is not None
     order = prediction.novelty.argsort(descending=True).tolist()
     chosen = list(dict.fromkeys(order[:7] + order[-2:]))
     images = data[np.array(chosen)]
     maps = model.novelty_map(images).numpy()
     figure, (above, below) = panels(2, len(chosen), 1.1, 1.25)
-    for top, bottom, index, image, found in zip(
+    for top, bottom, index, image, novelty_map in zip(
         above, below, chosen, images.images, maps, strict=True
     ):
         depict(top, image)
         colour = "C3" if prediction.unfamiliar[index] else "k"
         top.set_title(f"novelty {prediction.novelty[index]:.1f}", size=8, color=colour)
-        shown = show(bottom, found, cmap="magma", vmin=0, vmax=maps.max())
+        shown = show(bottom, novelty_map, cmap="magma", vmin=0, vmax=maps.max())
     figure.colorbar(shown, ax=below, label="unexplained")
     figure.suptitle("The least and most familiar inputs (red if flagged), and what is new in them")
     return figure

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from ..models.clustering import cluster_centres
 from ..models.dense import DeepGP
 from ..models.dense_layers import DenseLayer
 from ..models.exact import ExactGP
-from ..models.layers import OFF_DIAGONAL_SCALE
+from ..models.initialise import cluster_centres
+from ..models.sparse import OFF_DIAGONAL_SCALE
 from ..ops import linalg
 from .settings import MAX_CARRIED, Shape
 
@@ -22,7 +22,7 @@ _NOISE_SHARE = 0.3  # of the exact GP's: the output's noise starts low
 
 
 def build(inputs: int, targets: int, shape: Shape, sides: int = 0) -> DeepGP:
-    """A model whose values are yet to be loaded or initialised. `targets` includes the sides."""
+    """Build a model whose values are yet to be set. The last `sides` targets are a side node's."""
 
     def zeros(*size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.float64)
@@ -70,9 +70,9 @@ def _start_output(
 ) -> None:
     """The exact GP's kernel on the first `carried` columns, and the q that is optimal for it."""
     exact = _exact(h[:, :carried], y)
-    layer.log_lengthscale.fill_(math.log(_SPARE_LENGTHSCALE))
-    layer.log_lengthscale[:carried] = exact.lengthscale.clamp(0.02, 10 * carried**0.5).log()
-    layer.log_variance.copy_(exact.variance.clamp(0.1, 10).log())
+    layer.kernel.log_lengthscale.fill_(math.log(_SPARE_LENGTHSCALE))
+    layer.kernel.log_lengthscale[:carried] = exact.lengthscale.clamp(0.02, 10 * carried**0.5).log()
+    layer.kernel.log_variance.copy_(exact.variance.clamp(0.1, 10).log())
     _place_inducing(layer, h, generator)
 
     a, noise = layer.features(h), exact.noise.clamp_min(1e-4)
@@ -88,7 +88,7 @@ def _start_output(
 
 @torch.no_grad()
 def from_data(x: Tensor, y: Tensor, shape: Shape, sides: int, num_data: int, seed: int) -> DeepGP:
-    """For a shuffled sample of standardised rows, in float64 on the CPU.
+    """Build and start a model from a shuffled sample of standardised rows, on the CPU.
 
     Hidden layers start by passing the inputs on. If the last has a unit to spare, that one starts
     as pure noise: where the output depends on it is where the error bars will be wide.
@@ -104,7 +104,7 @@ def from_data(x: Tensor, y: Tensor, shape: Shape, sides: int, num_data: int, see
         h = values[-1]
         passed = _projection(x, y, carried) if depth == 1 else torch.eye(h.shape[1], carried)
         layer.mean_map[:, :carried] = passed
-        layer.log_lengthscale.fill_(math.log(_HIDDEN_LENGTHSCALE * h.shape[1] ** 0.5))
+        layer.kernel.log_lengthscale.fill_(math.log(_HIDDEN_LENGTHSCALE * h.shape[1] ** 0.5))
         _place_inducing(layer, h, generator)
         values.append(h @ layer.mean_map)
         if depth == len(model.hidden) and carried < shape.width:
@@ -118,7 +118,7 @@ def from_data(x: Tensor, y: Tensor, shape: Shape, sides: int, num_data: int, see
 
 @torch.no_grad()
 def stretches(model: DeepGP, inputs: int) -> Tensor:
-    """What to multiply each input by, where a start has found very fine detail in it.
+    """Give what to multiply each input by, where a start has found very fine detail in it.
 
     Adam's steps and the hidden noise have fixed sizes, which would blur that detail.
     """

@@ -12,25 +12,25 @@ from torch import Tensor, nn
 from ..data import csv_file
 from ..data.tables import Table, as_rows, row_marks
 from ..errors import InputError
+from ..likelihoods import Forecast, Mixture
 from ..limits import MAX_JOINT_ROWS, require_range
 from ..models.dense import DeepGP
 from ..models.exact import ExactGP
-from ..models.gaussian import Mixture
-from ..models.heteroscedastic import forecast_columns
-from ..models.predictions import Forecast
-from ..training.optimiser import ParameterGroup
-from ..training.trainable import Columns, Learner, Progress
+from ..options import resolved
+from ..runs.predictor import Columns, Predictor, Progress, interval_columns
+from ..training.batches import Batches
+from ..training.distributed import ProcessGroup
+from ..training.step import Step
 from . import initialise
 from .seen import Seen
 from .settings import RegressionSettings
 
-DRAWS = 256  # through the hidden layers, for each prediction
-_HELD_NOISE = 0.3  # the share of a run for which the noise keeps its low first value
+SAMPLES = 256  # through the hidden layers, for each prediction
 _BATCH_VALUES = 1 << 18  # rows × draws × width, in one prediction batch
 
 
 class Units(nn.Module):
-    """Of some columns. Calling it standardises them."""
+    """The means and deviations of a table's (N, columns) training rows."""
 
     mean: Tensor
     std: Tensor
@@ -45,22 +45,28 @@ class Units(nn.Module):
         self.register_buffer("span", torch.tensor(span))
 
     def forward(self, rows: Tensor) -> Tensor:
+        """Standardise (N, columns) rows."""
         return (rows.to(self.mean) - self.mean) / self.std
 
 
-class Regressor(Learner):
-    """Its methods take x as an array, a tensor, or a DataFrame with the columns `inputs`.
+class Regressor(Predictor):
+    """A model of a table, which takes and gives the user's own units. `regress` makes one.
 
-    Results are on the CPU, and their last axis follows `targets`, whose last `sides` are a side
-    node's.
+    Its methods take x as an array, a tensor, or a DataFrame that has the columns `inputs`. Their
+    results are on the CPU, and are of y, noise included.
+
+    Attributes:
+        model: The `DeepGP` or `ExactGP`, on standardised rows.
+        inputs: The names of the input columns.
+        targets: The names of the targets, which the last axis of every result follows.
+        sides: How many of the last targets are a side node's.
     """
 
-    kind = "regressor"
-    longest_gradient = 10.0  # with little noise, a row that all draws miss has an enormous one
+    kind, settings_type, unit = "regressor", RegressionSettings, "rows"
     model: DeepGP | ExactGP
 
     def __init__(self, table: Table, settings: RegressionSettings) -> None:
-        """Without a model as yet."""
+        """Measure the table's units. `from_data` adds the model."""
         super().__init__()
         self.inputs, self.targets, self.sides = table.inputs, table.targets, table.sides
         self.shape = settings.suited_to(table).shape
@@ -69,7 +75,7 @@ class Regressor(Learner):
 
     @classmethod
     def from_data(cls, table: Table, settings: RegressionSettings, device: torch.device) -> Self:
-        """The start of a deep GP on the CPU, or the exact GP as fitted on the device."""
+        """Start a deep GP on the CPU, or fit the exact GP on the device."""
         regressor = cls(table, settings)
         if not settings.layers:
             x, y = (rows.to(device) for rows in regressor._standardised(table))
@@ -92,37 +98,37 @@ class Regressor(Learner):
     def _standardised(self, table: Table) -> tuple[Tensor, Tensor]:
         return self.x_units(torch.tensor(table.x)), self.y_units(torch.tensor(table.y))
 
-    def objective(self, x: Tensor, y: Tensor, num_data: int, settings: Any) -> Tensor:
-        assert isinstance(self.model, DeepGP)
-        x, y = self.x_units(x), self.y_units(y)
-        return self.model.elbo_per_datum(x, y, num_data, settings.samples, settings.kl_weight)
+    def training_step(
+        self, data: Table, settings: RegressionSettings, group: ProcessGroup | None = None
+    ) -> Step:
+        """Make the step that trains the deep GP on a table."""
+        x, y = torch.from_numpy(data.x), torch.from_numpy(data.y)
+        group = group or ProcessGroup(self.x_units.mean.device)
+        batches = Batches(x, y, resolved(settings.batch_size), settings.seed, group)
+        return Step(self.model, batches, settings, lambda x, y: (self.x_units(x), self.y_units(y)))
 
-    def pace(self, name: str, settings: RegressionSettings) -> ParameterGroup:
-        # Free from the start, the noise would explain what the functions have yet to learn.
-        return ParameterGroup(held=_HELD_NOISE) if name.endswith("log_noise") else ParameterGroup()
-
-    def encode(self, data: Table) -> Tensor:
-        return self.model.likelihood.targets(data.y)
+    def adopt(self, description: dict[str, Any]) -> None:
+        """Take over the columns' names, and the record of the training rows."""
+        self.inputs, self.targets = tuple(description["inputs"]), tuple(description["targets"])
+        self.seen = Seen.described(description)
 
     def description(self) -> dict[str, Any]:
+        """Give all that the model file holds beside the tensors."""
         names = {"inputs": self.inputs, "targets": self.targets, "sides": self.sides}
         return names | {"shape": asdict(self.shape)} | self.seen.description()
 
     @classmethod
     def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        """Build the described model, so that these tensors can be loaded into it."""
         inputs, targets, sides = (description[key] for key in ("inputs", "targets", "sides"))
         x, y = np.zeros((1, len(inputs))), np.zeros((1, len(targets)))
         table = Table(x, y, tuple(inputs), tuple(targets), sides)
         regressor = cls(table, RegressionSettings(**description["shape"]))
-        regressor.seen = Seen.described(description)
         if regressor.shape.layers:
             regressor.model = initialise.build(len(inputs), len(targets), regressor.shape, sides)
         else:
             regressor.model = ExactGP(tensors["model.x"], tensors["model.y"])
         return regressor
-
-    def settings_from(self, stored: dict[str, Any]) -> RegressionSettings:
-        return RegressionSettings().updated(**stored)
 
     @torch.no_grad()
     def _summarise(
@@ -139,49 +145,59 @@ class Regressor(Learner):
         each = 250 if exact else self.shape.width * (draws if self.shape.layers > 1 else 1)
         size = max(1, _BATCH_VALUES // (each * len(self.targets)))
         mixtures = self.model.mixtures(map(self.x_units, rows.split(size)), draws)
-        units, found = self.y_units, torch.empty(0)
+        units, joined = self.y_units, torch.empty(0)
         for index, standardised in enumerate(mixtures):
             mixture = standardised.rescaled(units.mean, units.std)
             part = summary(mixture, batch := slice(index * size, (index + 1) * size)).cpu()
             if not index:  # small parts, kept between large temporaries, would fragment the heap
-                found = part.new_empty(len(rows), *part.shape[1:])
-            found[batch] = part
+                joined = part.new_empty(len(rows), *part.shape[1:])
+            joined[batch] = part
             if progress:
                 progress(min(1, (index + 1) * size / max(1, len(rows))))
-        return found
+        return joined
 
     def _rows(self, x: Any) -> np.ndarray:
         return as_rows(x, "x", self.inputs)
 
-    def predict(self, x: Any, samples: int = DRAWS) -> Forecast:
+    def predict(self, x: Any, samples: int = SAMPLES) -> Forecast:
+        """Predict each target's mean and variance.
+
+        Args:
+            x: The inputs: an (N, inputs) array or tensor, or a DataFrame.
+            samples: How many samples go through the hidden layers.
+
+        Returns:
+            A pair of `mean` and `variance`, both (N, targets).
+        """
         moments = self._summarise(self._rows(x), samples, lambda each, _: each.moments())
         return Forecast(*moments.unbind(1))
 
-    def quantiles(self, x: Any, levels: Sequence[float], samples: int = DRAWS) -> Tensor:
-        """(levels, N, targets)"""
+    def quantiles(self, x: Any, levels: Sequence[float], samples: int = SAMPLES) -> Tensor:
+        """Predict the quantiles at these levels between 0 and 1, as (levels, N, targets)."""
         return self.predict_with_quantiles(x, levels, samples)[1]
 
     def predict_with_quantiles(
         self,
         x: Any,
         levels: Sequence[float],
-        samples: int = DRAWS,
+        samples: int = SAMPLES,
         progress: Progress | None = None,
     ) -> tuple[Forecast, Tensor]:
-        """Both, from one pass through the model."""
+        """Give the results of `predict` and of `quantiles`, from one pass through the model."""
 
         def both(mixture: Mixture, _: slice) -> Tensor:
             return torch.cat([mixture.moments(), mixture.quantiles(levels)], 1)
 
-        found = self._summarise(self._rows(x), samples, both, progress).transpose(0, 1)
-        return Forecast(*found[:2]), found[2:]
+        parts = self._summarise(self._rows(x), samples, both, progress).transpose(0, 1)
+        return Forecast(*parts[:2]), parts[2:]
 
     @property
     def main_targets(self) -> tuple[str, ...]:
+        """The names of the targets that are not a side node's."""
         return self.targets[: len(self.targets) - self.sides]
 
-    def log_density(self, x: Any, y: Any, samples: int = DRAWS) -> Tensor:
-        """(N,): of each row of y, which has the `main_targets`."""
+    def log_density(self, x: Any, y: Any, samples: int = SAMPLES) -> Tensor:
+        """Compute the (N,) log predictive densities of y, whose columns are the `main_targets`."""
         x, y = self._rows(x), as_rows(y, "y", self.main_targets)
         if len(y) != len(x):
             raise InputError(f"x has {len(x)} rows, but y has {len(y)}")
@@ -191,11 +207,12 @@ class Regressor(Learner):
     def outcomes(
         self, x: np.ndarray, y: np.ndarray, draws: int, progress: Progress | None = None
     ) -> Tensor:
-        """For each row, seen or not: its log density, then each main target's squared error."""
-        likelihood, targets = self.model.likelihood, torch.from_numpy(y)
+        """Give each row's log density and then its squared errors, as (N, 1 + main targets)."""
 
         def of_batch(mixture: Mixture, rows: slice) -> Tensor:
-            return likelihood.outcomes(mixture, targets[rows])
+            seen = torch.from_numpy(y[rows]).to(mixture.mean)
+            errors = mixture.mean.mean(0)[:, : y.shape[1]] - seen
+            return torch.column_stack([mixture.log_density(seen), errors.square()])
 
         return self._summarise(x, draws, of_batch, progress)
 
@@ -205,22 +222,23 @@ class Regressor(Learner):
         return rows
 
     @torch.no_grad()
-    def covariance(self, x: Any, samples: int = DRAWS) -> Tensor:
-        """(N, N, targets), noise included. Its diagonal is the variance that `predict` gives."""
+    def covariance(self, x: Any, samples: int = SAMPLES) -> Tensor:
+        """Estimate the (N, N, targets) covariance between rows. Its diagonal is as in `predict`."""
         variance = self.predict(x, samples).variance.T
-        found = self.model.covariance(self._joint_rows(x), samples).cpu()  # from other draws
-        scale = (variance / found.diagonal(dim1=1, dim2=2)).sqrt()
-        return (scale[:, :, None] * scale[:, None] * found).movedim(0, -1)
+        joint = self.model.covariance(self._joint_rows(x), samples).cpu()  # from other draws
+        scale = (variance / joint.diagonal(dim1=1, dim2=2)).sqrt()
+        return (scale[:, :, None] * scale[:, None] * joint).movedim(0, -1)
 
     @torch.no_grad()
     def sample(self, x: Any, count: int = 1, seed: int = 0) -> Tensor:
-        """(count, N, targets). Each is one draw of the functions over all rows, with noise."""
+        """Sample y jointly over all rows of x, so many times, as (count, N, targets)."""
         rows = self._joint_rows(x)
         require_range("the number of draws", count, 1)
         draws = self.model.sample(rows, count, torch.Generator().manual_seed(seed))
         return (self.y_units.mean + self.y_units.std * draws).cpu()
 
     def test_part(self, source: str | Path) -> Table:
+        """Read a table to score the model on."""
         return Table.read(source, self.main_targets, inputs=self.inputs)
 
     def scores(
@@ -231,21 +249,29 @@ class Regressor(Learner):
         ood: Any = None,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
-        """`rmse`, a list if there are several targets, and the mean `log_density` of a row."""
+        """Give the `rmse`, which is a list for several targets, and a row's mean `log_density`."""
         if ood is not None:
             raise InputError("--ood is for models of images, and this one is of a table")
         x, y = data.columns("x", self.inputs), data.columns("y", self.main_targets)
         self.seen.warn_of(row_marks(x, y))
-        outcomes = self.outcomes(x, y, samples or DRAWS, progress)
-        return self.model.likelihood.scores(outcomes, torch.from_numpy(y))
+        means = self.outcomes(x, y, samples or SAMPLES, progress).mean(0)
+        return {"rmse": means[1:].sqrt().squeeze().tolist(), "log_density": float(means[0])}
 
     def tabulate(
-        self, sources: Sequence[str], samples: int | None = None, progress: Progress | None = None
+        self,
+        sources: Sequence[str],
+        samples: int | None = None,
+        progress: Progress | None = None,
+        novelty: bool = True,
     ) -> Columns:
+        """Predict the rows of these files, as the columns that `dcgp predict` writes.
+
+        A model of a table has no novelty score, so `novelty` changes nothing.
+        """
         headers = (csv_file.Header.find(Path(path), self.inputs) for path in sources)
         x = np.concatenate([header.read(self.inputs) for header in headers])
         (mean, variance), (low, high) = self.predict_with_quantiles(
-            x, (0.025, 0.975), samples or DRAWS, progress
+            x, (0.025, 0.975), samples or SAMPLES, progress
         )
-        columns = forecast_columns(self.targets, mean, variance.sqrt(), low, high)
+        columns = interval_columns(self.targets, mean, variance.sqrt(), low, high)
         return [("index", range(len(x))), *columns]

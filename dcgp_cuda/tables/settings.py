@@ -1,11 +1,13 @@
 """Everything that decides a regression, apart from its table."""
 
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Self
 
 from ..data import Table
 from ..errors import InputError
+from ..limits import MAX_INDUCING
 from ..models.sizes import LayerSize, require_few_parameters
+from ..options import documented, option, resolved
 from ..training.settings import RunSettings
 
 MAX_CARRIED = 256  # inputs that a hidden layer passes on by default
@@ -22,6 +24,7 @@ class Shape:
     side_layer: int
 
     def sizes(self, inputs: int, targets: int, draws: int) -> list[LayerSize]:
+        """Count what each layer holds in a training step with so many samples."""
         sizes = []
         for depth in range(self.layers):
             last, width = depth == self.layers - 1, self.width if depth else inputs
@@ -32,40 +35,49 @@ class Shape:
         return sizes
 
 
+@documented
 @dataclass(frozen=True, kw_only=True)
 class RegressionSettings(RunSettings):
-    """None leaves a setting to `suited_to`."""
+    """The options of `regress`. What is left open is suited to the table."""
 
-    layers: int = 2  # of GPs; 0 is the exact GP
-    width: Any = None
-    inducing: Any = None
-    side_layer: int = 1  # the hidden layer that a side node takes its input from
-    batch_size: int = 256
-    samples: Any = None
-    learning_rate: float = 0.03
-    kl_weight: Any = None
+    layers: int = option(
+        2, "The GP layers. 1 is a sparse GP, and 0 is the exact GP.", minimum=0, maximum=100
+    )
+    width: int | None = option(None, "The outputs of a hidden layer.", minimum=1, maximum=10_000)
+    inducing: int | None = option(
+        None, "The inducing points in a layer.", minimum=1, maximum=MAX_INDUCING
+    )
+    side_layer: int = option(1, "The hidden layer that a side node hangs on, from 1.", minimum=1)
 
     def suited_to(self, table: Table) -> Self:
-        """With every default filled in. Refuses a model that cannot be built."""
-        rows, inputs = len(table), len(table.inputs)
-        defaults = {
-            "width": min(inputs, MAX_CARRIED) + 1,
-            "inducing": min(max(50 * inputs, rows // 3), rows, 200),
-            "samples": min(max(2048 // min(rows, self.batch_size), 4), 16),
-            "kl_weight": 0.75 if rows >= 100 else 1.0,  # tempering overfits a small table
-            "steps": None if self.minutes else min(max(rows // 3, MIN_STEPS), 10_000),
-        }
-        unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
-        suited = replace(self, **unset)
+        """Make a copy with nothing left open. A model that cannot be built is an `InputError`."""
+        rows, inputs, batch_size = len(table), len(table.inputs), self.batch_size or 256
+        suited = self.filled_from(
+            {
+                "width": min(inputs, MAX_CARRIED) + 1,
+                "inducing": min(max(50 * inputs, rows // 3), rows, 200),
+                "steps": min(max(rows // 3, MIN_STEPS), 10_000),
+                "batch_size": batch_size,
+                "samples": min(max(2048 // min(rows, batch_size), 4), 16),
+                "learning_rate": 0.03,
+                "kl_weight": 0.75 if rows >= 100 else 1.0,  # tempering overfits a small table
+                "validation": 0.0,
+            }
+        )
         if table.sides and self.side_layer >= self.layers:
             raise InputError(
                 f"a side node on hidden layer {self.side_layer} needs at least "
                 f"{self.side_layer + 1} layers; found {self.layers}"
             )
         if self.layers:
-            require_few_parameters(suited.shape.sizes(inputs, len(table.targets), suited.samples))
+            require_few_parameters(suited.sizes(table))
         return suited
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.layers, self.width, self.inducing, self.side_layer)
+        """The model's sizes, once they have been filled in."""
+        return Shape(self.layers, resolved(self.width), resolved(self.inducing), self.side_layer)
+
+    def sizes(self, table: Table) -> list[LayerSize]:
+        """Count what each layer holds in a training step on this table."""
+        return self.shape.sizes(len(table.inputs), len(table.targets), resolved(self.samples))

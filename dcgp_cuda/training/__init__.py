@@ -1,1 +1,1 @@
-"""The trainer, and the files that it writes, for any kind of model."""
+"""The trainer, for any deep GP on tensors. It writes no files."""

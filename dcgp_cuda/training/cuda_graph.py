@@ -5,14 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..errors import NotReplayable
 from .step import Step
 
-_CHECKED_STEPS = 2  # the second shows that the batch and the draws move on
-_TOLERANCE = 1e-3  # of a tensor's norm; a stale batch or draw would err by about one
-
-
-class NoGraph(Exception):
-    """The step has to run eagerly, for the reason given."""
+_CHECKED_STEPS = 2  # the second shows that the batch and the noise move on
+_TOLERANCE = 1e-3  # of a tensor's norm; a stale batch or noise would err by about one
 
 
 def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
@@ -33,7 +30,7 @@ def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]
             generator.graphsafe_set_state(untouched)  # a failed capture leaves it unusable
             # Ending a spoilt capture fails too, with an error that hides the first.
             cause = str(error.__context__ or error).partition("\n")[0]
-            raise NoGraph(f"it could not be captured: {cause}") from error
+            raise NotReplayable(f"it could not be captured: {cause}") from error
     main.wait_stream(side)
     return graph.replay
 
@@ -46,9 +43,7 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
 
 
 def checked_replay(step: Step) -> Callable[[], None]:
-    """What to call in place of `step()`. The step's state is left as it was."""
-    if step.team.size > 1:
-        raise NoGraph("the processes exchange their gradients within each step")
+    """Capture a step, and return what to call in its place. Its state is left as it was."""
     first, live = int(step.count), step.state()
     before = {name: tensor.clone() for name, tensor in live.items()}
 
@@ -68,7 +63,7 @@ def checked_replay(step: Step) -> Callable[[], None]:
         replay = record(step, step.device)
         for name, found in outcome(replay).items():
             if not _agree(found, expected[name]):
-                raise NoGraph(f"its replay and an eager step disagree on {name}")
+                raise NotReplayable(f"its replay and an eager step disagree on {name}")
     finally:
         restore()
     return replay

@@ -1,17 +1,19 @@
-"""The training loop: its clock, its checkpoints and its reports."""
+"""The training loop: its clock, its validations and its reports."""
 
 import math
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+import torch
 
 from ..errors import TrainingError
-from . import storage
+from ..options import resolved
+from .replay import fastest_way
 from .reporting import Reporter
-from .run_folder import RunFolder
 from .step import Step
-from .trainable import Learner
 from .validation import Validation
 
 CHECKPOINT_SECONDS = 30.0  # between two, or this many for each second that the last one took
@@ -21,114 +23,146 @@ _RECORDS = 100  # in a run, beside those of its validations
 
 @dataclass
 class Loop:
+    """Takes steps until a run's steps or minutes are spent.
+
+    Attributes:
+        step: The step.
+        validation: What scores the model now and then, if anything.
+        reporter: Takes the progress.
+        seconds: The time that the run has taken so far.
+        search_seconds: The part of that which went into choosing its settings.
+        unit: What the log calls the data.
+        log: Is called with each record of the log.
+        save: Is called about every 30 seconds and at the end, while all tensors are finite.
+    """
+
     step: Step
-    folder: RunFolder | None  # only in the process that writes
-    fingerprint: str
-    validation: Validation | None
-    reporter: Reporter
-    seconds: float  # of training so far
+    validation: Validation | None = None
+    reporter: Reporter = field(default_factory=Reporter)
+    seconds: float = 0.0
+    search_seconds: float = 0.0
+    unit: str = "images"
+    log: Callable[[dict[str, float]], None] = lambda record: None
+    save: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
-        self.settings, self.leads = self.step.settings, self.step.team.rank == 0
-        self.done = self.saved = int(self.step.count)
+        self.settings, self.done = self.step.settings, int(self.step.count)
 
-    def look(self) -> None:
-        """Read the clock and the signals. All processes get one answer, so they stop together."""
-        mine = time.monotonic() - self.origin, max(self.signals, default=0)
-        self.seconds, self.stop_signal = self.step.team.greatest(*mine)
-
-    def share_done(self) -> float:
+    def fraction_done(self) -> float:
+        """Tell how much of the run is done, from 0 to 1."""
         if self.settings.minutes is None:
-            return min(1, self.done / self.settings.total_steps)
-        return min(1, self.seconds / (60 * self.settings.minutes))
+            return min(1, self.done / resolved(self.settings.steps))
+        return min(1, (self.seconds - self.search_seconds) / self._seconds_to_train())
 
-    def plan(self, seconds_per_step: float) -> int:
+    def _seconds_to_train(self) -> float:
+        return max(60 * resolved(self.settings.minutes) - self.search_seconds, 1e-3)
+
+    def best_loaded(self) -> AbstractContextManager[None]:
+        """Within this, the model has the state that validation kept, if any."""
+        return self.validation.best_loaded() if self.validation else nullcontext()
+
+    def _look(self) -> None:
+        """Read the clock and the signals. All processes get one answer, so they stop together."""
+        mine = time.monotonic() - self._origin, max(self._signals, default=0)
+        self.seconds, self._stop_signal = self.step.group.greatest(*mine)
+
+    def _plan(self, seconds_per_step: float) -> int:
         """Set the learning-rate schedule, and return how many steps to take without a look."""
-        settings, burst = self.settings, max(1, int(_BURST_SECONDS / seconds_per_step))
-        if settings.minutes is None:
-            self.step.plan(0, 1, 1 / settings.total_steps)
-            return min(burst, settings.total_steps - self.done)
-        left, per_step = 1 - self.share_done(), seconds_per_step / (60 * settings.minutes)
+        burst = max(1, int(_BURST_SECONDS / seconds_per_step))
+        if self.settings.minutes is None:
+            steps = resolved(self.settings.steps)
+            self.step.plan(0, 1, 1 / steps)
+            return min(burst, steps - self.done)
+        left, per_step = 1 - self.fraction_done(), seconds_per_step / self._seconds_to_train()
         self.step.plan(self.done, left, per_step)
         return max(1, min(burst, int(left / per_step)))
 
-    def failure(self) -> TrainingError:
-        text = f"{self.cause_of_nan()} by step {self.done}."
-        if self.folder:
-            text += f" The checkpoint from step {self.saved} is kept in {self.folder.path}."
-        return TrainingError(f"{text} Try a lower learning rate.")
-
-    def cause_of_nan(self) -> str:
-        for name, layer in self.step.learner.model.named_layers().items():
+    def _failure(self) -> TrainingError:
+        cause = "the loss became NaN or infinite"
+        for name, layer in reversed(self.step.model.named_layers().items()):
             if not all(parameter.isfinite().all() for parameter in layer.parameters()):
-                return f"a parameter of {name} became NaN or infinite"
-            if not layer.whitener().isfinite().all():
-                return f"the Cholesky factorisation of {name} failed"
-        return "the loss became NaN or infinite"
+                cause = f"a parameter of {name} became NaN or infinite"
+            elif not layer.whitener().isfinite().all():
+                cause = f"the Cholesky factorisation of {name} failed"
+        return TrainingError(f"{cause} by step {self.done}. Try a lower learning rate.")
 
-    @property
-    def best(self) -> Learner:
-        return (self.validation and self.validation.kept) or self.step.learner
-
-    def save(self) -> None:
+    def checkpoint(self) -> None:
+        """Call `save`, unless the run has broken down, which is a `TrainingError`."""
         if not all(tensor.isfinite().all() for tensor in self.step.state().values()):
-            raise self.failure()
-        if self.folder:
-            training = {
-                "settings": self.settings.flat(),
-                "data": self.fingerprint,
-                "seconds": self.seconds,
-            }
-            state = self.step.optimiser_state()
-            state |= self.validation.state() if self.validation else {}
-            storage.save(self.step.learner, self.folder.checkpoint, training, state)
-            storage.save(self.best, self.folder.model)
-        self.saved = self.done
+            raise self._failure()
+        self.save()
 
-    def take_steps(self, advance: Callable[[], None], count: int) -> float:
-        """Returns the sum of their ELBOs for each datum. Only here does the host wait for a GPU."""
+    def _take_steps(self, advance: Callable[[], None], count: int) -> float:
+        """Return the sum of their ELBOs for each datum. Only here does the host wait for a GPU."""
         self.step.elbo_sum.zero_()
         for index in range(self.done, self.done + count):
             self.step.prepare(index)
             advance()
         self.done += count
-        if not math.isfinite(total := self.step.team.mean(self.step.elbo_sum)):
-            raise self.failure()
+        if not math.isfinite(total := float(self.step.elbo_sum)):
+            raise self._failure()
         return total
 
-    def run(self, advance: Callable[[], None], signals: list[int]) -> int:
-        """Take steps until the end or a signal. Returns the signal's number, or else zero."""
-        self.origin, self.signals = time.monotonic() - self.seconds, signals
+    def run(self, signals: Sequence[int] = ()) -> int:
+        """Train, and leave the model in `eval()` mode with the state that validation kept.
+
+        Args:
+            signals: A list to which a handler adds the signals that are to stop the run.
+
+        Returns:
+            The number of the signal that stopped the run early, or else zero.
+        """
+        step, validation = self.step, self.validation
+        step.model.train()
+        try:
+            # On a GPU, the steps seed that device's own generator.
+            with (
+                torch.random.fork_rng([step.device])
+                if step.device.type == "cuda"
+                else nullcontext()
+            ):
+                self._train(fastest_way(step, self.reporter.note), signals)
+        finally:
+            step.batches.close()
+        self.checkpoint()
+        step.model.eval()
+        stopped_by = int(self._stop_signal) if self.fraction_done() < 1 else 0
+        if validation:
+            validation.load_best()
+            if 0 < (kept := int(validation.kept_step)) < self.done and not stopped_by:
+                text = f"Keeping the model of step {kept:,}, which did better in validation"
+                self.reporter.note(text)
+        return stopped_by
+
+    def _train(self, advance: Callable[[], None], signals: Sequence[int]) -> None:
+        self._origin, self._signals = time.monotonic() - self.seconds, signals
         seconds_per_step, last_save, saving = _BURST_SECONDS, self.seconds, 0.0
-        batches, validation = self.step.batches, self.validation
+        group, validation = self.step.group, self.validation
         steps, elbo, busy = 0, 0.0, 0.0  # since the last record
-        share, self.stop_signal = self.share_done(), 0.0
-        while share < 1 and not self.stop_signal:
+        fraction, self._stop_signal = self.fraction_done(), 0.0
+        while fraction < 1 and not self._stop_signal:
             due = validation.next_step(self.done) if validation else sys.maxsize
-            count, began = min(self.plan(seconds_per_step), due - self.done), self.seconds
-            elbo += self.take_steps(advance, count)
-            self.look()
+            count, began = min(self._plan(seconds_per_step), due - self.done), self.seconds
+            elbo += self._take_steps(advance, count)
+            self._look()
             seconds_per_step = (self.seconds - began) / count
             steps, busy = steps + count, busy + seconds_per_step * count
-            before, share = share, self.share_done()
-            rate = steps * batches.size * self.step.team.size / busy
+            before, fraction = fraction, self.fraction_done()
+            rate = steps * self.step.batches.size * group.size / busy
             record = {
                 "step": self.done,
                 "seconds": round(self.seconds, 2),
                 "elbo": elbo / steps,
-                f"{batches.data.unit}_per_second": round(rate, 1),
+                f"{self.unit}_per_second": round(rate, 1),
             }
-            if validation and self.leads and (self.done == due or share == 1):
-                record |= validation.score(self.step.learner, self.done)
-            self.reporter.progress(share, record)
-            if self.done == due or int(share * _RECORDS) > int(before * _RECORDS):
-                if self.folder:
-                    self.folder.log(record)
+            if validation and group.rank == 0 and (self.done == due or fraction == 1):
+                record |= validation.score(self.done)
+            self.reporter.progress(fraction, record)
+            if self.done == due or int(fraction * _RECORDS) > int(before * _RECORDS):
+                self.log(record)
                 steps, elbo, busy = 0, 0.0, 0.0
             if saves := self.seconds - last_save > CHECKPOINT_SECONDS * max(1, saving):
                 last_save = self.seconds
-                self.save()
-            self.look()
+                self.checkpoint()
+            self._look()
             saving = self.seconds - last_save if saves else saving
-        self.save()
-        return int(self.stop_signal) if share < 1 else 0

@@ -1,38 +1,106 @@
-"""What a CUDA graph is to a GPU, for the CPU."""
+"""Finds the fastest way to take a step: as a CUDA graph on a GPU, or as a replay on the CPU.
 
+A replay repeats a step's calls without the Python and the autograd around them, which take a
+quarter of a small step. Either way no Python runs, so nothing in a step may branch on a value.
+"""
+
+import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..torch_internals import Work, record
+from .. import selfcheck
+from ..errors import NotReplayable, notify
+from . import cuda_graph
 from .step import Step
 
+Work = Callable[[], None]
 
-class Replayed:
-    """What to call in place of `step()`. The first call sees that a replay gives the same bits."""
 
-    def __init__(self, step: Step, note: Callable[[str], None]) -> None:
-        self.step, self.note = step, note
-        self.advance: Work = self._first
+def _internals() -> Any:
+    try:
+        from .. import torch_internals
+    except (ImportError, AttributeError) as error:
+        raise NotReplayable(f"torch {torch.__version__} lacks what they need: {error}") from error
+    return torch_internals
 
-    def __call__(self) -> None:
-        self.advance()
 
-    def _first(self) -> None:
-        step, generator = self.step, torch.get_rng_state()
-        live = step.state() | {"x": step.batches.x, "y": step.batches.y}
-        before = {name: tensor.clone() for name, tensor in live.items()}
+def _require_plain(step: Step, internals: Any) -> None:
+    """Refuse a model whose owner expects Python of their own to run in every step."""
+    if torch.is_anomaly_enabled():
+        raise NotReplayable("anomaly detection is on")
+    if internals.has_hooks(step.model):
+        raise NotReplayable("the model has hooks")
+    for module in step.model, *step.model.named_layers().values():
+        if not module.forward.__module__.startswith(("dcgp_cuda.", "torch.")):
+            raise NotReplayable(f"{type(module).__name__} has a forward method of its own")
+
+
+def _checked_replay(step: Step, internals: Any) -> Work:
+    """Record a step on the CPU, and see that its replay gives the same bits. It changes nothing."""
+    live = step.state() | {"x": step.batches.x, "y": step.batches.y}
+    step.prepare(index := int(step.count))
+    before, torchs_own = copy.deepcopy(live), torch.get_rng_state()
+
+    def restore() -> None:
+        for name, tensor in live.items():
+            tensor.copy_(before[name])
+        step.generator.manual_seed(step.generator.initial_seed())
+        if not torch.equal(torch.get_rng_state(), torchs_own):  # a user's likelihood may use it
+            torch.set_rng_state(torchs_own)
+
+    try:
         step()
-        expected = {name: tensor.clone() for name, tensor in live.items()}
-        for name in "x", "y":  # so that all that a recording could wrongly keep is different
+        expected: dict[str, Tensor] = copy.deepcopy(live)
+        step.prepare(index + 1)  # so that all that a recording could wrongly keep is different
+        for name in "x", "y":
             live[name].copy_(live[name].roll(1, 0))
-        self.advance = record(step)
-        torch._foreach_copy_([*live.values()], [*before.values()])
-        torch.set_rng_state(generator)
-        self.advance()
+        replay = internals.record(step)
+        restore()
+        replay()
         for name, tensor in live.items():
             if not torch.allclose(tensor, expected[name], 0, 0, equal_nan=True):
-                self.note(f"Going on without replays, which is slower, as one differs in {name}")
-                torch._foreach_copy_([*live.values()], [*expected.values()])
-                self.advance = step
-                return
+                raise NotReplayable(f"a replay and a plain step differ in {name}")
+    finally:
+        restore()
+    return replay
+
+
+def _check_kernels(step: Step) -> None:
+    """Hold a GPU's kernels to the accuracy rule, on the very shapes that this step has."""
+    before = copy.deepcopy(live := step.model.state_dict())  # a forward pass changes buffers
+
+    def forward() -> None:
+        with step.context():
+            x, y = step.preprocess(step.batches.x, step.batches.y)
+            step.model.elbo(x, y, len(step.batches.targets), step.settings.samples)
+
+    selfcheck.guard(step.device, forward)
+    for name, tensor in live.items():
+        tensor.copy_(before[name])
+
+
+def fastest_way(step: Step, note: Callable[[str], None] = lambda text: None) -> Work:
+    """Give what to call in place of `step()`. If that is the step itself, a `Notice` says why."""
+    on_gpu = step.device.type == "cuda"
+    if on_gpu:
+        step.prepare(int(step.count))
+        _check_kernels(step)
+    try:
+        internals = _internals()
+        step.add_all = internals.add_all
+        if step.group.size > 1:
+            note("Steps are not replayed, as the processes exchange their gradients within each")
+            return step
+        _require_plain(step, internals)
+        if not on_gpu:
+            return _checked_replay(step, internals)
+        graph = cuda_graph.checked_replay(step)
+    except NotReplayable as reason:
+        without = "a CUDA graph" if on_gpu else "replays"
+        notify(f"Going on without {without}, which is slower, because {reason}")
+        return step
+    note("Each step replays as one CUDA graph")
+    return graph

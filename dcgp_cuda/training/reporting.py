@@ -17,6 +17,7 @@ _STATUS = {
     "images_per_second": "{:,.0f} images/s",
     "rows_per_second": "{:,.0f} rows/s",
     "validation_accuracy": "validation accuracy {:.2%}",
+    "validation_loss": "validation loss {:.4f}",
     "validation_nll": "validation NLL {:.4f}",
     "validation_log_density": "validation log density {:.4f}",
 }
@@ -24,13 +25,21 @@ _STATUS = {
 
 @dataclass
 class Reporter:
+    """Takes a run's news. By default, it ignores it.
+
+    Attributes:
+        note: Is called with each line that describes the run.
+        progress: Is called a few times a second, with the fraction of the run that is done and the
+            latest figures, which are named as in the log.
+    """
+
     note: Callable[[str], None] = lambda text: None
-    progress: Callable[[float, dict[str, float]], None] = lambda share, record: None
+    progress: Callable[[float, dict[str, float]], None] = lambda fraction, record: None
 
 
 @contextmanager
 def display(stderr: bool = False) -> Iterator[Reporter]:
-    """A progress bar on a terminal or in a notebook with widgets, and plain lines elsewhere."""
+    """Show a progress bar on a terminal or in a notebook with widgets, and plain lines elsewhere."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
     columns = (
         BarColumn(20),
@@ -39,16 +48,16 @@ def display(stderr: bool = False) -> Iterator[Reporter]:
         TextColumn("{task.description}"),
     )
     live = find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
-    plain = not (live and distributed.is_leader())
+    plain = not (live and distributed.is_rank_zero())
     bar = Progress(*columns, console=console, auto_refresh=False, disable=plain)
     task = bar.add_task("starting", total=1)
 
-    def show(share: float, record: dict[str, float]) -> None:
+    def show(fraction: float, record: dict[str, float]) -> None:
         status = "  ".join(form.format(record[k]) for k, form in _STATUS.items() if k in record)
-        due = int(share * _PLAIN_LINES) > int(bar.tasks[0].completed * _PLAIN_LINES)
+        due = int(fraction * _PLAIN_LINES) > int(bar.tasks[0].completed * _PLAIN_LINES)
         if "validation" in status or (due and plain):
-            console.print(f"{share:4.0%}  {status}")
-        bar.update(task, completed=share, description=status, refresh=True)
+            console.print(f"{fraction:4.0%}  {status}")
+        bar.update(task, completed=fraction, description=status, refresh=True)
 
     with bar:
         yield Reporter(console.print, show)

@@ -1,63 +1,116 @@
-"""Everything that decides a training run, apart from its data."""
+"""The settings of the trainer."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from ..errors import InputError
-from ..limits import MAX_INDUCING, MAX_SIDE, require_range
-
-DEFAULT_STEPS = 10_000
-_RANGES: dict[str, tuple[float, ...]] = {  # the least, and the most if there is one
-    "batch_size": (1,),
-    "samples": (1, 1000),
-    "learning_rate": (1e-12,),
-    "mean_rate": (1e-12,),
-    "kl_weight": (1e-4, 1),
-    "steps": (1,),
-    "minutes": (0.001,),
-    "validation": (0, 0.9),
-    "seed": (0, 2**32 - 1),
-    "image_size": (1, MAX_SIDE),
-    "shift": (0, 1000),
-    "cutout": (0, MAX_SIDE),
-    "layers": (0, 100),
-    "width": (1, 10_000),
-    "inducing": (1, MAX_INDUCING),
-    "side_layer": (1,),
-}
+from ..limits import MAX_SIDE
+from ..models.sparse import Rates
+from ..options import Options, option, resolved
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings:
+class RunSettings(Options):
     """What the trainer needs to know, whatever the model."""
 
-    batch_size: int = 64  # in each process
-    samples: int = 1  # draws through the hidden layers, for each image or row
-    learning_rate: float = 0.04
-    kl_weight: float = 0.1  # 1 is the ELBO itself; less tempers the posterior
-    steps: int | None = None  # the run's length is one of these two, or else a default
-    minutes: float | None = None
-    validation: float = 0.0  # the share of the training data to hold out
-    seed: int = 0
+    steps: int | None = option(None, "The length of the run, in steps.", minimum=1)
+    minutes: float | None = option(
+        None, "The length of the run in time, in place of steps.", minimum=0.001, otherwise="none"
+    )
+    batch_size: int | None = option(
+        None, "The images or rows in a step, for each process.", minimum=1
+    )
+    samples: int | None = option(
+        None, "The samples through the hidden layers for each of them.", minimum=1, maximum=1000
+    )
+    learning_rate: float | None = option(
+        None,
+        "The learning rate at its peak. It falls to zero over the last 80% of the run.",
+        minimum=1e-12,
+    )
+    kl_weight: float | None = option(
+        None,
+        "The weight of the KL term. 1 is the plain ELBO, and less tempers the posterior.",
+        minimum=1e-4,
+        maximum=1,
+    )
+    validation: float | None = option(
+        None,
+        "The fraction of the training data that is held out, to choose the model to keep.",
+        minimum=0,
+        maximum=0.9,
+    )
+    seed: int = option(
+        0, "Decides the start, the batches and the samples.", minimum=0, maximum=2**32 - 1
+    )
 
     def __post_init__(self) -> None:
-        for name, bounds in _RANGES.items():
-            if (value := getattr(self, name, None)) is not None:
-                require_range(name.replace("_", " "), value, *bounds)
+        super().__post_init__()
         if self.steps is not None and self.minutes is not None:
             raise InputError("give steps or minutes, not both")
 
-    @property
-    def total_steps(self) -> int:
-        """The length of a run that is not timed."""
-        return self.steps or DEFAULT_STEPS
-
-    def flat(self) -> dict[str, Any]:
-        """All settings by name."""
-        return asdict(self)
+    def open_options(self) -> set[str]:
+        """Give the names of the options that are still to be chosen. One length is enough."""
+        has_length = self.steps or self.minutes
+        return super().open_options() - ({"steps", "minutes"} if has_length else set())
 
     def updated(self, **changes: Any) -> Self:
-        """A copy with changes, named as in `flat`. A new length replaces the old one."""
+        """Make a copy in which the named options have new values. A new length replaces the old."""
         if changes.keys() & {"steps", "minutes"}:
             changes = {"steps": None, "minutes": None} | changes
-        return replace(self, **changes)
+        return super().updated(**changes)
+
+    @property
+    def rates(self) -> Rates:
+        """What the layers need in order to choose their learning rates."""
+        return Rates()
+
+    @property
+    def rounds(self) -> bool:
+        """Whether training rounds the patches between hidden layers to bfloat16."""
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(RunSettings):
+    """What the trainer needs to know for a model of images."""
+
+    optimiser: str | None = option(
+        None,
+        "Muon takes orthogonalised momentum steps for the inducing patches and the hidden means, "
+        "and leaves the rest to Adam, after a warm-up of 5% of the run.",
+        choices=("muon", "adam"),
+        otherwise="muon",
+    )
+    mean_rate: float | None = option(
+        None, "A factor on the learning rates of the posterior means.", minimum=1e-12
+    )
+    precision: str | None = option(
+        None,
+        "The precision of the distances between hidden layers, while training.",
+        choices=("float32", "bfloat16"),
+        otherwise="bfloat16 where it is faster",
+    )
+    flip: bool = option(False, "Whether training images are mirrored at random.")
+    shift: int | None = option(
+        None, "Move training images at random by up to so many pixels.", minimum=0, maximum=1000
+    )
+    cutout: int = option(
+        0,
+        "Blank a random square with this side in each training image.",
+        minimum=0,
+        maximum=MAX_SIDE,
+    )
+    balance: bool | None = option(
+        None, "Whether training repeats the images of rare classes.", otherwise="on for classes"
+    )
+
+    @property
+    def rates(self) -> Rates:
+        """What the layers need in order to choose their learning rates."""
+        return Rates(self.optimiser == "muon", resolved(self.kl_weight), resolved(self.mean_rate))
+
+    @property
+    def rounds(self) -> bool:
+        """Whether training rounds the patches between hidden layers to bfloat16."""
+        return self.precision == "bfloat16"

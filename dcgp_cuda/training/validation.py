@@ -2,15 +2,15 @@
 
 import copy
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .batches import Data
+from ..options import resolved
 from .settings import RunSettings
-from .trainable import Learner
 
 _TRAINED_PER_SCORED = 8  # between two validations, so that they take under a tenth of the time
 _MIN_COST = 400  # of a validation, in images or rows
@@ -18,55 +18,90 @@ _MIN_COUNT = 10  # of validations in a run of known length
 _PREFIX = "best."
 
 
-class Verdict(NamedTuple):
-    scores: dict[str, float]  # for the log
-    losses: Tensor  # (N,) on the CPU: by which models are compared
+class Score(NamedTuple):
+    """How a model did on the held-out data."""
+
+    metrics: dict[str, float]  # for the log
+    losses: Tensor  # (N,) on the CPU, by which models are compared
 
 
 class Validation:
-    """The kept model is the latest that is within a standard error of the best.
+    """Keeps the latest state of a model that is within a standard error of the best.
 
-    On a small part, the very best is mostly luck, and a later model has seen more.
+    On few images, the very best is mostly luck, and a later model has seen more.
+
+    Args:
+        model: The model in training.
+        evaluate: Scores it as it is now. It may first change its buffers, to put it into its best
+            form. Those changes are kept with the state, and then undone.
+        count: The number of held-out images or rows.
+        settings: The run's, with nothing left open.
     """
 
-    def __init__(self, data: Data, judge: Callable[[Any, Any], Verdict], run: RunSettings) -> None:
-        self.data, self.judge = data, judge
-        self.interval = math.ceil(_TRAINED_PER_SCORED * max(len(data), _MIN_COST) / run.batch_size)
-        if run.minutes is None:
-            self.interval = min(self.interval, math.ceil(run.total_steps / _MIN_COUNT))
-        self.kept: Learner | None = None
+    def __init__(
+        self, model: nn.Module, evaluate: Callable[[], Score], count: int, settings: RunSettings
+    ) -> None:
+        self.model, self.evaluate = model, evaluate
+        cost = max(count, _MIN_COST)
+        self.interval = math.ceil(_TRAINED_PER_SCORED * cost / resolved(settings.batch_size))
+        if settings.steps:
+            self.interval = min(self.interval, math.ceil(settings.steps / _MIN_COUNT))
+        self.kept: dict[str, Tensor] = {}
         self.kept_step = torch.zeros((), dtype=torch.long)
-        self.best_losses = torch.zeros(len(data), dtype=torch.float64)
+        self.best_losses = torch.zeros(count, dtype=torch.float64)
 
     def next_step(self, done: int) -> int:
-        """When the next is due. They thin out in a long run, and depend on no clock."""
+        """Give the step of the next validation. They thin out, and depend on no clock."""
         step = 0
         while step <= done:
             step += max(self.interval, step // 10)
         return step
 
-    def score(self, learner: Learner, step: int) -> dict[str, float]:
-        """The judge gets a copy, which it may put into its best form."""
-        candidate = copy.deepcopy(learner)
-        scores, losses = self.judge(candidate, self.data)
-        excess = losses - self.best_losses
-        if self.kept is None or excess.mean() <= 0:
-            self.best_losses.copy_(losses)
-        if self.kept is None or excess.mean() <= excess.std(correction=0) / len(excess) ** 0.5:
-            self.kept = candidate
-            self.kept_step.fill_(step)
-        return {f"validation_{name}": value for name, value in scores.items()}
+    @contextmanager
+    def _undoing_changes(self) -> Iterator[None]:
+        before, training = copy.deepcopy(self.model.state_dict()), self.model.training
+        try:
+            yield
+        finally:
+            self.model.load_state_dict(before)
+            self.model.train(training)
+
+    def score(self, step: int) -> dict[str, float]:
+        """Score the model at this step, keep it if it is good enough, and give the log's entries."""
+        with self._undoing_changes():
+            self.model.eval()
+            metrics, losses = self.evaluate()
+            excess = losses - self.best_losses
+            if not self.kept or excess.mean() <= 0:
+                self.best_losses.copy_(losses)
+            if not self.kept or excess.mean() <= excess.std(correction=0) / len(excess) ** 0.5:
+                self.kept = copy.deepcopy(self.model.state_dict())
+                self.kept_step.fill_(step)
+        return {f"validation_{name}": value for name, value in metrics.items()}
+
+    def load_best(self) -> None:
+        """Give the model the state that was kept, if there is one."""
+        if self.kept:
+            self.model.load_state_dict(self.kept)
+
+    @contextmanager
+    def best_loaded(self) -> Iterator[None]:
+        """Within this, the model has the state that was kept."""
+        with self._undoing_changes():
+            self.load_best()
+            yield
 
     def state(self) -> dict[str, Tensor]:
-        """What a checkpoint holds of it. These are the live tensors."""
-        if self.kept is None:
+        """Give the live tensors that a checkpoint holds, by their names there."""
+        if not self.kept:
             return {}
         own = {"step": self.kept_step, "losses": self.best_losses}
-        return {_PREFIX + name: t for name, t in (self.kept.state_dict() | own).items()}
+        kept = {f"model.{name}": tensor for name, tensor in self.kept.items()}
+        return {_PREFIX + name: tensor for name, tensor in (kept | own).items()}
 
-    def resume(self, learner: Learner, tensors: dict[str, Tensor]) -> None:
-        """A validation part that has changed its size starts the comparison anew."""
-        if len(tensors.get(f"{_PREFIX}losses", ())) == len(self.data):
-            self.kept = copy.deepcopy(learner)
+    def resume(self, tensors: dict[str, Tensor]) -> None:
+        """Go on from a checkpoint. If the held-out data has changed its size, start anew."""
+        if len(tensors.get(f"{_PREFIX}losses", ())) == len(self.best_losses):
+            self.kept = copy.deepcopy(self.model.state_dict())
             for name, tensor in self.state().items():
                 tensor.copy_(tensors[name])

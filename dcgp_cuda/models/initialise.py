@@ -1,5 +1,6 @@
 """Builds a model from an architecture, and starts it from the data so that it trains."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,22 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..data.arrays import Shape
 from ..errors import notify
-from ..models.clustering import cluster_centres
-from ..models.convolutional import DeepConvGP
-from ..models.hidden import HiddenLayer
-from ..models.layers import PatchGP
-from ..models.output import OUTPUT_VARIANCE, OutputLayer
-from .architecture import Architecture, LayerPlan, unread_pixels
+from ..likelihoods import Likelihood
+from .architecture import Architecture, LayerPlan, Shape, unread_pixels
+from .convolutional import DeepConvGP, HiddenLayer, OutputLayer
+from .sparse import SparseGP
 
 IMAGES = 500  # more than this add nothing to the start
 _PATCHES_PER_INDUCING, _MIN_PATCHES = 16, 4096
 
 
-def build(architecture: Architecture, image_shape: Shape, names: Sequence[Any]) -> DeepConvGP:
-    """A model of the right shape, whose values are yet to be loaded or initialised."""
-    *plans, last = architecture.plan(image_shape, len(names))
+def build(architecture: Architecture, image_shape: Shape, classes: int) -> DeepConvGP:
+    """Build a model for (C, H, W) images whose values are yet to be loaded or initialised."""
+    *plans, last = architecture.plan(image_shape, classes)
 
     def patches(count: int, plan: LayerPlan) -> Tensor:
         return torch.zeros(count, plan.input_shape[0], *plan.size)
@@ -53,8 +51,9 @@ def build(architecture: Architecture, image_shape: Shape, names: Sequence[Any]) 
         stride=last.stride,
         padding=last.padding,
         locations=torch.zeros(last.inducing, 2) if architecture.positions else None,
+        normalised=bool(architecture.normalise),
     )
-    return DeepConvGP(hidden, output, architecture.likelihood_for(names))
+    return DeepConvGP(hidden, output, architecture.make_likelihood(classes))
 
 
 @torch.no_grad()
@@ -64,55 +63,75 @@ def from_data(
     classes: int | Sequence[Any],
     architecture: Architecture | None = None,
     seed: int = 0,
-    trained: Sequence[PatchGP] = (),
+    trained: Sequence[HiddenLayer] = (),
     kl_weight: float = 1.0,
+    likelihood: Likelihood | None = None,
 ) -> DeepConvGP:
-    """A model for standardised images x, (N, C, H, W), in their dtype and on their device.
+    """Build a model, and start it from the data layer by layer, so that it is ready to train.
 
-    `classes` is the number of classes, labels or targets, or their names. Its first layers are
-    copies of `trained`. For training at a lower `kl_weight`, hidden layers start with that share
-    of the variance, and with whitened means that make up for it.
+    Inducing patches come from k-means over each layer's own input. Random ones do not learn.
+
+    Args:
+        x: Standardised training images, (N, C, H, W). At most 500 of them are used.
+        classes: The number of classes, labels or targets, or a list of their names. With a
+            likelihood of your own, it is the number of outputs that this needs.
+        architecture: The model's shape. By default it is suited to the images.
+        seed: Decides which images and patches are used.
+        trained: Hidden layers, of which the first layers are to be copies.
+        kl_weight: The KL weight that the model will be trained at. Hidden layers start with that
+            fraction of the variance, and with whitened means that make up for it.
+        likelihood: One to use in place of the architecture's.
+
+    Returns:
+        The model, on the device of x, in float64 if x is and otherwise in float32.
     """
     shape = x.shape[1], x.shape[2], x.shape[3]
     architecture = (architecture or Architecture()).suited_to(shape, len(x))
     x = x if x.dtype == torch.float64 else x.float()
-    names = classes if isinstance(classes, Sequence) else range(classes)
-    if unread := unread_pixels(architecture.plan(shape, len(names))):
+    classes = len(classes) if isinstance(classes, Sequence) else classes
+    if unread := unread_pixels(architecture.plan(shape, classes)):
         notify(
             f"These layers never read {unread:,} of each image's {shape[1] * shape[2]:,} pixels. "
             "Add :same to those with a stride, or choose strides that fit."
         )
     generator = torch.Generator().manual_seed(seed)
-    model = build(architecture, shape, names)
+    model = build(architecture, shape, classes)
+    model.likelihood = likelihood or model.likelihood
+    for depth, layer in enumerate(trained):
+        model.hidden[depth] = copy.deepcopy(layer).cpu()
     if x.dtype == torch.float64:
         model.double()
     device, x = x.device, x[torch.randperm(len(x), generator=generator)[:IMAGES]].cpu()
     for depth, layer in enumerate(model.layers):
-        if depth < len(trained):
-            layer.load_state_dict(trained[depth].state_dict())
-        else:
+        if is_new := depth >= len(trained):
             count = max(_PATCHES_PER_INDUCING * len(layer.z), _MIN_PATCHES)
             patches = sample_patches(x, layer, count, generator)
             _place_inducing(layer, patches, 1.0 if architecture.normalise else 0.7, generator)
             if isinstance(layer, HiddenLayer):
-                layer.log_variance.add_(math.log(kl_weight))
+                layer.kernel.log_variance.add_(math.log(kl_weight))
                 _start_hidden(layer, patches, architecture.mean, generator)
         if isinstance(layer, HiddenLayer):
-            share = float(depth >= len(trained))
-            x = layer.draw(x, torch.rand(2, generator=generator), share=share)[0]
-    model.output.log_variance.fill_(math.log(output_variance(architecture, kl_weight)))
+            x = layer.draw(x, torch.rand(2, generator=generator), momentum=float(is_new))[0]
+    model.output.kernel.log_variance.fill_(math.log(model.output.start_variance(kl_weight)))
     if model.output.locations is not None:
         model.output.locations.uniform_(-1, 1, generator=generator)
     return model.to(device)
 
 
-def output_variance(architecture: Architecture, kl_weight: float) -> float:
-    """The last layer's σ² at the start. Far-tempered, it too starts with less noise."""
-    return min(OUTPUT_VARIANCE, 1000 * kl_weight) if architecture.normalise else OUTPUT_VARIANCE
+def cluster_centres(rows: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Find (count, D) k-means centres of the distinct rows or, if they are too few, repeat them."""
+    from sklearn.cluster import KMeans  # slow to import, and prediction does not need it
+
+    distinct = rows.unique(dim=0)
+    if len(distinct) <= count:
+        return distinct[torch.arange(count) % len(distinct)]
+    seed = int(torch.randint(2**31, (), generator=generator))
+    k_means = KMeans(count, n_init=1, max_iter=10, random_state=seed).fit(distinct.numpy())
+    return torch.from_numpy(k_means.cluster_centers_)
 
 
-def sample_patches(x: Tensor, layer: PatchGP, count: int, generator: torch.Generator) -> Tensor:
-    """(count, D), drawn at random from the layer's input."""
+def sample_patches(x: Tensor, layer: SparseGP, count: int, generator: torch.Generator) -> Tensor:
+    """Pick patches at random from a layer's (N, C, H, W) input, as (count, C·h·w)."""
     x = functional.pad(x, (layer.padding[1],) * 2 + (layer.padding[0],) * 2)
     height, width = layer.z.shape[2:]
     windows = x.unfold(2, height, layer.stride[0]).unfold(3, width, layer.stride[1])  # a view
@@ -123,18 +142,18 @@ def sample_patches(x: Tensor, layer: PatchGP, count: int, generator: torch.Gener
 
 
 def _place_inducing(
-    layer: PatchGP, patches: Tensor, reach: float, generator: torch.Generator
+    layer: SparseGP, patches: Tensor, factor: float, generator: torch.Generator
 ) -> None:
-    """Z from k-means, and the lengthscale `reach` times the patches' median distance."""
+    """Z from k-means, and the lengthscale `factor` times the patches' median distance."""
     centres = cluster_centres(patches, len(layer.z), generator)
     distances = torch.pdist(patches[:1000])
     distances = distances[distances > 0]
-    lengthscale = reach * float(distances.median()) if len(distances) else 1.0
+    lengthscale = factor * float(distances.median()) if len(distances) else 1.0
     noise = torch.randn(centres.shape, generator=generator) * (
         0.03 * lengthscale / centres.shape[1] ** 0.5
     )
     layer.z.copy_((centres + noise).view_as(layer.z))
-    layer.log_lengthscale.fill_(math.log(lengthscale))
+    layer.kernel.log_lengthscale.fill_(math.log(lengthscale))
 
 
 def _principal_filters(patches: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -1,29 +1,27 @@
 """The folder that a training run writes."""
 
 import fcntl
-import functools
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
+from typing import Any, TypeVar
 
 from ..errors import InputError, require_extra
 from . import storage
-from .settings import RunSettings
-from .trainable import Learner
+from .predictor import Predictor
 
-
-# The command, the trainer and its job all look at a checkpoint, which may be large. A new one is a
-# new file, so it has another stamp.
-@functools.lru_cache(maxsize=1)
-def _read(path: Path, kind: Any, stamp: object) -> tuple[Learner, Any, dict[str, Tensor]]:
-    return storage.read(path, [kind])
+P = TypeVar("P", bound=Predictor)
 
 
 class RunFolder:
+    """The files of one run: its model, its checkpoint, its settings and its log.
+
+    Args:
+        path: The folder, which need not exist yet.
+        tensorboard: Whether the log also goes to TensorBoard.
+    """
+
     def __init__(self, path: str | Path, tensorboard: bool = False) -> None:
         self.path = Path(path)
         self.model = self.path / storage.MODEL_FILE
@@ -62,36 +60,26 @@ class RunFolder:
             self.check_start(resume)  # another run may have ended just now
             yield
 
-    def read_checkpoint(self, kind: Any) -> tuple[Learner, Any, Any, dict[str, Tensor]]:
-        """Until `resume` takes them, all callers share these objects."""
-        status = self.checkpoint.stat()
-        stamp = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
-        learner, training, tensors = _read(self.checkpoint, kind, stamp)
-        if not training:
+    def read_checkpoint(self, kind: type[P]) -> storage.Contents[P]:
+        """Read the checkpoint, which must be of this kind of model."""
+        contents = storage.read(self.checkpoint, [kind])
+        if not contents.training:
             raise InputError(f"{self.checkpoint} holds a model, but no state of training")
-        return learner, learner.settings_from(training["settings"]), training, tensors
+        return contents
 
-    def stored_settings(self, kind: type[Learner]) -> Any:
-        """The settings of the run that `resume` would continue, or None."""
-        return self.read_checkpoint(kind)[1] if self.checkpoint.exists() else None
+    def stored_settings(self, kind: type[Predictor]) -> Any:
+        """Give the settings of the run that would be resumed, or None if there is none."""
+        return self.read_checkpoint(kind).settings if self.checkpoint.exists() else None
 
-    def resume(
-        self, kind: type[Learner], settings: RunSettings, fingerprint: str
-    ) -> tuple[Learner, float, dict[str, Tensor]]:
-        """The model, the seconds so far and the optimiser's state, if this is the same run."""
-        learner, stored, training, tensors = self.read_checkpoint(kind)
-        _read.cache_clear()
-        for name, value in stored.flat().items():
-            if name not in ("steps", "minutes") and value != (asked := settings.flat()[name]):
-                raise InputError(
-                    f"cannot resume with {name} = {asked!r}: the run has {value!r}. Leave out "
-                    "the options and the preset to go on with its own."
-                )
-        if training["data"] != fingerprint:
-            raise InputError("cannot resume: the run was started on other training data")
-        return learner, training["seconds"], tensors
+    def has_finished_model(self, kind: type[Predictor]) -> bool:
+        """Tell whether the model file is sound, and was written as a run ended."""
+        try:
+            return storage.read(self.model, [kind]).finished
+        except InputError:
+            return False
 
     def write_settings(self, values: dict[str, Any]) -> None:
+        """Write the settings, for people to read."""
         storage.write_atomically(self.settings, (json.dumps(values, indent=2) + "\n").encode())
 
     @contextmanager
@@ -108,6 +96,7 @@ class RunFolder:
             yield
 
     def log(self, record: dict[str, float]) -> None:
+        """Add a record to the logs."""
         with self.metrics.open("a") as file:
             file.write(json.dumps(record) + "\n")
         if self._board:
@@ -116,6 +105,6 @@ class RunFolder:
             self._board.flush()
 
     def records(self) -> list[dict[str, float]]:
-        """The log, without a last line that a crash cut short."""
+        """Read the log, without a last line that a crash cut short."""
         text = self.metrics.read_text() if self.metrics.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]

@@ -1,36 +1,41 @@
-"""The likelihood of continuous targets, and its predictions."""
+"""The likelihood of the dense models, whose noise is a parameter, and its predictions."""
 
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..limits import require_range
-from .deep import Likelihood
+from .base import Likelihood, require_shape
 
 _NEWTON_STEPS, _BISECTIONS = 8, 40
 
 
 class Mixture(NamedTuple):
-    """For each row and target, a mixture of equally likely Gaussians."""
+    """A mixture of K equally likely Gaussians for each of N rows and T targets.
 
-    mean: Tensor  # (K, N, T)
+    Attributes:
+        mean: The components' means, (K, N, T).
+        sd: Their standard deviations, (K, N, T).
+    """
+
+    mean: Tensor
     sd: Tensor
 
     def rescaled(self, centre: Tensor, scale: Tensor) -> "Mixture":
+        """Give the mixture of centre + scale · y, for (T,) centres and scales."""
         return Mixture(centre + scale * self.mean, scale * self.sd)
 
     def moments(self) -> Tensor:
-        """(N, 2, T): the mean and the variance."""
+        """Give the mean and the variance together, as (N, 2, T)."""
         centre = self.mean.mean(0)
         return torch.stack([centre, (self.sd.square() + (self.mean - centre).square()).mean(0)], 1)
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
-        """(N, levels, T)"""
+        """Find the quantiles at these levels between 0 and 1, as (N, levels, T)."""
         return torch.stack([self._quantile(level) for level in levels], 1)
 
     def _quantile(self, level: float) -> Tensor:
@@ -53,14 +58,18 @@ class Mixture(NamedTuple):
         return guess
 
     def log_density(self, y: Tensor) -> Tensor:
-        """(N,): of each row of y, whose columns are the first targets."""
+        """Compute the (N,) log densities of the rows of y, whose columns are the first targets."""
         mean, sd = (part[..., : y.shape[1]] for part in self)
         logs = -0.5 * ((y.to(mean) - mean) / sd).square() - sd.log()
         return (logs - 0.5 * math.log(2 * math.pi)).sum(-1).logsumexp(0) - math.log(len(mean))
 
 
 class Gaussian(Likelihood):
-    """y = f + noise. Each owner has the variances of some columns as its attribute `noise`."""
+    """y = f + noise, where each output has a learnt noise variance. y is (N, outputs).
+
+    Args:
+        *owners: The layers or the model that hold those variances, as their attribute `noise`.
+    """
 
     def __init__(self, *owners: Any) -> None:
         super().__init__()
@@ -68,26 +77,15 @@ class Gaussian(Likelihood):
 
     @property
     def noise(self) -> Tensor:
+        """The noise variance of each output, (outputs,)."""
         return torch.cat([owner.noise.view(-1) for owner in self.owners])
 
-    def targets(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values)
-
     def expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:
-        if y.shape != mean.shape[-2:]:
-            raise ValueError(f"y must have shape {tuple(mean.shape[-2:])}; found {tuple(y.shape)}")
+        """Sum E[log N(y | f, noise)] over the outputs, in closed form."""
+        require_shape(y, mean.shape[-2:])
         noise = self.noise
         return -0.5 * (((y - mean).square() + var) / noise + (2 * math.pi * noise).log()).sum(-1)
 
     def predictive(self, mean: Tensor, var: Tensor) -> Mixture:
+        """Give the distribution of y, with a component for each sample."""
         return Mixture(mean, (var + self.noise).sqrt())
-
-    def outcomes(self, prediction: Mixture, y: Tensor) -> Tensor:
-        """For each row: its log density, then each target's squared error."""
-        mean = prediction.mean.mean(0)[:, : y.shape[1]]
-        return torch.column_stack([prediction.log_density(y), (mean - y.to(mean)).square()])
-
-    def scores(self, outcomes: Tensor, y: Tensor) -> dict[str, Any]:
-        """`rmse`, which is a list for several targets, and a row's mean `log_density`."""
-        means = outcomes.mean(0)
-        return {"rmse": means[1:].sqrt().squeeze().tolist(), "log_density": float(means[0])}

@@ -1,0 +1,98 @@
+"""Puts a model into its best form: for a validation, and after the last step."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import Images
+from ..errors import notify
+from ..models.convolutional import PREDICTION_SAMPLES
+from ..models.novelty import Novelty
+from ..options import resolved
+from ..training.fit import FINAL_NORMALISING_IMAGES, NORMALISING_IMAGES, VALIDATION_SAMPLES
+from ..training.validation import Score
+from .model import ImageModel
+from .settings import Settings
+from .tasks import Regression, Task
+
+MAX_VALIDATED = 2000  # images; more would tell little more, and take longer
+_FAMILIAR_PIXELS = 1 << 25  # in the training images that the last model is fitted to
+
+
+class OutOfFold(NamedTuple):
+    """Raw predictions of training images, each by a model that was trained without it."""
+
+    rows: Tensor  # (N,): which training images they are
+    raw: list[Tensor]  # the prediction's tensors
+
+
+def some(images: Images, count: int) -> Images:
+    """Pick at most so many of a run's own images, shuffled so that each batch has all classes."""
+    return replace(images[np.random.default_rng(0).permutation(len(images))[:count]], on_scale=True)
+
+
+def normalise(predictor: ImageModel, training: Images, settings: Settings) -> None:
+    """Measure a model's running statistics anew, on a few hundred training images."""
+    images = some(training, NORMALISING_IMAGES)
+    predictor.model.fit_normalisation(predictor.inputs(images, resolved(settings.batch_size)))
+
+
+def validate(
+    predictor: ImageModel, training: Images, held_out: Images, settings: Settings
+) -> Score:
+    """Score a model in training, as it would be once it was finished."""
+    normalise(predictor, training, settings)
+    raw = predictor.raw_prediction(held_out, VALIDATION_SAMPLES)
+    return predictor.task.validate(raw, predictor.task.encode(held_out))
+
+
+def _warn_if_no_better(task: Task, raw: Any, y: Tensor, base_rate: Tensor) -> None:
+    gain = task.constant_losses(base_rate, y) - task.losses(task(raw), y)
+    if gain.mean() <= 2 * gain.std(correction=0) / len(y) ** 0.5:
+        notify(
+            f"On {len(y):,} held-out images, the model is no better than a constant prediction, "
+            "within the margin of chance. Check that the labels belong to the images, or train for "
+            "longer or on more of them."
+        )
+
+
+def finish(
+    predictor: ImageModel,
+    training: Images,
+    held_out: Images | None,
+    out_of_fold: OutOfFold | None,
+    settings: Settings,
+) -> None:
+    """Measure a trained model's running statistics, calibrate it, and fit its novelty score."""
+    model, task, size = predictor.model, predictor.task, resolved(settings.batch_size)
+    affordable = max(_FAMILIAR_PIXELS // math.prod(training.shape), NORMALISING_IMAGES)
+    familiar = some(training, min(affordable, FINAL_NORMALISING_IMAGES))
+    model.fit_normalisation(predictor.inputs(familiar, size))
+
+    trained_y, unseen = task.encode(training), []
+    if held_out:
+        unseen.append((*predictor.raw_prediction(held_out), task.encode(held_out)))
+    if out_of_fold:
+        unseen.append((*out_of_fold.raw, trained_y[out_of_fold.rows]))
+    base_rate = task.base_rate(trained_y)
+    if unseen:
+        *tensors, y = (torch.cat(parts) for parts in zip(*unseen, strict=True))
+        task.calibrate(raw := task.raw_type(*tensors), y)
+        _warn_if_no_better(task, raw, y, base_rate)
+    elif isinstance(task, Regression):
+        notify(
+            "No image was held out, so the intervals are not calibrated, and are probably far too "
+            "narrow. Give --validation, or leave out --steps so that folds can calibrate them."
+        )
+
+    model.novelty = Novelty.fit(
+        model,
+        predictor.inputs(familiar, size),
+        predictor.inputs(held_out, size) if held_out else None,
+        predictor.samples_each_way(PREDICTION_SAMPLES),
+    )
+    model.novelty.base_rate.copy_(base_rate)

@@ -1,0 +1,194 @@
+"""Lets small data choose their own settings, by cross-validation among a few candidates."""
+
+import copy
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import Images, is_signal
+from ..errors import notify
+from ..options import resolved
+from ..runs.storage import Contents
+from ..training.loop import Loop
+from ..training.reporting import Reporter
+from . import finishing, recipe
+from .finishing import OutOfFold
+from .model import ImageModel
+from .settings import Settings
+
+_FOLDS = 3
+_FOLD_LENGTH, _MIN_FOLD_STEPS = 0.35, 200  # of the run itself, and the least
+_TIME_FRACTION, _MIN_MINUTES = 0.3, 0.1  # of a timed run, and the least that has a search
+_CLEARLY = 2.0  # standard errors
+_MIN_BAG_LENGTH, _MAX_BAG = 64, 200  # samples in a signal, and patches that are summed
+_PREFIX = "folds."
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a search found.
+
+    Attributes:
+        settings: The chosen ones.
+        out_of_fold: Their predictions, by which the model is calibrated.
+        seconds: The time that the search took.
+        started: A model for those settings that has not been trained yet.
+    """
+
+    settings: Settings
+    out_of_fold: OutOfFold | None = None
+    seconds: float = 0.0
+    started: ImageModel | None = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Give what a checkpoint must hold, so that a resumed run is calibrated alike."""
+        if not self.out_of_fold:
+            return {}
+        raw = {f"{_PREFIX}{index}": tensor for index, tensor in enumerate(self.out_of_fold.raw)}
+        return raw | {f"{_PREFIX}rows": self.out_of_fold.rows}
+
+    @classmethod
+    def stored(cls, settings: Settings, checkpoint: Contents) -> Self:
+        """Read the result of the search, if any, that a checkpoint's run began with."""
+        stored = sorted(name for name in checkpoint.tensors if name.startswith(_PREFIX))
+        if not stored:
+            return cls(settings)
+        *raw, rows = (checkpoint.tensors[name] for name in stored)
+        return cls(settings, OutOfFold(rows, raw), checkpoint.training["search_seconds"])
+
+
+@dataclass
+class _Candidate:
+    """Some settings, a model that was started for them, and its predictions of the folds so far."""
+
+    name: str
+    settings: Settings
+    started: ImageModel
+    rows: list[np.ndarray] = field(default_factory=list)
+    predictions: list[Any] = field(default_factory=list)
+
+    def predict_fold(self, images: Images, fold: np.ndarray, length: dict[str, Any]) -> None:
+        """Train a copy of the model without the fold's rows, and predict those."""
+        training = images[np.setdiff1d(np.arange(len(images)), fold)]
+        predictor, settings = copy.deepcopy(self.started), self.settings.updated(**length)
+        Loop(predictor.training_step(training, settings)).run()
+        finishing.normalise(predictor, training, settings)
+        self.predictions.append(predictor.raw_prediction(replace(images[fold], on_scale=True)))
+        self.rows.append(fold)
+
+    def out_of_fold(self) -> OutOfFold:
+        raw = [torch.cat(parts) for parts in zip(*self.predictions, strict=True)]
+        return OutOfFold(torch.from_numpy(np.concatenate(self.rows)), raw)
+
+    def losses(self, images: Images) -> Tensor:
+        """The calibrated loss of each image that has been predicted."""
+        (rows, raw), task = self.out_of_fold(), self.started.task
+        return task.validate(task.raw_type(*raw), task.encode(images)[rows]).losses
+
+
+def is_wanted(given: Settings, images: Images) -> bool:
+    """Tell whether a new run with these settings begins with a search."""
+    has_time = given.minutes is None or given.minutes >= _MIN_MINUTES
+    return len(images) < recipe.SCARCE_IMAGES and given.steps is None and has_time
+
+
+def _bag_layers(length: int, given: Settings) -> str:
+    """Spell layers that halve a signal a few times, and then sum over all of its patches."""
+    widths = [(24, 16), (48, 32), (64, 32)]
+    halvings = max(3, math.ceil(math.log2(length / _MAX_BAG)))
+    hidden = [
+        "1x7:1:same:max1x2" + f":m{m}" * (not given.inducing) + f":c{c}" * (not given.channels)
+        for m, c in (widths[min(depth, 2)] for depth in range(halvings))
+    ]
+    return ",".join([*hidden, "1x3:1:same" + ":m128" * (not given.inducing)])
+
+
+def _variations(images: Images, given: Settings, usual: Settings) -> dict[str, dict[str, Any]]:
+    """Give each candidate's name and changes. Only what the user left open is varied."""
+    open_options, length = given.open_options(), images.shape[2]
+    variations: dict[str, dict[str, Any]] = {"the given settings": {}}
+    if "shift" in open_options:
+        shift = recipe.usual_shift(images, recipe.epochs_of(usual, len(images)))
+        variations = {f"shifts of {n}" if n else "no shifts": {"shift": n} for n in (shift, 0)}
+    if is_signal(images.shape) and length >= _MIN_BAG_LENGTH and "layers" in open_options:
+        bag = {"layers": _bag_layers(length, given), "positions": False, "shift": 0}
+        variations["a sum over many patches"] = {k: bag[k] for k in bag.keys() & open_options}
+    if "centre" in open_options and recipe.baseline_ratio(images) > 1:
+        variations = {
+            f"{name}, {'without' if centre else 'with'} the baseline": changes | {"centre": centre}
+            for name, changes in variations.items()
+            for centre in (usual.centre, not usual.centre)
+        }
+    return variations
+
+
+def _candidates(
+    images: Images, given: Settings, usual: Settings, device: torch.device
+) -> list[_Candidate]:
+    """The start looks at no image's own label, so one start serves all folds and all shifts."""
+    started: dict[Settings, ImageModel] = {}
+    candidates = []
+    for name, changes in _variations(images, given, usual).items():
+        settings = usual.updated(**changes)
+        if (key := settings.updated(shift=0)) not in started:
+            started[key] = ImageModel.from_data(images, settings).to(device)
+        candidates.append(_Candidate(name, settings, started[key]))
+    return candidates
+
+
+def _survivors(candidates: list[_Candidate], images: Images) -> list[_Candidate]:
+    """Sort the candidates, best first, and drop those that are clearly worse than the best."""
+    if len(candidates) == 1:
+        return candidates
+    scored = sorted(((c.losses(images), c) for c in candidates), key=lambda pair: pair[0].mean())
+    excesses = [(losses - scored[0][0], candidate) for losses, candidate in scored]
+    return [
+        candidate
+        for excess, candidate in excesses
+        if excess.mean() <= _CLEARLY * excess.std(correction=0) / len(excess) ** 0.5
+    ]
+
+
+def cross_validate(
+    images: Images, given: Settings, usual: Settings, device: torch.device, reporter: Reporter
+) -> Result:
+    """Choose among a few candidates by their out-of-fold negative log likelihood.
+
+    Each fold is a shorter run. A candidate that is clearly behind is dropped after any fold.
+
+    Args:
+        images: The training images.
+        given: The user's settings, none of which is varied.
+        usual: Those with the rest filled in by the fixed rules.
+        device: Where to train.
+        reporter: Is told what was chosen.
+    """
+    began, fold_of = time.monotonic(), images.folds(_FOLDS, usual.seed)
+    folds = [rows for fold in range(_FOLDS) if (rows := np.flatnonzero(fold_of == fold)).size]
+    if not folds:  # every image is the last of its class
+        return Result(usual)
+    candidates = _candidates(images, given, usual, device)
+    tried = [candidate.name for candidate in candidates]
+    reporter.note(f"Cross-validating in {len(folds)} folds: {'; '.join(tried)}")
+    if usual.minutes:
+        seconds = 60 * _TIME_FRACTION * usual.minutes
+        length = {"minutes": max(seconds / 60 / (len(folds) * len(candidates)), 0.001)}
+    else:
+        seconds = math.inf
+        length = {"steps": max(round(_FOLD_LENGTH * resolved(usual.steps)), _MIN_FOLD_STEPS)}
+    for fold in folds:
+        for candidate in candidates:
+            candidate.predict_fold(images, fold, length)
+        candidates = _survivors(candidates, images)
+        if time.monotonic() - began > seconds:
+            break
+    best = candidates[0]
+    if len(tried) > 1:
+        notify(f"Cross-validation chose {best.name}, out of: {'; '.join(tried)}")
+    spent = min(time.monotonic() - began, 2 * seconds)  # most of a timed run is left to train
+    return Result(best.settings, best.out_of_fold(), spent, best.started.cpu())

@@ -14,23 +14,25 @@ from .errors import InputError
 MAX_INDUCING = 4096
 MAX_PARAMETERS = 500_000_000
 MAX_SIDE = 1024  # of the images that a model takes
-MAX_SIGNAL_LENGTH = 16_384  # in a signal
+MAX_SIGNAL_LENGTH = 16_384  # samples
 MAX_BYTES = 16 << 30  # in one array of a file
 MAX_PICTURE_BYTES = 1 << 30
 MAX_PICTURE_PIXELS = 160_000_000
 MAX_EXACT_ROWS = 10_000
-MAX_JOINT_ROWS = 5_000  # in one joint draw
+MAX_JOINT_ROWS = 5_000  # in one joint sample
 
 _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    """Raise an `InputError` that names the setting, unless its value is one of the choices."""
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}; found {value!r}")
 
 
 def require_range(name: str, value: float, least: float, most: float = math.inf) -> None:
+    """Raise an `InputError` that names the setting, unless its value is finite and in the range."""
     if not least <= value <= most or value == math.inf:
         bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
         raise InputError(f"{name} must be {bounds}; found {value}")
@@ -59,13 +61,19 @@ def _rlimits() -> Iterator[int]:
 
 
 def memory_of(device: torch.device) -> int:
+    """Give a GPU's memory in bytes or, for the CPU, the most that this process may take."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return min([os.sysconf("SC_PHYS_PAGES") * _PAGE, *_cgroup_limits(), *_rlimits()])
 
 
 def require_memory(needs: dict[str, int], device: torch.device) -> None:
-    """`needs` has the bytes for each part of a job, under the advice that would shrink it."""
+    """Refuse a job that cannot fit, with the advice for its largest part.
+
+    Args:
+        needs: From a sentence of advice to the bytes of the part that it would shrink.
+        device: Where the job is to run.
+    """
     total, there = sum(needs.values()), memory_of(device)
     if total > there:
         raise InputError(

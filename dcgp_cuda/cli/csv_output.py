@@ -26,8 +26,25 @@ def _cell(value: Any) -> Any:
     )
 
 
+class _Lines:
+    """Ends rows with LF. The csv module must think that they end with CR LF, to quote both."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.file = file
+
+    def write(self, row: str) -> None:
+        self.file.write(row.removesuffix("\r\n") + "\n")
+
+
 def write(file: TextIO, columns: Columns, progress: Progress | None = None) -> None:
-    writer = csv.writer(file, lineterminator="\n")
+    """Write columns as CSV.
+
+    Args:
+        file: An open text file.
+        columns: Each column's name and its values.
+        progress: Is called with the fraction of the rows that have been written.
+    """
+    writer = csv.writer(_Lines(file), lineterminator="\r\n")
     writer.writerow(_cell(name) for name, _ in columns)
     rows, count = zip(*(values for _, values in columns), strict=True), len(columns[0][1])
     for done in range(0, count, _BLOCK_ROWS):
@@ -46,10 +63,12 @@ def _holds_predictions(path: Path) -> bool:
 
 
 def check_destination(path: Path) -> None:
+    """Refuse a path whose file would be lost: anything but earlier predictions or an empty file."""
     storage.check_destination(path, ".csv", "a file of predictions", _holds_predictions)
 
 
 def save(path: Path, columns: Columns, progress: Progress | None = None) -> None:
+    """Do as `write`, into a file that is replaced whole or not at all."""
     check_destination(path)  # predicting may have taken long
     with storage.replacing(path) as file:
         text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")

@@ -11,10 +11,10 @@ from typing import IO, cast
 import numpy as np
 
 from ..errors import InputError
-from .arrays import Split
-from .files import check_size, find, open_bytes, reading
-from .parts import Part, Parts
-from .streams import Form, split_in
+from .files import check_size, errors_named, find, open_bytes
+from .images import Images, from_arrays
+from .parts import Part, Parts, Reading
+from .pixels import PixelSpec
 
 _RECORD, _MAX_RECORDS = 1 + 3 * 32 * 32, 100_000
 _PARTS = {"train": r"data_batch_\d+\.bin", "test": r"test_batch\.bin"}
@@ -42,14 +42,14 @@ def _names(file: IO[bytes]) -> tuple[str, ...]:
 
 def _unpacked(folder: Path, pattern: str) -> Iterator[tuple[Path, str, IO[bytes]]]:
     for path in find(folder, pattern):
-        with reading(path), open_bytes(path) as file:
+        with errors_named(path), open_bytes(path) as file:
             yield path, path.name.lower(), file
 
 
 def _archived(folder: Path, pattern: str) -> Iterator[tuple[Path, str, IO[bytes]]]:
     """From the published archive, which is not unpacked."""
     for path in find(folder, _ARCHIVE):
-        with reading(path), tarfile.open(path, "r|*") as archive:
+        with errors_named(path), tarfile.open(path, "r|*") as archive:
             for member in archive:
                 if member.isfile() and re.fullmatch(pattern, name := Path(member.name).name):
                     yield path, name, cast(IO[bytes], archive.extractfile(member))
@@ -61,7 +61,7 @@ def _part(folder: Path, pattern: str) -> Part:
         files = _unpacked if find(folder, pattern) else _archived
         batches, names = dict[str, np.ndarray](), tuple[str, ...]()
         for path, name, file in files(folder, f"{pattern}|{_NAMES}"):
-            with reading(path):
+            with errors_named(path):
                 if re.match(_NAMES, name):
                     names = _names(file)
                 else:
@@ -70,24 +70,25 @@ def _part(folder: Path, pattern: str) -> Part:
         ordered = [batches[name] for name in sorted(batches)]
         return np.concatenate([np.empty((0, _RECORD), np.uint8), *ordered]), names
 
-    def read(form: Form | None) -> Split:
+    def read(spec: PixelSpec | None, _: Reading) -> Images:
         records, names = contents()
-        with reading(folder):
+        with errors_named(folder):
             images = records[:, 1:].reshape(-1, 3, 32, 32)
-            found = split_in(form, images, records[:, 0], str(folder), "NCHW")
+            data = from_arrays(images, records[:, 0], spec, str(folder), "NCHW")
             if names and len(names) <= (last := records[:, 0].max()):
                 raise InputError(f"batches.meta.txt has {len(names)} names, and a label is {last}")
-        return replace(found, class_names=names)
+        return replace(data, class_names=names)
 
     return Part(read, lambda: len(contents()[0]))
 
 
 def parts(folder: Path) -> Parts:
-    found = {k: _part(folder, v) for k, v in _PARTS.items() if find(folder, f"{v}|{_ARCHIVE}")}
-    if not found and find(folder, _PICKLES):
+    """Find the parts in a folder of CIFAR-10's binary batches or of their archive, if it is one."""
+    present = {k: _part(folder, v) for k, v in _PARTS.items() if find(folder, f"{v}|{_ARCHIVE}")}
+    if not present and find(folder, _PICKLES):
         raise InputError(
             f"{folder} holds CIFAR-10's Python version, whose pickles can run code and are not "
             "opened. Use the binary version: give the name cifar-10 as DATA to download it, or "
             "get cifar-10-binary.tar.gz from the same page."
         )
-    return found
+    return present

@@ -11,6 +11,8 @@ from ..errors import InputError
 
 
 class Source(NamedTuple):
+    """Where a data set lies, and the MD5 sum of each of its files."""
+
     url: str
     checksums: dict[str, str]
 
@@ -76,7 +78,7 @@ def _bar() -> Progress:
 
 
 def fetch(name: str) -> Path:
-    """The folder that holds the set, under $DCGP_DATA or else in the user's cache."""
+    """Download a data set unless it is cached, under $DCGP_DATA if set, and give its folder."""
     import pooch  # slow to import
 
     url, checksums = SOURCES[name]

@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import InputError
-from . import pictures
+from . import picture_lists, pictures
 from .files import text_of
-from .listed import of_files
-from .parts import WORDS, Part, Parts
-from .streams import Form, Streamed
+from .images import Images
+from .parts import WORDS, Part, Parts, Reading
+from .pixels import PixelSpec
 
 _CLUTTER = "thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir"
 
 
 def is_picture(path: Path) -> bool:
+    """Say whether a file's name ends as that of a picture does."""
     return path.suffix.lower() in pictures.SUFFIXES
 
 
@@ -28,7 +29,12 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """At any depth, through links but not round their loops, and not into a run folder."""
+    """Yield a folder's files at any depth, in order, without clutter and without run folders.
+
+    Args:
+        folder: The folder. Links in it are followed, but not round their loops.
+        above: The real paths of the folders that it was reached through.
+    """
     if (here := folder.resolve()) not in above and not (above and (folder / ".lock").exists()):
         for path in _entries(folder):
             yield from files_under(path, (*above, here)) if path.is_dir() else [path]
@@ -42,9 +48,9 @@ def _subfolders(folder: Path) -> list[Path]:
 
 def _classes(folder: Path) -> set[str]:
     """The names of its subfolders, if most of its pictures lie in them."""
-    found = [path for path in files_under(folder) if is_picture(path)]
-    inside = [text_of(path.parts[len(folder.parts)]) for path in found if path.parent != folder]
-    return set(inside) if 2 * len(inside) > len(found) else set()
+    paths = [path for path in files_under(folder) if is_picture(path)]
+    inside = [text_of(path.parts[len(folder.parts)]) for path in paths if path.parent != folder]
+    return set(inside) if 2 * len(inside) > len(paths) else set()
 
 
 def _part_folders(folder: Path) -> dict[str, Path]:
@@ -56,8 +62,8 @@ def _part_folders(folder: Path) -> dict[str, Path]:
     by_rest: dict[str, dict[str, Path]] = {"": {}}
     for path in folders:
         for part, words in WORDS.items():
-            rest, found = re.subn("|".join(words[::-1]), "", path.name.lower(), count=1)
-            if found:
+            rest, matches = re.subn("|".join(words[::-1]), "", path.name.lower(), count=1)
+            if matches:
                 by_rest.setdefault(rest, {}).setdefault(part, path)
     pairs = (named for named in by_rest.values() if "train" in named and len(named) > 1)
     named = by_rest[""] or next(pairs, {})
@@ -68,7 +74,7 @@ def _part_folders(folder: Path) -> dict[str, Path]:
 
 
 def require_plain_classes(folder: Path) -> None:
-    """Folders that all hold the same subfolders may be parts under names that we do not know."""
+    """Ask which are the classes, if a folder's subfolders all hold the same subfolders."""
     if _part_folders(folder) or len(tops := _subfolders(folder)) < 2:
         return
     shared = sorted(set.intersection(*({path.name for path in _subfolders(top)} for top in tops)))
@@ -80,24 +86,35 @@ def require_plain_classes(folder: Path) -> None:
         )
 
 
-def contents(folder: Path, labelled: bool, form: Form | None) -> Streamed:
-    """With `labelled`, a picture's label is the folder under `folder` that it lies in."""
+def contents(folder: Path, labelled: bool, spec: PixelSpec | None) -> Images:
+    """Read the pictures in and under a folder, with a note about any other files.
+
+    Args:
+        folder: The folder.
+        labelled: Whether each picture's class is the subfolder that it lies in.
+        spec: What a model takes, or None for the pictures' usual size and depth.
+
+    Returns:
+        The pictures, in the order of their paths.
+    """
     files = list(files_under(folder))
-    paths, labels = [path for path in files if is_picture(path)], None
+    paths = [path for path in files if is_picture(path)]
     if labelled and (inside := [path for path in paths if path.parent != folder]):
-        paths, labels = inside, [text_of(path.parts[len(folder.parts)]) for path in inside]
-    found = of_files(paths, form, labels, str(folder))
+        paths, classes = inside, [text_of(path.parts[len(folder.parts)]) for path in inside]
+        data = picture_lists.read_with_folders(paths, classes, spec, str(folder))
+    else:
+        data = picture_lists.read(paths, spec, str(folder))
     if skipped := sorted(set(files) - set(paths)):
-        found = found.noting(
+        data = data.noting(
             f"Skipped {len(skipped):,} of the files in {text_of(folder)}, such as "
             f"{text_of(skipped[0].name)}: they are no pictures, or lie outside the class folders"
         )
-    return found
+    return data
 
 
 def _part(folder: Path, labelled: bool, notes: list[str]) -> Part:
-    def read(form: Form | None) -> Streamed:
-        return contents(folder, labelled, form).noting(*notes)
+    def read(spec: PixelSpec | None, _: Reading) -> Images:
+        return contents(folder, labelled, spec).noting(*notes)
 
     def count() -> int:
         return sum(is_picture(path) and path.parent != folder for path in files_under(folder))
@@ -105,30 +122,32 @@ def _part(folder: Path, labelled: bool, notes: list[str]) -> Part:
     return Part(read, functools.cache(count) if labelled else lambda: 0)
 
 
-def _has_pictures(folder: Path) -> bool:
+def has_pictures(folder: Path) -> bool:
+    """Say whether there is any picture in or under a folder."""
     return any(map(is_picture, files_under(folder)))
 
 
 def parts(folder: Path) -> Parts:
+    """Find the parts in a folder of pictures, if it is one."""
     named = _part_folders(folder) or {"train": folder}
-    found, known = {}, None
-    if (train := named.get("train")) and _has_pictures(train):
+    present, known = {}, None
+    if (train := named.get("train")) and has_pictures(train):
         used = [*named.values(), *(path.parent for path in named.values())]
         others = [] if train == folder else [p.name for p in _subfolders(folder) if p not in used]
         notes = [f"Using {text_of(train)}, and not {text_of(', '.join(others))}"] if others else []
-        found["train"] = _part(train, True, notes)
+        present["train"] = _part(train, True, notes)
         known = {text_of(path.name) for path in _subfolders(train)}
     for part in "validation", "test":
-        if part in named and _has_pictures(named[part]):
+        if part in named and has_pictures(named[part]):
             classes = _classes(named[part])
             wrapped = len(classes) == 1 and known and not classes & known  # as in test/images/
-            found[part] = _part(named[part], bool(classes) and not wrapped, [])
-    return found
+            present[part] = _part(named[part], bool(classes) and not wrapped, [])
+    return present
 
 
-def everything(folder: Path, form: Form) -> Streamed | None:
-    """The pictures of the test or validation part or else all of them, without labels."""
+def everything(folder: Path, spec: PixelSpec) -> Images | None:
+    """Read, without labels, a folder's test or validation part, or else all of its pictures."""
     named = _part_folders(folder)
     part = named.get("test") or named.get("validation") or folder
-    found = contents(part, False, form) if _has_pictures(part) else None
-    return found.noting(f"Using only {text_of(part)}") if found and part != folder else found
+    data = contents(part, False, spec) if has_pictures(part) else None
+    return data.noting(f"Using only {text_of(part)}") if data and part != folder else data

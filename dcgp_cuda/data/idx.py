@@ -7,17 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from .arrays import Split
-from .files import check_size, find, open_bytes, reading
-from .parts import Part, Parts
-from .streams import Form, split_in
+from .files import check_size, errors_named, find, open_bytes
+from .images import Images, from_arrays
+from .parts import Part, Parts, Reading
+from .pixels import PixelSpec
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PARTS = {"train": "train", "test": "(?:t10k|test)"}
 
 
 def read_array(path: Path) -> np.ndarray:
-    with reading(path), open_bytes(path) as file:
+    """Read one idx file, plain or compressed, in the shape and type that its header gives."""
+    with errors_named(path), open_bytes(path) as file:
         magic = file.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _DTYPES:
             raise InputError("it does not start as an idx file does")
@@ -41,10 +42,10 @@ def _file(folder: Path, part: str, kind: str) -> Path | None:
     return paths[0] if paths else None
 
 
-def _read(path: Path, labels_path: Path | None, form: Form | None) -> Split:
+def _read(path: Path, labels_path: Path | None, spec: PixelSpec | None, reading: Reading) -> Images:
     images, labels = read_array(path), read_array(labels_path) if labels_path else None
-    with reading(path):
-        return split_in(form, images, labels, str(path))
+    with errors_named(path):
+        return from_arrays(images, labels, spec, str(path), reading.layout)
 
 
 def _part(path: Path, labels: Path | None) -> Part:
@@ -53,5 +54,6 @@ def _part(path: Path, labels: Path | None) -> Part:
 
 
 def parts(folder: Path) -> Parts:
+    """Find the parts in a folder of idx files, if it is one."""
     files = {part: _file(folder, part, "images") for part in _PARTS}
     return {k: _part(path, _file(folder, k, "labels")) for k, path in files.items() if path}

@@ -1,64 +1,72 @@
-"""One picture file as the pixels that a viewer shows."""
+"""Turns one picture into the pixels that a viewer shows. Any number of threads may call it."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from ..errors import InputError
 from ..limits import MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS
-from . import depth
+from . import depth, tiff
 from .arrays import Shape, resized
-from .files import reading
+from .depth import Decoded
+from .files import errors_named, refuse_other_formats
 from .scale import BYTE, WORD
 
 # Not every format that Pillow knows: some of those run other programs.
-_FORMATS = "PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"
+_FORMATS = "PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF"
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in _FORMATS}
 _GREY = "1", "L", "LA", *depth.GREY
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as Pillow turns colour to grey
 
 
+def _is_unread_tiff(picture: Any) -> bool:
+    """Whether the user has opened it from a TIFF file, and Pillow has not yet decoded it."""
+    return picture.format == "TIFF" and bool(picture.filename and picture.tile)
+
+
+def _require_one_frame(picture: Any) -> None:
+    """MPO is a camera's JPEG with a preview, which is one picture."""
+    if picture.format != "MPO" and getattr(picture, "is_animated", False):
+        raise depth.too_many_frames(picture.n_frames)
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
-    """With only its header read."""
-    with reading(path), warnings.catch_warnings(action="ignore"):  # about its size and its EXIF
+def _opened_by_pillow(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as picture:
+            if picture.width * picture.height > MAX_PICTURE_PIXELS:
+                raise depth.too_many_pixels()
+            if picture.format != "TIFF":  # whose pages tifffile has looked at
+                _require_one_frame(picture)
+            yield picture
+    except Image.UnidentifiedImageError:
+        refuse_other_formats([path])
+        raise
+    except Image.DecompressionBombError:
+        raise depth.too_many_pixels() from None
+    except (SyntaxError, RuntimeError) as error:  # Pillow's words for a broken PNG and AVIF
+        raise InputError(str(error)) from error
+
+
+@contextmanager
+def _opened(picture: Image.Image | Path, in_bytes: bool) -> Iterator[Image.Image | Decoded]:
+    if isinstance(picture, Image.Image) and not _is_unread_tiff(picture):
+        _require_one_frame(picture)
+        yield picture
+        return
+    path = Path(getattr(picture, "filename", picture))  # type: ignore[arg-type]
+    with errors_named(path):
         if (size := path.stat().st_size) > MAX_PICTURE_BYTES:
             raise InputError(f"it has {size:,} bytes, and the limit is {MAX_PICTURE_BYTES:,}")
-        too_large = InputError(f"it has more than the limit of {MAX_PICTURE_PIXELS:,} pixels")
-        try:
-            with Image.open(path, formats=_FORMATS) as picture:
-                if picture.width * picture.height > MAX_PICTURE_PIXELS:
-                    raise too_large
-                yield picture
-        except Image.DecompressionBombError:
-            raise too_large from None
-        except SyntaxError as error:  # Pillow's word for a broken PNG
-            raise InputError(error.msg) from error
-
-
-def common_white(whites: set[float]) -> float:
-    """The scale on which pictures of these depths all keep their levels."""
-    return next(iter(whites)) if len(whites) == 1 else WORD
-
-
-def _require_one_frame(picture: Image.Image) -> None:
-    """A camera's JPEG may carry a preview, and a TIFF smaller copies. Those are one picture."""
-    if picture.format == "MPO" or not getattr(picture, "is_animated", False):
-        return
-    here, sizes = picture.tell(), []
-    for frame in range(picture.n_frames if picture.format == "TIFF" else 0):  # type: ignore[attr-defined]
-        picture.seek(frame)
-        sizes.append(picture.width * picture.height)
-    picture.seek(here)
-    if not sizes or max(sizes[1:]) >= sizes[0]:
-        raise InputError(
-            f"it has {picture.n_frames} pages or frames, and a picture must have one. Save the "  # type: ignore[attr-defined]
-            "one that you mean, or give them as the channels of an (N, C, H, W) array."
-        )
+        if tiff.is_tiff(path) and (content := tiff.read(path, in_bytes)) is not None:
+            yield content
+        else:
+            with _opened_by_pillow(path) as opened:
+                yield opened
 
 
 def _shown(picture: Image.Image, channels: int) -> np.ndarray:
@@ -71,48 +79,70 @@ def _shown(picture: Image.Image, channels: int) -> np.ndarray:
     return np.ascontiguousarray(planes.transpose(2, 0, 1))
 
 
-def as_stored(picture: Image.Image) -> np.ndarray:
-    """(C, H, W) at its own size and on its own scale: upright, and on white where transparent."""
-    _require_one_frame(picture)
-    if depth.white_of(picture) == BYTE:
-        return _shown(picture, 1 if picture.mode in _GREY else 3)
-    if not np.isfinite(values := depth.levels(picture)).all():
+def _decoded(content: Image.Image | Decoded) -> Decoded:
+    if isinstance(content, Image.Image):
+        if depth.white_of(content) == BYTE:
+            return Decoded(_shown(content, 1 if content.mode in _GREY else 3), BYTE)
+        content = depth.decoded(content)
+    if not np.isfinite(content.values).all():
         raise InputError("it has a NaN or infinite pixel")
-    return values
+    return content
 
 
-def _floats(picture: Image.Image, channels: int) -> np.ndarray:
-    planes = as_stored(picture).astype(np.float32, copy=False)
+def as_stored(picture: Image.Image | Path) -> Decoded:
+    """Decode a Pillow image or a file, at its own size and on its own scale."""
+    with _opened(picture, in_bytes=False) as content:
+        return _decoded(content)
+
+
+def white_of(picture: Image.Image) -> float:
+    """Give the value of white in what `as_stored` makes of a Pillow image."""
+    return as_stored(picture).white if _is_unread_tiff(picture) else depth.white_of(picture)
+
+
+def common_white(whites: set[float]) -> float:
+    """Give the white of a scale on which pictures with these whites all keep their levels."""
+    return next(iter(whites)) if len(whites) == 1 else WORD
+
+
+def _with_channels(planes: np.ndarray, channels: int) -> np.ndarray:
+    """Floats. Colour may become grey, and grey stays one plane. Other bands must be the model's."""
+    if len(planes) != channels and not {len(planes), channels} <= {1, 3}:
+        raise InputError(f"it has {len(planes)} channels, but the model takes {channels}")
+    planes = planes.astype(np.float32, copy=False)
     return np.tensordot(_LUMA, planes, 1)[None] if len(planes) > channels else planes
 
 
-def _in_bytes(picture: Image.Image, channels: int) -> np.ndarray:
-    white = depth.white_of(picture)
-    if white == BYTE or (picture.mode not in depth.GREY and "transparency" not in picture.info):
-        _require_one_frame(picture)
-        return _shown(picture, channels)
-    values = _floats(picture, channels)
-    if picture.mode in depth.GREY and not 0 <= values.min() <= values.max() <= white:
+def _in_bytes(content: Image.Image | Decoded, channels: int) -> np.ndarray:
+    if isinstance(content, Image.Image) and channels in (1, 3):
+        is_plain_colour = content.mode not in depth.GREY and "transparency" not in content.info
+        if is_plain_colour or depth.white_of(content) == BYTE:
+            return _shown(content, channels)
+    stored, white = _decoded(content)
+    if not 0 <= stored.min() <= stored.max() <= white:
         raise InputError(
-            f"its values run from {values.min():g} to {values.max():g}, not from 0 to {white}, "
+            f"its values run from {stored.min():g} to {stored.max():g}, not from 0 to {white}, "
             "and the model was trained on bytes. Give such images as an array, on that scale."
         )
-    return (values * (BYTE / white)).round().astype(np.uint8)
+    return (_with_channels(stored, channels) * (BYTE / white)).round().astype(np.uint8)
 
 
 def pixels(picture: Image.Image | Path, shape: Shape, white: float | None = BYTE) -> np.ndarray:
-    """(C, H, W), stretched to the shape, and scaled so that white has this value.
+    """Decode a picture, and bring it to a model's shape and scale.
 
-    At 255 they are bytes, and otherwise floats. None leaves the values as they are stored.
+    Args:
+        picture: A Pillow image or a file.
+        shape: (C, H, W), to which it is stretched.
+        white: The value that white is given. None leaves the values as they are stored.
+
+    Returns:
+        (C, H, W), as uint8 if `white` is 255, and otherwise as float32.
     """
-    if shape[0] not in (1, 3):
-        raise InputError(f"pictures have 1 or 3 channels, but the model takes {shape[0]}")
-    if isinstance(picture, Path):
-        with opened(picture) as content:
-            return pixels(content, shape, white)
-    if white == BYTE:
-        planes = _in_bytes(picture, shape[0])
-    else:
-        factor = np.float32(white / depth.white_of(picture) if white else 1)
-        planes = _floats(picture, shape[0]) * factor
+    with _opened(picture, in_bytes=white == BYTE) as content:
+        if white == BYTE:
+            planes = _in_bytes(content, shape[0])
+        else:
+            stored, own_white = _decoded(content)
+            factor = np.float32(white / own_white if white else 1)
+            planes = _with_channels(stored, shape[0]) * factor
     return resized(planes[None], shape[1:])[0].repeat(shape[0] // len(planes), 0)

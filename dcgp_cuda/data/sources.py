@@ -12,26 +12,30 @@ import numpy as np
 
 from ..errors import InputError
 from ..limits import MAX_SIDE, MAX_SIGNAL_LENGTH, require_range
-from . import catalogue, cifar, datasets, downloads, folders, idx, listed, npz, released
-from .arrays import Split, is_signal
-from .files import reading, text_of
+from . import cifar, datasets, downloads, folders, format_1, idx, image_tables, npz, picture_lists
+from .arrays import is_signal
+from .files import errors_named, refuse_other_formats, text_of
+from .hashes import SeenImages
+from .images import Images, Splits, from_arrays
+from .labels import as_labels, class_notes
 from .parts import Part, Parts, Reading
+from .pixels import LazyPixels, PixelSpec
+from .questions import settled
 from .scale import BYTE
-from .streams import Form, Streamed, split_in
 
-HELD_OUT = 0.2
-MAX_LOADED_BYTES = 4 << 30  # more pictures than this are streamed
+TEST_FRACTION = 0.2  # of a source that has no test part
+MAX_LOADED_BYTES = 4 << 30  # more pictures than this are read as training goes
 
 
-def _digits(part: int, form: Form | None) -> Split:
+def _digits(part: int, spec: PixelSpec | None, _: Reading) -> Images:
     """scikit-learn's copy of Alpaydin and Kaynak's 1,797 digits; a fifth are the test part."""
     from sklearn.datasets import load_digits  # slow to import
 
     digits = load_digits()
-    return split_in(form, digits.images, digits.target, "digits").hold_out(0.2, seed=0)[part]
+    return from_arrays(digits.images, digits.target, spec, "digits").hold_out(0.2, seed=0)[part]
 
 
-def _array_parts(source: str | Path, layout: str | None = None) -> Parts:
+def _array_parts(source: str | Path, labelled: bool = True) -> Parts:
     if source == "digits":
         train, test = functools.partial(_digits, 0), functools.partial(_digits, 1)
         return {"train": Part(train, lambda: 1437), "test": Part(test, lambda: 360)}
@@ -39,25 +43,31 @@ def _array_parts(source: str | Path, layout: str | None = None) -> Parts:
     if source in downloads.SOURCES and not path.exists():
         path = downloads.fetch(str(source))
     if path.is_dir():
-        with reading(path):
+        with errors_named(path):
             next(path.iterdir(), None)
         return idx.parts(path) or cifar.parts(path)
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    return npz.parts(path, layout) if path.suffix.lower() in (".npz", ".npy") else {}
+    return npz.parts(path, labelled) if path.suffix.lower() in (".npz", ".npy") else {}
 
 
 def _nothing_in(source: str | Path, what: str = "images") -> InputError:
+    path = Path(source)
+    refuse_other_formats(folders.files_under(path) if path.is_dir() else [path])
     return InputError(
         f"found no {what} in {source}. Expected a folder of class folders of pictures, of idx "
         "files or of CIFAR-10 batches, an .npz (x_train, y_train, x_test, y_test), a table of "
-        f"file names with --target, or one of the names digits, {', '.join(downloads.SOURCES)}."
+        "file names or of signals with --target, or one of the names digits, "
+        f"{', '.join(downloads.SOURCES)}."
     )
 
 
-def _parts(source: str | Path, how: Reading, what: str = "images") -> Parts:
-    parts = _array_parts(source, how.layout) or catalogue.parts(Path(source), how)
-    if not (parts := parts or (folders.parts(Path(source)) if Path(source).is_dir() else {})):
+def _parts(source: str | Path, reading: Reading, what: str = "images") -> Parts:
+    path = Path(source)
+    parts = _array_parts(source) or image_tables.parts(path, reading)
+    if not parts and path.is_dir():
+        parts = folders.parts(path)
+    if not parts:
         raise _nothing_in(source, what)
     return parts
 
@@ -66,128 +76,175 @@ def _labelled(parts: Parts, name: str) -> int:
     return parts[name].labelled() if name in parts else 0
 
 
-def _with_validation(data: Split | Streamed, part: Part, how: Reading) -> Split | Streamed:
-    found = part.read(how.form or Form(data.shape, white=data.white or BYTE))
-    if isinstance(found, Split) and (factor := data.pixel_range.factor_for(found.images)) != 1:
-        found = replace(found, images=found.images * np.float32(factor))
-    unfit = found.among(data.marks) | found.among(how.sides.trained)
-    if found.groups is not None and data.groups is not None:
-        unfit |= np.isin(found.groups, data.groups)
+def _with_validation(data: Images, part: Part, spec: PixelSpec | None, seen: SeenImages) -> Images:
+    spec = spec or PixelSpec(data.shape, white=data.white or BYTE, pads=data.padded)
+    reading = replace(data.reading, numeric=data.numeric)  # as the training part was understood
+    validation = settled(part.read(spec, reading), reading)
+    if validation.in_memory and (factor := data.pixel_range.factor_for(validation.images)) != 1:
+        validation = replace(validation, pixels=validation.images * np.float32(factor))
+    trained = np.union1d(data.all_hashes(), seen.trained)
+    unfit = validation.among(trained) | validation.in_groups(trained)
     if not data.numeric:
-        unfit |= ~np.isin(found.classes().astype(str), data.classes().astype(str))
-    usable = found[np.flatnonzero(~unfit)]
-    if left := len(found) - len(usable):
+        unfit |= ~np.isin(validation.classes().astype(str), data.classes().astype(str))
+    if unfit.any():
         data = data.noting(
-            f"Left out {left:,} of the {len(found):,} validation images: they are training images "
-            "too, or in a group with some, or of a class that training lacks"
+            f"Left out {unfit.sum():,} of the {len(validation):,} validation images: they are "
+            "training images too, or in a group with some, or of a class that training lacks"
         )
-    return replace(data.noting(*found.notes), validation=usable or None)
+    splits = replace(data.splits, validation=validation[np.flatnonzero(~unfit)] or None)
+    return replace(data.noting(*validation.notes), splits=splits)
 
 
-def _training_part(source: str | Path, how: Reading) -> Split | Streamed:
-    if "train" not in (parts := _parts(source, how, "training images")):
-        raise InputError(f"{source} has a {next(iter(parts))} part, but no training part beside it")
-    found = parts["train"].read(how.form)
-    if found.labels is None:
-        return found
-    found = replace(
-        found.with_numbers() if how.numeric else found, test_count=_labelled(parts, "test")
-    )
-    if _labelled(parts, "validation"):
-        return _with_validation(found, parts["validation"], how)
-    if found.test_count:
-        return found
-    rest, held = found.hold_out(HELD_OUT, 0, np.concatenate(how.sides[:2]), how.sides.tested)
-    return replace(rest, whole=found, tested=held.marks, test_count=len(held)).noting(
-        f"{text_of(source)} has no test part, so {len(held):,} of its {len(found):,} "
-        f"{'images' if found.names is None else 'pictures'} are held out for evaluating"
-    )
-
-
-def _of_source(source: str | Path, how: Reading) -> Split | Streamed:
-    if not catalogue.parts(Path(source), how):
-        _require_no_columns(how)
-        if Path(source).is_dir() and not _array_parts(source):
+def _training_part(
+    source: str | Path, reading: Reading, spec: PixelSpec | None, seen: SeenImages
+) -> Images:
+    if not image_tables.parts(Path(source), reading):
+        _require_no_columns(source, reading)
+        if reading.asks and Path(source).is_dir() and not _array_parts(source):
             folders.require_plain_classes(Path(source))
-    return _training_part(source, how)
+    if "train" not in (parts := _parts(source, reading, "training images")):
+        raise InputError(f"{source} has a {next(iter(parts))} part, but no training part beside it")
+    data = settled(parts["train"].read(spec, reading), reading)
+    if data.labels is None:
+        return data
+    data = data.with_numbers() if reading.numeric else data
+    data = replace(data, splits=Splits(test_count=_labelled(parts, "test")))
+    if _labelled(parts, "validation"):
+        return _with_validation(data, parts["validation"], spec, seen)
+    if data.splits.test_count:
+        return data
+    rest, held = data.hold_out(TEST_FRACTION, 0, seen.used, seen.tested)
+    return replace(rest, splits=Splits(None, len(held), held.all_hashes(), data)).noting(
+        f"{text_of(source)} has no test part, so {len(held):,} of its {len(data):,} "
+        f"{'images' if data.names is None else 'pictures'} are held out for evaluating"
+    )
 
 
-def _require_no_columns(how: Reading) -> None:
-    if how.target or how.files or how.group:
-        raise InputError("--target, --files and --group need a table of file names as DATA")
+def _require_no_columns(source: Any, reading: Reading) -> None:
+    if reading.target or reading.files or reading.group or reading.label_separator:
+        if isinstance(source, str | Path):
+            _parts(source, reading)  # its own error says more, if it cannot be read at all
+        raise InputError(
+            "--target, --files, --group and --label-separator need a table of file names or of "
+            "signals as DATA"
+        )
 
 
-def training_part(source: str | Path, **how: Any) -> Split | Streamed:
-    """With its validation part, if any. Of a source with no other part, four fifths.
+def _noting_guesses(data: Images) -> Images:
+    if data.labels is not None and not data.numeric and data.reading.numeric is None:
+        return data.noting(*class_notes(data.named().classes(), data.columns))
+    return data
 
-    The keywords are `target`, `files`, `group`, `layout` and `numeric`; see `Reading`.
+
+def _noting_shrinking(data: Images) -> Images:
+    if isinstance(data.pixels, LazyPixels) and (size := data.pixels.shrunk_from):
+        return data.noting(
+            f"The pictures are shrunk from {size[0]}×{size[1]} to {data.shape[1]}×{data.shape[2]}. "
+            "For another size, give --image-size, or image_size= in Python."
+        )
+    return data
+
+
+def training_part(source: str | Path, **options: Any) -> Images:
+    """Read the training part of a source.
+
+    Args:
+        source: A folder, a file or the name of a data set, as `dcgp train` takes it.
+        **options: Fields of `Reading`, such as `target`, `group` and `layout`.
+
+    Returns:
+        The training part, with any validation part as its `validation`. Of a source that has no
+        other part, it is four fifths.
     """
-    return _of_source(source, Reading(**how))
+    return _noting_guesses(_training_part(source, Reading(**options), None, SeenImages()))
 
 
 def test_part(
     source: str | Path,
-    form: Form | None = None,
-    unseen: Callable[[Split | Streamed], Split | Streamed] | None = None,
-    **how: Any,
-) -> Split | Streamed:
-    """The test part, or else the validation part, or else what `training_part` holds out.
+    spec: PixelSpec | None = None,
+    unseen: Callable[[Images], Images] | None = None,
+    **options: Any,
+) -> Images:
+    """Read the part of a source that a model is scored on.
 
-    `form` and `unseen` are a model's, which knows best what was held out from it.
+    Args:
+        source: A folder, a file or the name of a data set, as `dcgp evaluate` takes it.
+        spec: What a model takes, or None to keep the images as they are.
+        unseen: Selects the images that a model never saw, from a source that has no parts.
+        **options: Fields of `Reading`, such as `target`, `group` and `layout`.
+
+    Returns:
+        The test part, or else the validation part, or else what `training_part` holds out.
     """
-    parts = _parts(source, reading := Reading(**how))
+    reading = Reading(**options, asks=False)
+    parts = _parts(source, reading)
+
+    def read(name: str) -> Images:
+        return settled(parts[name].read(spec, reading), reading)
+
     if _labelled(parts, "test"):
-        return parts["test"].read(form)
+        return read("test")
     if _labelled(parts, "validation"):
-        note = (
+        return read("validation").noting(
             f"{text_of(source)} has no labelled test part, so this is its validation part. "
             "Training on it chooses the model by that part, which flatters the scores."
         )
-        return parts["validation"].read(form).noting(note)
     if not _labelled(parts, "train"):
-        return parts[max(parts, key=("train", "validation", "test").index)].read(form)
-    found = parts["train"].read(form)
-    found = found.with_numbers() if reading.numeric else found
-    return unseen(found) if unseen else found.hold_out(HELD_OUT, seed=0)[1]
+        return read(max(parts, key=("train", "validation", "test").index))
+    data = read("train").with_numbers() if reading.numeric else read("train")
+    return unseen(data) if unseen else data.hold_out(TEST_FRACTION, seed=0)[1]
 
 
-def unlabelled(source: str | Path, form: Form, files: str | None = None) -> Split | Streamed:
-    """Images to predict: a picture, or DATA's test or validation part, or else all of it."""
-    if parts := _array_parts(source):
-        return (parts.get("test") or parts.get("validation") or parts["train"]).read(form)
-    if catalogue.is_table(Path(source)):
-        return catalogue.read(Path(source), Reading(files=files), False, form)
-    if not Path(source).is_dir():
-        return listed.of_files([source], form, name=str(source))
-    if (found := folders.everything(Path(source), form)) is None:
+def unlabelled(source: str | Path, spec: PixelSpec, **options: Any) -> Images:
+    """Read images to predict, whether or not they have labels.
+
+    Args:
+        source: A picture, a folder, an array's file, a table or the name of a data set.
+        spec: What the model takes.
+        **options: Fields of `Reading`, such as `files`.
+
+    Returns:
+        The source's test part, or else its validation part, or else all of it.
+    """
+    path, reading = Path(source), Reading(**options, asks=False)
+    parts = _array_parts(source, labelled=False)
+    if not parts and (not path.is_dir() or is_signal(spec.shape)):
+        parts = image_tables.parts(path, reading, labelled=False)
+    if parts:
+        return (parts.get("test") or parts.get("validation") or parts["train"]).read(spec, reading)
+    if not path.is_dir():
+        return picture_lists.read([source], spec, str(source))
+    if (data := folders.everything(path, spec)) is None:
         raise _nothing_in(source)
-    return found
+    return data
 
 
-def _given(data: Any, image_size: int | None, how: Reading, format_1: bool) -> Split | Streamed:
-    if isinstance(data, Split | Streamed):
-        return data
-    if isinstance(data, str | Path):
-        return _training_part(data, how) if format_1 else _of_source(data, how)
-    _require_no_columns(how)
+def _from_python(
+    data: Any, image_size: int | None, reading: Reading, spec: PixelSpec | None
+) -> Images:
+    _require_no_columns(data, reading)
     if datasets.is_dataset(data):
-        white = BYTE if format_1 else how.form.white if how.form else None
-        return datasets.from_dataset(data, image_size, how.layout, white)
-    if listed.are_paths(data):
-        data = data, [text_of(Path(path).absolute().parent.name) for path in data]
-    if isinstance(data, tuple | list) and len(data) == 2:
-        if listed.are_paths(data[0]):
-            return listed.of_files(data[0], how.form, data[1])
-        return split_in(how.form, data[0], data[1], "the data", how.layout)
-    raise InputError(
-        "expected DATA, (images, labels), a list of pictures' paths, a Dataset or a DataLoader; "
-        f"found {type(data)}"
-    )
+        spec = spec and replace(spec, layout=reading.layout or spec.layout)
+        return datasets.from_dataset(data, image_size, reading.layout, spec=spec)
+    if picture_lists.are_paths(data):
+        classes = [text_of(Path(path).absolute().parent.name) for path in data]
+        return picture_lists.read_with_folders(data, classes, spec, "the list")
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise InputError(
+            "expected DATA, (images, labels), a list of pictures' paths, a Dataset or a "
+            f"DataLoader; found {type(data)}"
+        )
+    images, labels = data
+    if picture_lists.are_paths(images):
+        checked = as_labels(labels, len(images))
+        return picture_lists.read(images, spec, hashed=True).with_labels(checked)
+    return from_arrays(images, labels, spec, layout=reading.layout)
 
 
-def _ready(data: Split | Streamed, size: tuple[int, int] | None, how: Reading) -> Split | Streamed:
-    data = data.with_numbers() if how.numeric else data.named()
-    data = data.resized(size) if size else data
+def _ready(data: Images, size: tuple[int, int] | None, numeric: bool | None) -> Images:
+    """At the model's size, within the limits, and in memory if they are pictures that fit."""
+    data = data.with_numbers() if numeric else data.named()
+    data = data.resized(size) if size else _noting_shrinking(data)
     if is_signal(data.shape):
         require_range("the length of a signal", data.shape[2], 1, MAX_SIGNAL_LENGTH)
     elif max(data.shape[1:]) > MAX_SIDE:
@@ -195,27 +252,52 @@ def _ready(data: Split | Streamed, size: tuple[int, int] | None, how: Reading) -
             f"the images are {data.shape[1]}×{data.shape[2]}, and the limit is {MAX_SIDE:,} a "
             "side. Give an image size to resize them to."
         )
-    if isinstance(data, Split) or data.names is None:
+    if not isinstance(pixels := data.pixels, LazyPixels) or not pixels.are_files:
         return data
-    if len(data) * math.prod(data.shape) * data.dtype.itemsize <= MAX_LOADED_BYTES:
-        return data.load()
-    if data.marks is not None:
-        data = replace(data, checksum=zlib.crc32(data.marks.tobytes()))
+    if math.prod(pixels.shape) * pixels.dtype.itemsize <= MAX_LOADED_BYTES:
+        return replace(data, pixels=pixels.array)
+    if data.hashes is not None:
+        data = replace(data, pixels=replace(pixels, checksum=zlib.crc32(data.hashes.tobytes())))
     return data.noting("The pictures are too many to hold, so they are read as training goes")
 
 
 def for_training(
-    data: Any, image_size: int | None, format_1_run: str | None = None, **options: Any
-) -> Split | Streamed:
-    """At the size that the model will take, and known to be readable from first to last.
+    data: Any,
+    image_size: int | None = None,
+    reading: Reading | None = None,
+    spec: PixelSpec | None = None,
+    seen: SeenImages | None = None,
+    format_1_fingerprint: str | None = None,
+) -> Images:
+    """Turn anything that `train` takes into labelled images that are known to be readable.
 
-    `format_1_run` is the fingerprint of a run that began in that format, and is to be resumed.
+    Args:
+        data: DATA, `Images`, (images, labels), pictures' paths, a Dataset or a DataLoader.
+        image_size: The side of the square that the images are resized to.
+        reading: The user's options.
+        spec: What the model takes, if the run goes on from one.
+        seen: What that model has met, which keeps its place in the hold-outs.
+        format_1_fingerprint: The fingerprint of a run of format 1 that is to be resumed.
+
+    Returns:
+        The training part, at the size that the model will take.
     """
-    data = _given(data, image_size, how := Reading(**options), bool(format_1_run))
-    data.require_labels()
-    if format_1_run:
-        data = released.training_images(data, format_1_run)
+    reading = reading or Reading()
+    if isinstance(data, str | Path):
+        images = _training_part(data, reading, spec, seen or SeenImages())
+    elif isinstance(data, Images):
+        images = settled(data, reading)
+    else:
+        images = settled(_from_python(data, image_size, reading, spec), reading)
+    if images.numeric and (unknown := np.isnan(images.require_labels()).all(0)).any():
+        raise InputError(
+            f"the column {images.columns[unknown.argmax()]!r} of {images.name} has no known value "
+            "to train on. Leave it out."
+        )
+    if format_1_fingerprint:
+        images = format_1.training_images(images, format_1_fingerprint)
     size = (image_size, image_size) if image_size else None
-    size = size or (how.form.shape[1:] if how.form and how.form.resizes else None)
-    validation = _ready(data.validation, size, how) if data.validation else None
-    return replace(_ready(data, size, how), validation=validation, whole=None)
+    size = size or (spec.shape[1:] if spec and spec.resizes else None)
+    validation = _ready(images.validation, size, reading.numeric) if images.validation else None
+    images = _noting_guesses(_ready(images, size, reading.numeric))
+    return replace(images, splits=replace(images.splits, validation=validation, whole=None))

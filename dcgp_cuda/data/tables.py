@@ -12,13 +12,16 @@ import numpy as np
 
 from ..errors import InputError
 from . import csv_file
-from .arrays import as_array
+from .hashes import row_hashes
+from .labels import as_array
+from .parts import several
 
-_COUNTER = re.compile(
+# The names of columns that count the rows
+COUNTER = re.compile(
     r"unnamed: ?\d+|level_0|#|n°|n[or]\.?|id|idx|index|row(names)?|obs|.*[ _.]id|"
     r"(row|record|sample|case|serial|s|sl|sr)[ _.]*(id|n[or]\.?|num|number|index)"
 )
-_LISTED = 30  # names in a summary
+_MAX_LISTED = 30  # names in a summary
 
 
 def _is_frame(values: Any) -> bool:
@@ -26,7 +29,16 @@ def _is_frame(values: Any) -> bool:
 
 
 def as_rows(values: Any, what: str, names: Sequence[str] | None = None) -> np.ndarray:
-    """(N, columns) in float64. Given `names`, a DataFrame's columns are matched to them."""
+    """Turn an array, a tensor or a DataFrame into rows of finite numbers.
+
+    Args:
+        values: (N,) or (N, columns).
+        what: What errors call it, such as "x".
+        names: The columns that it must have. A DataFrame's are matched to them by name.
+
+    Returns:
+        (N, columns) float64.
+    """
     if _is_frame(values) and names:
         values = values.iloc[:, csv_file.places(names, [*map(str, values.columns)])]
     dtypes = values.dtypes.items() if _is_frame(values) else ()
@@ -48,42 +60,40 @@ def as_rows(values: Any, what: str, names: Sequence[str] | None = None) -> np.nd
 
 
 def names_of(values: Any, stem: str, count: int) -> tuple[str, ...]:
+    """Name `count` columns: as a DataFrame does, or else as x, or x1, x2, … for the stem x."""
     if _is_frame(values):
         return tuple(map(str, values.columns))
     return (stem,) if count == 1 else tuple(f"{stem}{i}" for i in range(1, count + 1))
 
 
-def row_marks(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """A 64-bit hash of each row, to eleven digits: parsers differ in the last. Files store it."""
-    marks = np.zeros(len(x), np.uint64)
-    for column in *x.T, *y.T:
-        bits = np.add(column, 0.0, dtype=np.float64).view(np.uint64)  # −0 becomes 0
-        marks += ((bits + 0x8000) >> 16) + 0x9E3779B97F4A7C15
-        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
-            marks = (marks ^ (marks >> shift)) * factor  # SplitMix64
-    return marks
-
-
 def _counts_rows(name: str, values: np.ndarray) -> bool:
     """Named like it, with distinct whole numbers that rise or, after a shuffle, lie close."""
-    if len(values) < 3 or not _COUNTER.fullmatch(csv_file.key(name)) or (values % 1).any():
+    if len(values) < 3 or not COUNTER.fullmatch(csv_file.key(name)) or (values % 1).any():
         return False
     gaps = np.diff(np.sort(values))
     return bool(gaps.all() and (np.median(gaps) <= 4 or (np.diff(values) > 0).all()))
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
-
-
-def _several(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else [*names]
+    more = f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+    return ", ".join(names[:_MAX_LISTED]) + more
 
 
 @dataclass(frozen=True)
 class Table:
-    """(N, D) inputs and (N, T) targets. The last `sides` targets belong to a side node."""
+    """The rows of a regression. Make one with `Table.of` or `Table.read`.
+
+    `len` counts the rows, and indexing with a slice, an array of rows or a mask selects some.
+
+    Attributes:
+        x: (N, D) inputs, in float64.
+        y: (N, T) targets, in float64.
+        inputs: The names of the inputs.
+        targets: The names of the targets.
+        sides: How many of the last targets belong to a side node.
+        notes: What was left out in reading, for the user to hear.
+        unnamed: "x" and "y", if they came as arrays, whose columns go by their order.
+    """
 
     unit = "rows"
     x: np.ndarray
@@ -92,11 +102,21 @@ class Table:
     targets: tuple[str, ...]
     sides: int = 0
     notes: tuple[str, ...] = ()
-    unnamed: tuple[str, ...] = ()  # "x" and "y", if they came as arrays
+    unnamed: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, x: Any, y: Any, side: Any = None, *, keep: str | Sequence[str] = ()) -> Self:
-        """From arrays, tensors or DataFrames. `keep` has inputs to use though they count rows."""
+        """Make a table from arrays, tensors or DataFrames.
+
+        Args:
+            x: (N,) or (N, D) inputs. Columns that count the rows are left out, with a note.
+            y: (N,) or (N, T) targets.
+            side: (N,) or (N, S) targets of a side node.
+            keep: The inputs to use although they count the rows.
+
+        Returns:
+            The table.
+        """
         given = {"x": x, "y": y} | ({} if side is None else {"side": side})
         arrays = {what: as_rows(values, what) for what, values in given.items()}
         counts = {what: len(array) for what, array in arrays.items()}
@@ -125,13 +145,21 @@ class Table:
         keep: str | Sequence[str] = (),
         inputs: Sequence[str] | None = None,
     ) -> Self:
-        """From a CSV file or a workbook.
+        """Read a table from a CSV file or a workbook.
 
-        Unless `inputs` are named, they are all other columns but those that count the rows, of
-        which `keep` has those to use all the same.
+        Args:
+            path: The file.
+            target: The column or columns to predict.
+            side: The columns that a side node predicts.
+            ignore: The columns to leave out.
+            keep: The columns to use although they count the rows.
+            inputs: The input columns. By default, all others but those that count the rows.
+
+        Returns:
+            The table.
         """
-        side, ignore = _several(side), _several(ignore)
-        targets, named = [*_several(target), *side], inputs is not None
+        side, ignore = several(side), several(ignore)
+        targets, named = [*several(target), *side], inputs is not None
         header = csv_file.Header.find(Path(path), [*targets, *ignore, *(inputs or ())])
         taken = csv_file.places([*targets, *ignore], header.names)
         if len(set(taken)) < len(taken):
@@ -150,7 +178,7 @@ class Table:
 
     def _without_counters(self, keep: str | Sequence[str]) -> Self:
         """In a sorted table a row's number tells its target, and says nothing of a new row."""
-        kept = csv_file.places(_several(keep), self.inputs)
+        kept = csv_file.places(several(keep), self.inputs)
         columns = enumerate(zip(self.inputs, self.x.T, strict=True))
         counters = [i for i, column in columns if i not in kept and _counts_rows(*column)]
         if len(counters) in (0, len(self.inputs)):  # alone, it is the axis of a series
@@ -166,24 +194,33 @@ class Table:
 
     @property
     def main_targets(self) -> tuple[str, ...]:
+        """The names of the targets, without those of a side node."""
         return self.targets[: len(self.targets) - self.sides]
 
     def summary(self) -> list[str]:
-        """What was understood of the table."""
+        """Describe the inputs, the targets and the number of rows, in a line each."""
         lines = [f"Inputs: {_listed(self.inputs)}", f"Targets: {_listed(self.main_targets)}"]
         side = [f"Side targets: {_listed(self.targets[-self.sides :])}"] if self.sides else []
         return [*lines, *side, f"Rows: {len(self):,}"]
 
     def columns(self, what: str, names: Sequence[str]) -> np.ndarray:
-        """Of "x" or "y": by name, or in their own order if it has none of these names."""
+        """Select a model's inputs or targets: by name or, if none of them is here, in order.
+
+        Args:
+            what: "x" or "y".
+            names: The model's names for them.
+
+        Returns:
+            (N, len(names)).
+        """
         values, own = (self.x, self.inputs) if what == "x" else (self.y, self.targets)
         if what in self.unnamed or {*map(csv_file.key, own)}.isdisjoint(map(csv_file.key, names)):
             return as_rows(values if what == "x" else values[:, : len(names)], what, names)
         return values[:, csv_file.places(names, own)]
 
-    def marks(self) -> np.ndarray:
-        """Equal for rows with equal inputs and main targets."""
-        return row_marks(self.x, self.y[:, : len(self.main_targets)])
+    def hashes(self) -> np.ndarray:
+        """Give (N,) uint64 hashes, which are equal for rows with equal inputs and main targets."""
+        return row_hashes(self.x, self.y[:, : len(self.main_targets)])
 
     def __len__(self) -> int:
         return len(self.x)
@@ -193,11 +230,20 @@ class Table:
         return replace(self, x=x, y=y)
 
     def sample(self, most: int, seed: int) -> Self:
+        """Draw at most `most` rows at random, with this seed."""
         return self[np.random.default_rng(seed).permutation(len(self))[:most]]
 
     def hold_out(self, fraction: float, seed: int) -> tuple[Self, Self]:
-        """The rest, and a seeded share. A row's duplicates go where its first copy goes."""
-        _, firsts, group = np.unique(self.marks(), return_index=True, return_inverse=True)
+        """Split off a fraction of the distinct rows. A row's duplicates go where it goes.
+
+        Args:
+            fraction: The fraction to hold out.
+            seed: The seed of the choice.
+
+        Returns:
+            The rest, and the rows held out.
+        """
+        _, firsts, group = np.unique(self.hashes(), return_index=True, return_inverse=True)
         count = math.ceil(fraction * len(firsts))
         if count == len(firsts):
             raise InputError(
@@ -208,5 +254,6 @@ class Table:
         return self[~held], self[held]
 
     def fingerprint(self) -> str:
+        """Give the shapes and a checksum, by which a resumed run knows its training data."""
         checksum = zlib.crc32(self.y.ravel().data, zlib.crc32(self.x.ravel().data))
         return f"{self.x.shape} {self.y.shape} {self.sides} {checksum:08x}"

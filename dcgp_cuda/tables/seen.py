@@ -1,44 +1,51 @@
 """Which rows a model was trained on, in a bounded size."""
 
-import base64
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from ..data.hashes import from_text, to_text
 from ..errors import notify
 
-MAX_MARKS = 100_000
+MAX_HASHES = 100_000
 
 
 @dataclass(frozen=True)
 class Seen:
-    """The least of the rows' marks, in order. Of a larger table they are a random sample."""
+    """The hashes of a model's training rows.
 
-    marks: np.ndarray
+    Attributes:
+        hashes: The least of them, in order, as uint64. Of a large table they are a random sample.
+        complete: Whether those are all of them.
+    """
+
+    hashes: np.ndarray
     complete: bool = True
 
     @classmethod
-    def of(cls, marks: np.ndarray) -> Self:
-        marks = np.sort(marks)  # np.unique's hash table would take several times the memory
-        marks = np.delete(marks, np.flatnonzero(marks[1:] == marks[:-1]))
-        return cls(marks[:MAX_MARKS].copy(), len(marks) <= MAX_MARKS)
+    def of(cls, hashes: np.ndarray) -> Self:
+        """Remember the rows with these (N,) hashes, as `Table.hashes` gives them."""
+        hashes = np.sort(hashes)  # np.unique's hash table would take several times the memory
+        hashes = np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))
+        return cls(hashes[:MAX_HASHES].copy(), len(hashes) <= MAX_HASHES)
 
-    def description(self) -> dict:
-        text = base64.b64encode(self.marks.astype("<u8").tobytes()).decode()
-        return {"trained_on": text, "trained_on_more": not self.complete}
+    def description(self) -> dict[str, Any]:
+        """Give the entries that stand for this record in a model's file."""
+        return {"trained_on": to_text(self.hashes), "trained_on_more": not self.complete}
 
     @classmethod
-    def described(cls, description: dict) -> Self:
-        marks = np.frombuffer(base64.b64decode(description.get("trained_on", "")), "<u8")
-        return cls(marks, not description.get("trained_on_more"))
+    def described(cls, description: dict[str, Any]) -> Self:
+        """Rebuild a record from the entries that `description` gave, or from none."""
+        hashes = from_text(description.get("trained_on", "")).view("<u8")
+        return cls(hashes, not description.get("trained_on_more"))
 
-    def warn_of(self, marks: np.ndarray) -> None:
-        """Says how many of the rows with these marks are not new."""
-        decidable = marks if self.complete else marks[marks <= self.marks[-1]]
-        if found := int(np.isin(decidable, self.marks).sum()):
-            count = round(found / len(decidable) * len(marks))
+    def warn_of(self, hashes: np.ndarray) -> None:
+        """Raise a `Notice` that says how many of the rows with these (N,) hashes are not new."""
+        decidable = hashes if self.complete else hashes[hashes <= self.hashes[-1]]
+        if matches := int(np.isin(decidable, self.hashes).sum()):
+            count = round(matches / len(decidable) * len(hashes))
             notify(
-                f"{'' if self.complete else 'About '}{count:,} of these {len(marks):,} rows were "
+                f"{'' if self.complete else 'About '}{count:,} of these {len(hashes):,} rows were "
                 "in the training table, so this is not a score on new data"
             )

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dcgp_cuda import data
+from dcgp_cuda.data.pixels import PixelSpec
 from dcgp_cuda.data.scale import PixelRange
-from dcgp_cuda.data.streams import Form
 from dcgp_cuda.errors import InputError
 from tests.helpers import stripes
 
@@ -56,7 +56,7 @@ def test_an_archive_beside_its_unpacked_file_counts_once(tmp_path):
     for suffix in "", ".gz":
         content = COMPRESSIONS[suffix](cifar_bytes(images, labels))
         (tmp_path / f"data_batch_1.bin{suffix}").write_bytes(content)
-    assert_holds(data.training_part(tmp_path).whole, images, labels)
+    assert_holds(data.training_part(tmp_path).splits.whole, images, labels)
 
 
 @pytest.mark.parametrize("suffix", COMPRESSIONS)
@@ -110,7 +110,9 @@ def test_any_layout_of_an_npz(tmp_path, channels, axes, form):
     x, y = images.transpose(axes), form(labels)
     np.savez(tmp_path / "d.npz", X_train=x[:6], y_train=y[:6], x_test=x[6:], Y_test=y[6:])
     assert_holds(data.training_part(tmp_path / "d.npz"), images[:6], labels[:6])
-    assert_holds(data.test_part(tmp_path / "d.npz", Form((channels, 6, 7))), images[6:], labels[6:])
+    assert_holds(
+        data.test_part(tmp_path / "d.npz", PixelSpec((channels, 6, 7))), images[6:], labels[6:]
+    )
 
 
 def test_an_ambiguous_layout_is_a_question(tmp_path):
@@ -119,7 +121,9 @@ def test_an_ambiguous_layout_is_a_question(tmp_path):
     with pytest.raises(InputError, match=r"\(C, H, W\) or \(H, W, C\)\?"):
         data.training_part(tmp_path / "d.npz")
     np.savez(tmp_path / "d.npz", x=images, y=labels, layout="NHWC")
-    assert_holds(data.training_part(tmp_path / "d.npz").whole, images.transpose(0, 3, 1, 2), labels)
+    assert_holds(
+        data.training_part(tmp_path / "d.npz").splits.whole, images.transpose(0, 3, 1, 2), labels
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,14 +132,15 @@ def test_an_ambiguous_layout_is_a_question(tmp_path):
         (np.zeros((3, 15)), [0, 1, 0], "images must be"),
         (np.zeros((0, 4, 4)), [], "no images"),
         (np.zeros((3, 4, 4)), [0, 1], "each of 3 images"),
-        (np.zeros((2, 4, 4)), [np.nan, 1], "missing"),
-        (np.zeros((2, 4, 4)), ["cat", None], "missing"),
+        (np.zeros((2, 4, 4)), [np.nan, np.nan], "every label is missing"),
+        (np.zeros((2, 4, 4)), [np.inf, 1], "finite"),
+        ([np.zeros((4, 4)), np.zeros((5, 6))], [0, 1], "must have one shape.*item 1"),
         (np.array([np.zeros((4, 4)), np.full((4, 4), np.nan)]), [0, 1], "image 1 has a NaN"),
     ],
 )
 def test_bad_arrays(images, labels, cause):
     with pytest.raises(InputError, match=cause):
-        data.Split.of(images, labels)
+        data.Images.of(images, labels)
 
 
 def test_the_parts_of_digits_do_not_overlap():
@@ -161,19 +166,19 @@ def test_the_parts_of_digits_do_not_overlap():
     ],
 )
 def test_features_are_channels_and_signals_are_one_row(given, read):
-    assert data.Split.of(np.zeros((5, *given))).shape == read
+    assert data.Images.of(np.zeros((5, *given))).shape == read
 
 
 @pytest.mark.parametrize("resizes", [False, True])
 @pytest.mark.parametrize("given", [(400, 64), (64, 64), (400, 64, 1), (400, 784), (1, 64)])
 def test_flattened_images_are_never_taken_for_one(given, resizes):
     with pytest.raises(InputError, match="flattened" if resizes else "expected images"):
-        Form((1, 8, 8), resizes).images(np.zeros(given))
+        PixelSpec((1, 8, 8), resizes).convert(np.zeros(given))
 
 
 @pytest.mark.parametrize("given", [(8, 8), (480, 640), (256, 256), (30, 40, 1)])
 def test_one_image_of_another_size_is_resized(given):
-    assert Form((1, 8, 8), resizes=True).images(np.zeros(given)).shape == (1, 1, 8, 8)
+    assert PixelSpec((1, 8, 8), resizes=True).convert(np.zeros(given)).shape == (1, 1, 8, 8)
 
 
 def test_another_scale_is_refused_and_a_dark_image_is_not():

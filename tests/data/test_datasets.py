@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from dcgp_cuda import data, train
 from dcgp_cuda.data import downloads
+from dcgp_cuda.data.pixels import LazyPixels
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
@@ -71,9 +72,9 @@ def test_every_kind_of_data_trains_to_the_same_bits(tmp_path, source, image_size
 def test_a_stream_is_never_held_whole(tmp_path, monkeypatch):
     counts, stack = [], np.stack
     monkeypatch.setattr(np, "stack", lambda parts: (counts.append(len(parts)), stack(parts))[1])
-    images = data.Streamed.images.func
+    images = LazyPixels.array.func
     monkeypatch.setattr(
-        data.Streamed, "images", property(lambda s: (counts.append(len(s)), images(s))[1])
+        LazyPixels, "array", property(lambda s: (counts.append(len(s)), images(s))[1])
     )
     train(Made(count=5000), tmp_path, small(validation=0.2), device="cpu")
     assert max(counts) == 500  # those that the start looks at

@@ -105,7 +105,7 @@ def test_deep_pictures_train_and_predict_as_their_arrays_do(tmp_path, suffix, de
     for source in (paths, labels), torch.utils.data.Subset(opened, range(12)):
         np.testing.assert_array_equal(data.for_training(source, None).images, images)
     train((paths, labels), tmp_path / "run", small(steps=1), device="cpu")
-    of_arrays = Classifier.from_data(data.Split.of(images, labels), small())
+    of_arrays = Classifier.from_data(data.Images.of(images, labels), small())
     for classifier in load(tmp_path / "run", "cpu"), of_arrays:
         for source in paths, images:
             np.testing.assert_array_equal(next(classifier.input_spec.batches(source, 12)), images)

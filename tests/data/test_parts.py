@@ -10,8 +10,8 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from dcgp_cuda import Classifier, data, train
-from dcgp_cuda.data import Split
-from dcgp_cuda.data.marks import marks_of
+from dcgp_cuda.data import Images
+from dcgp_cuda.data.hashes import content_hashes
 from dcgp_cuda.errors import InputError, Notice
 from tests.data.test_arrays import assert_holds, cifar_bytes
 from tests.data.test_pictures import CLASSES, SMALL, write
@@ -25,22 +25,22 @@ def trained_on(source, image_size=None):
     """A model that remembers these images, without the wait."""
     images = data.for_training(source, image_size)
     classifier = Classifier.from_data(images, small(image_size=image_size))
-    classifier.input_spec.remember(images)
+    classifier.input_spec.remember(images, images, None)
     return classifier
 
 
-def test_marks_go_by_content_alone():
-    marks = Split.of(X, Y).marks
+def test_hashes_go_by_content_alone():
+    hashes = Images.of(X, Y).hashes
     dataset = TensorDataset(torch.from_numpy(X), torch.from_numpy(Y))
     for same in X * 1.0, X / 255, X.astype("u2") * 257, X.repeat(3, 1), X.transpose(0, 2, 3, 1):
-        np.testing.assert_array_equal(Split.of(same, Y).marks, marks)
+        np.testing.assert_array_equal(Images.of(same, Y).hashes, hashes)
     for source in dataset, (X, Y):
-        np.testing.assert_array_equal(data.for_training(source, 5).marks, marks)
+        np.testing.assert_array_equal(data.for_training(source, 5).hashes, hashes)
     one_level = X.copy()
     one_level[:, 0, 7, 7] ^= 1
     others = one_level, X + 0.01, X * 1e-9, X * -1.0, X.reshape(30, 1, 4, 16)
-    assert len({*marks, *(mark for each in others for mark in Split.of(each, Y).marks)}) == 180
-    assert len(set(marks_of(np.arange(2, 256, dtype="u1").reshape(-1, 1, 1, 1)))) == 254
+    assert len({*hashes, *(mark for each in others for mark in Images.of(each, Y).hashes)}) == 180
+    assert len(set(content_hashes(np.arange(2, 256, dtype="u1").reshape(-1, 1, 1, 1)))) == 254
 
 
 @pytest.mark.parametrize("fraction", [0.01, 0.2, 0.9])
@@ -50,12 +50,12 @@ def test_a_hold_out_keeps_copies_together_and_every_class_in_training(fraction):
     images = np.concatenate([X[rows], lone, pair, X[5:6]])
     labels = np.r_[Y[rows], 3, 3, 4, 4, 5]  # the last is a copy under another label
     for seed in range(5):
-        rest, held = Split.of(images, labels).hold_out(fraction, seed)
+        rest, held = Images.of(images, labels).hold_out(fraction, seed)
         assert len(rest) + len(held) == len(images)
         assert len(held)
-        assert not held.among(rest.marks).any()
+        assert not held.among(rest.hashes).any()
         assert set(rest.labels) == set(labels)
-    assert [len(part) for part in Split.of(lone, [0, 0]).hold_out(fraction, 0)] == [2, 0]
+    assert [len(part) for part in Images.of(lone, [0, 0]).hold_out(fraction, 0)] == [2, 0]
 
 
 def test_an_npz_without_parts_is_held_out_and_a_new_one_is_scored_whole(dcgp, tmp_path):
@@ -83,7 +83,7 @@ def test_a_validation_part_validates_and_is_scored_only_without_a_test_part(tmp_
     path = save(train=np.r_[:20], val=np.r_[18:26])
     found = data.for_training(path, 5)
     assert (len(found), found[:3].validation) == (20, None)
-    assert_holds(found.validation, Split.of(X[20:26]).resized((5, 5)).images, Y[20:26])
+    assert_holds(found.validation, Images.of(X[20:26]).resized((5, 5)).images, Y[20:26])
     assert "Left out 2 of the 8 validation images" in found.notes[0]
     assert_holds(scored := data.test_part(path), X[18:26], Y[18:26])
     assert "this is its validation part" in scored.notes[0]
@@ -107,14 +107,15 @@ def test_training_pictures_are_known_in_any_guise(tmp_path, image_size):
     images = write(tmp_path / "a" / "train", 9)
     write(tmp_path / "a" / "test", 3, seed=1)
     classifier = trained_on(tmp_path / "a", image_size)
-    assert classifier.input_spec.seen(classifier.test_part(tmp_path / "a")) == 0
+    assert not classifier.test_part(tmp_path / "a").among(classifier.input_spec.seen.used).any()
     guises = ("png", "RGB"), ("tif", "L"), ("gif", "P"), ("webp", "RGBA")
     for image, (suffix, mode) in zip(images, guises, strict=False):
         path = tmp_path / "a" / "test" / "train" / f"new.{suffix}"
         Image.fromarray(image[0]).convert(mode).save(path, lossless=True)
     with pytest.warns(Notice, match="on 4 of these 7 images"):
         classifier.scores(classifier.test_part(tmp_path / "a"))
-    assert classifier.input_spec.seen(Split.of(images / 255, Y[:9])) == 9
+    with pytest.warns(Notice, match="on 9 of these 9 images"):
+        classifier.input_spec.warn_if_seen(Images.of(images / 255, Y[:9]))
 
 
 def test_copies_of_a_picture_are_never_held_out_from_it(tmp_path):
@@ -193,7 +194,8 @@ def test_cifar_classes_have_their_names_unless_the_model_knows_numbers(tmp_path)
 
 
 def test_many_whole_numbers_are_said_to_be_classes():
-    *_, classes, advice = Split.of(np.tile(X, (3, 1, 1, 1)), np.arange(-45.0, 45)).summary()
+    ages = data.for_training((np.tile(X, (3, 1, 1, 1)), np.arange(-45.0, 45)))
+    classes, (advice,) = ages.summary()[-1], ages.notes
     assert classes.startswith("90 classes: -45 (1), -44 (1), ")
     assert classes.endswith("-36 (1), …, 44 (1)")
     assert "a class of its own" in advice

@@ -162,7 +162,7 @@ def test_a_folder_too_large_to_hold_streams_to_the_same_model(tmp_path, monkeypa
     write(tmp_path / "a")
     held = train(tmp_path / "a", tmp_path / "held", small(), device="cpu")
     monkeypatch.setattr(sources, "MAX_LOADED_BYTES", 0)
-    assert isinstance(data.for_training(tmp_path / "a", None), data.Streamed)
+    assert not data.for_training(tmp_path / "a").in_memory
     streamed = train(tmp_path / "a", tmp_path / "streamed", small(), device="cpu")
     assert_same(streamed.state_dict(), held.state_dict())
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from dcgp_cuda import Table
-from dcgp_cuda.data import csv_file, table_text
+from dcgp_cuda.data import csv_file
 from dcgp_cuda.errors import InputError
 
 CLEAN = "a,b,y\n1.5,2,-3e2\n0.25,5,6\n"
@@ -122,7 +122,7 @@ def test_a_short_file_keeps_its_names_in_any_encoding(read, name, encoding):
 
 @pytest.mark.parametrize("size", [12, 14, 16])
 def test_the_encoding_is_not_judged_by_half_a_character(read, monkeypatch, size):
-    monkeypatch.setattr(table_text, "_HEAD_BYTES", size)
+    monkeypatch.setattr(csv_file, "_ENCODING_BYTES", size)
     assert read("µ,y,note\n1,2,€€\n", ignore="note").inputs == ("µ",)
 
 

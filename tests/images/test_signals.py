@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from dcgp_cuda import Settings, data, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
 from tests.helpers import small
 
@@ -24,19 +24,24 @@ def tones(count, length, channels=1, seed=0):
 @pytest.mark.parametrize(
     ("given", "layout", "read", "note"),
     [
-        ((40,), None, (1, 1, 40), None),
+        ((40,), None, (1, 1, 40), "read as signals"),
+        ((40,), "NL", (1, 1, 40), None),
         ((784,), None, (1, 1, 784), "(N, 28, 28)"),
         ((3, 40), "NCL", (3, 1, 40), None),
         ((40, 3), "NLC", (3, 1, 40), None),
-        ((3, 40), None, (1, 3, 40), "the layout NCL"),
+        ((3, 40), None, (3, 1, 40), "the layout NHW"),
+        ((2, 64), None, (2, 1, 64), "the layout NHW"),
+        ((64, 2), None, (2, 1, 64), "the layout NHW"),
+        ((12, 25), None, (1, 12, 25), "the layout NCL"),
+        ((9, 9, 4), None, (4, 9, 9), "the layout NCHW"),
         ((3, 40), "NHW", (1, 3, 40), None),
-        ((12, 5000), None, (12, 1, 5000), None),
-        ((5000, 2), None, (2, 1, 5000), None),
+        ((12, 5000), None, (12, 1, 5000), "the layout NHW"),
+        ((5000, 2), None, (2, 1, 5000), "the layout NHW"),
         ((28, 28), None, (1, 28, 28), None),
     ],
 )
 def test_the_shape_or_the_layout_tells_signals_from_images(given, layout, read, note):
-    found = Split.of(np.zeros((5, *given)), layout=layout)
+    found = Images.of(np.zeros((5, *given)), layout=layout)
     assert found.shape == read
     assert note in found.notes[0] if note else not found.notes
 
@@ -68,7 +73,7 @@ def test_a_square_signal_is_read_as_in_training():
 def test_the_default_layers_learn_short_and_long_series(length):
     signals, labels = tones(60, length)
     model = train((signals[:, 0], labels), settings=Settings(steps=30, batch_size=16))
-    assert model.scores(Split.of(*tones(40, length, seed=1)))["accuracy"] > 0.9
+    assert model.scores(Images.of(*tones(40, length, seed=1)))["accuracy"] > 0.9
 
 
 def test_a_longer_signal_is_refused():

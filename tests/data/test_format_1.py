@@ -63,5 +63,5 @@ def test_a_model_says_that_it_cannot_know_arrays(tmp_path):
 def test_features_that_were_read_as_a_column_still_are():
     features = np.arange(20.0).reshape(4, 5, 1, 1), [0, 1, 0, 1]
     for layout in "NHWC", "NCHW":
-        began = data.Split.of(*features, layout=layout).fingerprint()
-        assert data.for_training(features, None, began).fingerprint() == began
+        began = data.Images.of(*features, layout=layout).fingerprint()
+        assert data.for_training(features, format_1_fingerprint=began).fingerprint() == began

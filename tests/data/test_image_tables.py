@@ -38,7 +38,7 @@ def pictures(tmp_path, monkeypatch):
 
 def read(frame=FRAME, path="t.csv", saving=None, **how):
     frame.to_csv(path, **{"index": False} | (saving or {}))
-    return data.training_part(path, **how).whole
+    return data.training_part(path, **how).splits.whole
 
 
 @pytest.mark.parametrize(
@@ -81,10 +81,9 @@ def changed(column, **cells):
         (changed("file", _1="x.png", _4=""), {}, "no picture .* 'x.png' in line 3, '' in line 6"),
         (changed("file", _1="other/p1.png"), {}, "no picture .* 'other/p1.png' in line 3"),
         (changed("file", _9="p2"), {}, "repeats 'p2.png' in line 4, 'p2' in line 11"),
-        (changed("age", _2="n/a"), {}, "no label: 'n/a' in line 4"),
         (changed("age", _2="old"), {}, "line 4 has 'old' in the column 'age'"),
         (FRAME.assign(age="12 kg"), {}, "line 2 has '12 kg'.*--likelihood softmax"),
-        (changed("kind", _0=""), {"target": "kind"}, "no label: '' in line 2"),
+        (changed("kind", _0="#DIV/0!"), {"target": "kind"}, "failed: '#DIV/0!' in line 2"),
         (changed("patient", _0=""), {"group": "patient"}, "no group: '' in line 2"),
         (FRAME.assign(mask=FRAME["file"]), {}, "'file' or 'mask'.*--files"),
         (FRAME.drop(columns="file"), {}, "none of its columns names pictures"),

@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from .data import Split, Table
+from .data import Images, Table
 from .data.tables import names_of
 from .errors import InputError, notify
 from .images import presets
@@ -80,9 +80,9 @@ class DeepConvGPClassifier(ClassifierMixin, _Estimator):
     mean_rate: float | None = None
     balance: bool | None = None
 
-    def _images(self, X: np.ndarray, y: np.ndarray | None = None) -> Split:
+    def _images(self, X: np.ndarray, y: np.ndarray | None = None) -> Images:
         images = X.reshape(len(X), *self.image_shape) if self.image_shape else X
-        return Split.of(images, y, layout=self.layout)
+        return Images.of(images, y, layout=self.layout)
 
     def fit(self, X: Any, y: Any) -> Self:
         X, y = validate_data(self, X, y, allow_nd=True)

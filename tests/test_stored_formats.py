@@ -14,7 +14,7 @@ from dcgp_cuda import (
     regress,
     train,
 )
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.training import storage
 from dcgp_cuda.training.run_folder import RunFolder
 from tests.helpers import draw_with_torch
@@ -46,7 +46,7 @@ def test_a_stored_checkpoint_resumes(folder, tmp_path, monkeypatch):
     expected = np.load(folder / "expected.npz")
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
     settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)
-    data = Split.of(expected["x"], expected["y"])
+    data = Images.of(expected["x"], expected["y"])
     probs = train(data, tmp_path, settings, device="cpu", resume=True).predict(expected["x"]).probs
     np.testing.assert_allclose(probs, expected["resumed_probs"], atol=1e-4)
 

@@ -41,7 +41,7 @@ class Experiment:
     rivals: tuple[str, ...] = ()
     resumes: str | None = None  # the finished run of its group that it goes on from
 
-    def parts(self, root: Path) -> tuple[data.Split, data.Split]:
+    def parts(self, root: Path) -> tuple[data.Images, data.Images]:
         """To train on, and to score."""
         training = data.training_part(root / self.data)
         if not self.on_test:
@@ -151,7 +151,7 @@ GROUPS = {
 
 
 def timed_training(
-    images: data.Split, folder: Path, settings: Settings, device: torch.device
+    images: data.Images, folder: Path, settings: Settings, device: torch.device
 ) -> tuple[Classifier, float]:
     """The model, and the processor seconds of its steps and validations, over all resumptions."""
     tally = folder / "cpu_seconds.txt"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dcgp_cuda import Settings
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.images import fit
 from dcgp_cuda.images.learner import names_in
 from dcgp_cuda.images.preprocessing import Standardise
@@ -30,7 +30,7 @@ _WARM_UP = 0.1
 
 
 class Rival:
-    def __init__(self, kind: type, images: Split, settings: Settings, seconds: float) -> None:
+    def __init__(self, kind: type, images: Images, settings: Settings, seconds: float) -> None:
         torch.manual_seed(settings.seed)
         self.settings = settings
         training, held_out = fit.parts(images, settings)
@@ -50,7 +50,7 @@ class Rival:
     def _inputs(self, images: Tensor, *moves: Any) -> Tensor:
         return self.standardise(images, *moves).contiguous(memory_format=torch.channels_last)
 
-    def _train(self, network: Network, data: Split, validation: Validation, seconds: float) -> int:
+    def _train(self, network: Network, data: Images, validation: Validation, seconds: float) -> int:
         images, labels = torch.from_numpy(data.images), self.likelihood.targets(data.labels)
         optimiser = network.to(memory_format=torch.channels_last).optimiser(len(data))
         peaks, settings = [group["lr"] for group in optimiser.param_groups], self.settings
@@ -80,7 +80,7 @@ class Rival:
             parts.append(torch.column_stack(self.likelihood.predictive(mean, var)))
         return self.likelihood.unpacked(torch.cat(parts))
 
-    def _judge(self, network: Network, held_out: Split) -> Verdict:
+    def _judge(self, network: Network, held_out: Images) -> Verdict:
         y = self.likelihood.targets(held_out.labels)
         return Verdict(*self.likelihood.verdict(self._found(network, held_out.images), y))
 
@@ -89,7 +89,7 @@ class Rival:
             self._found(self.network, images), torch.ones(len(images)).double()
         )
 
-    def scores(self, test: Split) -> Record:
+    def scores(self, test: Images) -> Record:
         return self.likelihood.scores(
             self.predict(test.images), self.likelihood.targets(test.labels)
         )

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 from dcgp_cuda import Settings, data, plots
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.training.run_folder import RunFolder
 
 from ..markdown import publish, table
@@ -27,38 +27,38 @@ TRAINED = 10_000  # images
 CPU = torch.device("cpu")
 
 
-def turned(digits: Split, seed: int) -> Split:
+def turned(digits: Images, seed: int) -> Images:
     """Each is turned by up to 45° either way, which is its target."""
     angles = np.random.default_rng(seed).uniform(-45, 45, len(digits))
     images = [
         Image.fromarray(image[0]).rotate(angle, Image.Resampling.BILINEAR)
         for image, angle in zip(digits.images, angles, strict=True)
     ]
-    return Split.of(np.array(images), angles)
+    return Images.of(np.array(images), angles)
 
 
-def paired(digits: Split, seed: int) -> Split:
+def paired(digits: Images, seed: int) -> Images:
     """Each beside another. Its labels say which of the ten digits it shows."""
     other = np.random.default_rng(seed).permutation(len(digits))
     shown = np.eye(10, dtype=bool)[digits.labels]
-    return Split.of(np.concatenate([digits.images, digits.images[other]], 3), shown | shown[other])
+    return Images.of(np.concatenate([digits.images, digits.images[other]], 3), shown | shown[other])
 
 
-def _of_mnist(make: Callable[[Split, int], Split]) -> Callable[[Path], tuple[Split, Split]]:
-    def parts(root: Path) -> tuple[Split, Split]:
+def _of_mnist(make: Callable[[Images, int], Images]) -> Callable[[Path], tuple[Images, Images]]:
+    def parts(root: Path) -> tuple[Images, Images]:
         first = data.training_part(root / "mnist")[:TRAINED]
         return make(first, 0), make(data.test_part(root / "mnist"), 1)
 
     return parts
 
 
-def _mnist_1d(root: Path) -> tuple[Split, Split]:
+def _mnist_1d(root: Path) -> tuple[Images, Images]:
     path = root / "mnist1d" / "mnist1d.npz"
     return data.training_part(path), data.test_part(path)
 
 
 class Trial(NamedTuple):
-    parts: Callable[[Path], tuple[Split, Split]]
+    parts: Callable[[Path], tuple[Images, Images]]
     minutes: float
     shown: tuple[str, ...]
     picture: str  # one of `dcgp plot`'s

@@ -64,7 +64,7 @@ def share_sure(probs: Tensor) -> float:
 
 
 def measure(
-    classifier: Classifier, test: data.Split, found: Prediction, others: dict[str, np.ndarray]
+    classifier: Classifier, test: data.Images, found: Prediction, others: dict[str, np.ndarray]
 ) -> dict[str, Any]:
     """With the novelty score, and by the entropy of the same model without it."""
     without = copy.deepcopy(classifier)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dcgp_cuda import Classifier, Settings
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.images.presets import preset
 
 from .problems import Problem
@@ -23,10 +23,10 @@ GRAM_IMAGES = 8  # on each side: unfused, a batch of 32 would need gigabytes
 
 
 @functools.cache
-def random_data(image: Image, count: int) -> Split:
+def random_data(image: Image, count: int) -> Images:
     """Speed does not depend on the pixels."""
     pixels = np.random.default_rng(0).integers(0, 256, (count, *image), np.uint8)
-    return Split(pixels, labels=np.arange(count) % CLASSES)
+    return Images(pixels, labels=np.arange(count) % CLASSES)
 
 
 @functools.cache
@@ -50,7 +50,7 @@ class Case:
     def of(cls, name: str, image: Image, count: int, settings: Settings, **changes: Any) -> "Case":
         """What `dcgp train` makes of the settings, for so many images of that shape, in float32."""
         blank = np.broadcast_to(np.uint8(0), (count, *image))
-        data = Split(blank, labels=np.arange(count) % CLASSES)
+        data = Images(blank, labels=np.arange(count) % CLASSES)
         return cls(name, image, settings.updated(precision="float32", **changes).suited_to(data))
 
     def changed(self, **changes: Any) -> "Case":
@@ -61,7 +61,7 @@ class Case:
             _start(self.image, self.settings.updated(batch_size=1, precision="float32"))
         )
 
-    def data(self) -> Split:
+    def data(self) -> Images:
         return random_data(self.image, 4 * self.settings.batch_size)
 
     def record(self) -> dict[str, Any]:

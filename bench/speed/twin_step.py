@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from dcgp_cuda import Classifier, Settings, reference
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 
 from .baselines import Form, compiled
 from .twin import Twin
@@ -64,7 +64,7 @@ class TwinStep:
     """It is driven like our `Step`. With `compiles`, torch.compile has all but the fused Adam."""
 
     def __init__(
-        self, classifier: Classifier, data: Split, settings: Settings, form: str, compiles: bool
+        self, classifier: Classifier, data: Images, settings: Settings, form: str, compiles: bool
     ) -> None:
         self.twin, self.settings = Twin(classifier, Form(form)), settings
         self.parameters = parameters = self.twin.parameters

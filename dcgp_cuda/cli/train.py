@@ -41,6 +41,16 @@ def train(
         str | None, _setting("group", "A column whose equal rows are held out together")
     ] = None,
     layout: Annotated[str | None, _setting("layout", f"Of arrays: {', '.join(LAYOUTS)}")] = None,
+    label_separator: Annotated[
+        str | None, _setting("label_separator", "Between several labels in a cell")
+    ] = None,
+    minus_one: Annotated[
+        str | None, _setting("minus_one", "A label of −1: unknown, negative, positive or keep")
+    ] = None,
+    spelling: Annotated[str | None, _setting("spelling", "Near-equal names: merge or keep")] = None,
+    keep_outliers: Annotated[
+        bool | None, _setting("keep_outliers", "Allow stray values in signals")
+    ] = None,
     layers: Annotated[str | None, _setting("layers", "SIZE:STRIDE of each, as in 5:2,5:1")] = None,
     inducing: Annotated[int | None, _setting("inducing", "Inducing patches in a layer")] = None,
     channels: Annotated[int | None, _setting("channels", "Outputs of a hidden layer")] = None,

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from .. import backends, limits
-from ..data import Split, Streamed, for_training
+from ..data import Images
 from ..data.arrays import is_signal
-from ..data.holding import NO_SIDES, Sides
 from ..data.labels import listed
 from ..errors import InputError
 from ..models.sizes import step_memory
@@ -21,11 +20,10 @@ from ..training.job import Job, run, set_up
 from ..training.reporting import Reporter
 from ..training.run_folder import RunFolder
 from ..training.validation import Verdict
+from .input_spec import InputSpec, read_for_training, validation_split
 from .learner import ImageModel, names_in
 from .recipe import balanced_rows
 from .settings import Settings
-
-Images = Split | Streamed
 
 _VALIDATION_DRAWS = 2
 _MAX_VALIDATED = 2000  # images; more would tell little more, and take longer
@@ -56,12 +54,10 @@ def _finish(learner: ImageModel, held_out: Images | None, trained: Images, batch
 
 
 def parts(
-    images: Images, settings: Settings, sides: Sides = NO_SIDES
+    images: Images, settings: Settings, known: InputSpec | None = None
 ) -> tuple[Images, Images | None]:
     """Those to train on, and those to validate on: the given share, or else the source's own."""
-    training, held_out = images, images.validation
-    if settings.validation:
-        training, held_out = images.hold_out(settings.validation, 0, sides.trained, sides.validated)
+    training, held_out = validation_split(images, settings.validation, known)
     if settings.balance and len(rows := balanced_rows(training.classes())) > len(training):
         added = len(rows) - len(training)
         training = training[rows].noting(f"Each epoch repeats {added:,} images of rare classes")
@@ -72,7 +68,7 @@ def _require_room(images: Images, settings: Settings, device: torch.device) -> N
     plans = settings.architecture.plan(images.shape, len(names_in(images, settings.architecture)))
     sizes = settings.architecture.sizes(plans, settings.samples)
     needs = step_memory(sizes, min(settings.batch_size, len(images)), value_bytes=4)
-    if isinstance(images, Split):
+    if images.in_memory:
         needs["Lower image size, or stream the images from a Dataset."] = images.images.nbytes
     limits.require_memory(needs, device)
 
@@ -124,18 +120,6 @@ def _checkpoint(folder: RunFolder | None, resume: bool) -> tuple[Any, Settings, 
     return learner, settings, training["data"]
 
 
-def _read(data: Any, settings: Settings, earlier: ImageModel) -> tuple[Images, Settings]:
-    """In that model's form. It lends its likelihood, where none is given and the labels suit it."""
-    how: dict[str, Any] = {"form": earlier.input_spec.form, "sides": earlier.input_spec.sides}
-    how |= settings.reading()
-    if how["numeric"] is None and (numeric := earlier.model.likelihood.numeric):
-        how["numeric"] = numeric
-    images = for_training(data, settings.image_size, **how)
-    if images.numeric == earlier.model.likelihood.numeric:
-        settings = settings.filled_from({"likelihood": earlier.architecture.likelihood})
-    return images, settings
-
-
 def train(
     data: Any,
     out: str | Path | None = None,
@@ -160,27 +144,27 @@ def train(
         raise InputError("give a model to start from or one to grow from, not both")
     with set_up(out, device, resume, tensorboard, reporter, progress) as setup:
         shallower, earlier = _opened(grow_from), _opened(start_from)
-        format_1_run, known = None, earlier
+        fingerprint, known = None, earlier
         if checkpoint := setup.team.from_leader(lambda: _checkpoint(setup.folder, resume)):
             resumed, stored, fingerprint = checkpoint
             settings = settings.filled_from(stored.flat())
-            known = (
-                resumed if resumed.input_spec.aside else None
-            )  # an earlier release's knows no sides
-            format_1_run = fingerprint if resumed.input_spec.marks is None else None
+            known = resumed
         if earlier:
             settings = earlier.continuing(settings)
         elif shallower:
             settings = settings.filled_from({"normalise": bool(shallower.architecture.normalise)})
-        if known:
-            images, settings = _read(data, settings, known)
-        else:
-            images = for_training(data, settings.image_size, format_1_run, **settings.reading())
+        numeric = settings.architecture.task.numeric if settings.architecture.likelihood else None
+        if known and numeric is None and known.model.likelihood.numeric:
+            numeric = True
+        spec = known.input_spec if known else None
+        images = read_for_training(data, settings, spec, numeric, fingerprint)
+        if known and images.numeric == known.model.likelihood.numeric:
+            settings = settings.filled_from({"likelihood": known.architecture.likelihood})
         images = (suited := settings.suited_to(images)).labelled(images)
         precision = suited.usual_precision(backends.has_fast_bfloat16(setup.team.device))
         suited = suited.filled_from({"precision": precision})
         _require_room(images, suited, setup.team.device)
-        training, aside = parts(images, suited, known.input_spec.sides if known else NO_SIDES)
+        training, aside = parts(images, suited, spec)
         held_out = _some(aside, _MAX_VALIDATED) if aside else None
 
         def start() -> ImageModel:
@@ -188,7 +172,7 @@ def train(
                 learner = earlier.continued(training, suited)
             else:
                 learner = ImageModel.from_data(training, suited, shallower)
-            learner.input_spec.remember(training, aside, images.tested)
+            learner.input_spec.remember(images, training, aside)
             return learner
 
         shared: dict[str, Any] = {"trained": training, "batch_size": suited.batch_size}

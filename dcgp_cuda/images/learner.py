@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Split, Streamed
+from ..data import Images
 from ..data.arrays import Shape
 from ..data.labels import column_names, columns_for
 from ..errors import InputError, notify
@@ -45,7 +45,7 @@ _FORMAT_1 = {  # what its runs did without saying so
 }
 
 
-def names_in(data: Split | Streamed, architecture: Architecture) -> list[Any]:
+def names_in(data: Images, architecture: Architecture) -> list[Any]:
     if architecture.likelihood == "gaussian":
         return column_names(data.columns)
     if data.numeric:
@@ -53,13 +53,6 @@ def names_in(data: Split | Streamed, architecture: Architecture) -> list[Any]:
     if len(classes := np.unique(data.classes()).tolist()) < 2:
         raise InputError(f"training needs at least two classes; {data.name} has {classes}")
     return classes
-
-
-def _input_spec(data: Split | Streamed, settings: Settings) -> InputSpec:
-    input_spec = InputSpec.of(data, resizes=bool(settings.image_size))
-    target = [name for name in data.columns if isinstance(name, str)]
-    input_spec.reading = {"target": target, "files": settings.files, "layout": settings.layout}
-    return input_spec
 
 
 class ImageModel(Learner):
@@ -96,13 +89,13 @@ class ImageModel(Learner):
 
     @classmethod
     def from_data(
-        cls, data: Split | Streamed, settings: Settings, grow_from: "ImageModel | None" = None
+        cls, data: Images, settings: Settings, grow_from: "ImageModel | None" = None
     ) -> "ImageModel":
         """Start from the data, apart from the hidden layers that `grow_from` has."""
         settings = settings.suited_to(data)
         architecture, seed = settings.architecture, settings.seed
         names = names_in(data := settings.labelled(data), architecture)
-        input_spec = _input_spec(data, settings)
+        input_spec = InputSpec.of(data, settings)
         count = min(initialise.IMAGES, math.ceil(_START_PIXELS / math.prod(data.shape)))
         rows = np.random.default_rng(seed).permutation(len(data))[:count]
         sample = torch.from_numpy(data[rows].images)
@@ -136,10 +129,10 @@ class ImageModel(Learner):
         return settings.updated(**own).filled_from({"kl_weight": self.kl_weight})
 
     @torch.no_grad()
-    def continued(self, data: Split | Streamed, settings: Settings) -> Self:
+    def continued(self, data: Images, settings: Settings) -> Self:
         """A copy for this data. It keeps the outputs whose names remain, and starts the others."""
         names = names_in(data, architecture := settings.architecture)
-        input_spec = _input_spec(data, settings)
+        input_spec = InputSpec.of(data, settings)
         input_spec.inherit(self.input_spec, data)
         model = initialise.build(architecture, data.shape, names)
         model.mirror = settings.flip
@@ -197,7 +190,7 @@ class ImageModel(Learner):
             scale, warm_up=0.05, muon=hidden_mean or name.endswith(".z"), beta2=0.99
         )
 
-    def encode(self, data: Split | Streamed) -> Tensor:
+    def encode(self, data: Images) -> Tensor:
         likelihood = self.model.likelihood
         if not likelihood.numeric:
             return likelihood.targets(data.named(self.classes).classes())
@@ -216,7 +209,18 @@ class ImageModel(Learner):
     @classmethod
     def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
         architecture, classes = Architecture(**description["architecture"]), description["classes"]
-        input_spec = InputSpec.described(description)
+        input_spec = InputSpec.described(
+            {
+                "resizes": False,
+                "white": 255,
+                "pads": False,
+                "marks": None,
+                "trained_on": "",
+                "aside": [],
+                "reading": {},
+            }
+            | description
+        )
         grid = architecture.plan(input_spec.shape, len(classes))[-1].grid
         if tensors["model.output.raw_w"].shape != grid:  # before a false size takes memory
             raise InputError(f"its tensors do not fit images of {input_spec.shape}")
@@ -231,7 +235,7 @@ class ImageModel(Learner):
     def settings_from(self, stored: dict[str, Any]) -> Settings:
         return Settings().updated(**stored).filled_from(asdict(self.architecture) | _FORMAT_1)
 
-    def test_part(self, source: str | Path) -> Split | Streamed:
+    def test_part(self, source: str | Path) -> Images:
         numeric = self.model.likelihood.numeric
         data = self.input_spec.test_part(source, numeric)
         return data.with_numbers() if numeric else data.named(self.classes)
@@ -299,7 +303,7 @@ class ImageModel(Learner):
 
     def scores(
         self,
-        data: Split | Streamed,
+        data: Images,
         samples: int | None = None,
         *,
         ood: Any = None,
@@ -307,11 +311,7 @@ class ImageModel(Learner):
     ) -> dict[str, Any]:
         """What `dcgp evaluate` reports."""
         likelihood, samples = self.model.likelihood, samples or PREDICTION_SAMPLES
-        if seen := self.input_spec.seen(data):
-            notify(
-                f"The model was trained or validated on {seen:,} of these {len(data):,} images, "
-                "so its scores on those are no test"
-            )
+        self.input_spec.warn_if_seen(data)
         y, prediction = self.encode(data), self._predict([data], samples, None, progress)
         found = likelihood.scores(prediction, y)
         if prediction.unfamiliar is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data import Split, Streamed
+from ..data import Images
 from ..data.arrays import Shape
 
 # Inducing patches and channels of the hidden layers, and the last layer's inducing patches.
@@ -66,13 +66,13 @@ def default_layers(shape: Shape, count: int, inducing: int | None, channels: int
     return ",".join([*layers, output + f":m{last}" * (not inducing)])
 
 
-def likelihood(data: Split | Streamed) -> str:
+def likelihood(data: Images) -> str:
     if not data.numeric:
         return "softmax"
     return "bernoulli" if np.isin(data.require_labels(), (0, 1)).all() else "gaussian"
 
 
-def training(data: Split | Streamed, given: dict[str, Any]) -> dict[str, Any]:
+def training(data: Images, given: dict[str, Any]) -> dict[str, Any]:
     """Values for the settings that may be left open, beside those that were `given`."""
     count, classes = len(data), 10 if data.numeric else len(np.unique(data.classes()))
     few = count < _MANY

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
-from ..data import Split, Streamed
+from ..data import Images
 from ..data.parts import several
 from ..limits import require_choice
 from ..training.settings import RunSettings
@@ -36,6 +36,10 @@ class Settings(RunSettings):
     files: str | None = None
     group: str | None = None
     layout: str | None = None
+    label_separator: str | None = None
+    minus_one: str | None = None
+    spelling: str | None = None
+    keep_outliers: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,7 +54,7 @@ class Settings(RunSettings):
         unset = {name for name, value in self.flat().items() if value in (None, "")} - length
         return self.updated(**{name: values[name] for name in unset & values.keys()})
 
-    def suited_to(self, data: Split | Streamed) -> Self:
+    def suited_to(self, data: Images) -> Self:
         """With every default filled in."""
         chosen = self.filled_from({"likelihood": recipe.likelihood(data)})
         suited = chosen.filled_from(recipe.training(chosen.labelled(data), chosen.flat()))
@@ -60,14 +64,7 @@ class Settings(RunSettings):
         """Only normalised inputs are rounded."""
         return "bfloat16" if self.architecture.normalise and has_fast_bfloat16 else "float32"
 
-    def reading(self) -> dict[str, Any]:
-        """For `data.for_training`."""
-        numeric = self.architecture.task.numeric if self.architecture.likelihood else None
-        return {key: getattr(self, key) for key in ("target", "files", "group", "layout")} | {
-            "numeric": numeric
-        }
-
-    def labelled(self, data: Split | Streamed) -> Split | Streamed:
+    def labelled(self, data: Images) -> Images:
         """With the labels as the likelihood takes them."""
         if self.architecture.task.numeric:
             return data.with_numbers()

@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..data import Split, Streamed, Table
+from ..data import Images, Table
 from ..errors import InputError
 from ..images.learner import ImageModel
 from ..models.bernoulli import Bernoulli, as_classes
@@ -32,9 +32,7 @@ def figures(model: Learner, data: Any, by_umap: bool = False) -> Figures:
 
 
 @figures.register(ImageModel)
-def _of_images(
-    learner: ImageModel, data: Split | Streamed | None, by_umap: bool = False
-) -> Figures:
+def _of_images(learner: ImageModel, data: Images | None, by_umap: bool = False) -> Figures:
     yield "inducing", layers.inducing_patches(learner.model)
     yield "weights", layers.patch_weights(learner.model)
     if data is None:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional
 
-from ..data import Split, Streamed
+from ..data import Images
 from ..errors import InputError
 from ..images.initialise import sample_patches
 from ..images.learner import ImageModel
@@ -29,14 +29,14 @@ _METHODS = "The first two principal components", "Embedded by UMAP"
 class Trace:
     """Some images on their way through a model, in one draw."""
 
-    data: Split | Streamed
+    data: Images
     inputs: list[Tensor]  # of each layer
     outputs: Tensor
     groups: dict[Any, np.ndarray]  # the rows that are alike in their labels
 
     @classmethod
     @torch.no_grad()
-    def of(cls, model: ImageModel, data: Split | Streamed) -> "Trace":
+    def of(cls, model: ImageModel, data: Images) -> "Trace":
         if len(data) < _MIN_POINTS:
             raise InputError(f"embedding needs {_MIN_POINTS} images; {data.name} has {len(data)}")
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]
@@ -46,7 +46,7 @@ class Trace:
         return cls(data, inputs, model.model.output(inputs[-1])[0], _groups(model, data))
 
 
-def _groups(model: ImageModel, data: Split | Streamed) -> dict[Any, np.ndarray]:
+def _groups(model: ImageModel, data: Images) -> dict[Any, np.ndarray]:
     """By class, by set of labels, or by fifth of the first continuous target."""
     y, likelihood = model.encode(data), model.model.likelihood
     told = np.array(likelihood.told(y))

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..data import Split, Streamed
+from ..data import Images
 from ..images.learner import ImageModel
 from ..models import metrics
 from ..models.heteroscedastic import Heteroscedastic
@@ -55,7 +55,7 @@ def reliability_diagram(probs: Tensor, y: Tensor) -> Figure:
     return figure
 
 
-def least_sure(data: Split | Streamed, prediction: Any, model: ImageModel) -> Figure:
+def least_sure(data: Images, prediction: Any, model: ImageModel) -> Figure:
     figure, grid = panels(3, 8, 1.2, 1.35)
     for axes in grid.flat:
         axes.set_axis_off()
@@ -127,7 +127,7 @@ def confusion_matrix(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> Figure
     return figure
 
 
-def most_novel(data: Split | Streamed, prediction: Flags, model: ImageModel) -> Figure:
+def most_novel(data: Images, prediction: Flags, model: ImageModel) -> Figure:
     """The least familiar images and the most familiar, over maps of what is new in them."""
     assert prediction.novelty is not None and prediction.unfamiliar is not None
     order = prediction.novelty.argsort(descending=True).tolist()

@@ -33,7 +33,7 @@ def _fit_exact(table: Table, settings: RegressionSettings, setup: Setup) -> Regr
     for note in *table.summary(), *table.notes:
         setup.reporter.note(note)
     regressor = Regressor.from_data(table, settings, setup.team.device)
-    regressor.seen = Seen.of(table.marks())
+    regressor.seen = Seen.of(table.hashes())
     if folder:
         with folder.claimed(resume=False):
             storage.save(regressor, folder.model)
@@ -65,7 +65,7 @@ def regress(
         limits.require_memory(step_memory(sizes, rows, value_bytes=8), setup.team.device)
         share = settings.validation
         rest, held_out = table.hold_out(share, 0) if share else (table, None)
-        seen = Seen.of(table.marks())  # those held out too, which choose the model to keep
+        seen = Seen.of(table.hashes())  # those held out too, which choose the model to keep
 
         def finish(regressor: Regressor) -> None:
             regressor.seen = seen  # a checkpoint of format 1 did not have it

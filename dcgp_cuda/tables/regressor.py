@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..data import csv_file
-from ..data.tables import Table, as_rows, row_marks
+from ..data.hashes import row_hashes
+from ..data.tables import Table, as_rows
 from ..errors import InputError
 from ..limits import MAX_JOINT_ROWS, require_range
 from ..models.dense import DeepGP
@@ -65,7 +66,7 @@ class Regressor(Learner):
         self.inputs, self.targets, self.sides = table.inputs, table.targets, table.sides
         self.shape = settings.suited_to(table).shape
         self.x_units, self.y_units = Units(table.x), Units(table.y)
-        self.seen = Seen.of(table[:0].marks())
+        self.seen = Seen.of(table[:0].hashes())
 
     @classmethod
     def from_data(cls, table: Table, settings: RegressionSettings, device: torch.device) -> Self:
@@ -185,7 +186,7 @@ class Regressor(Learner):
         x, y = self._rows(x), as_rows(y, "y", self.main_targets)
         if len(y) != len(x):
             raise InputError(f"x has {len(x)} rows, but y has {len(y)}")
-        self.seen.warn_of(row_marks(x, y))
+        self.seen.warn_of(row_hashes(x, y))
         return self.outcomes(x, y, samples)[:, 0]
 
     def outcomes(
@@ -235,7 +236,7 @@ class Regressor(Learner):
         if ood is not None:
             raise InputError("--ood is for models of images, and this one is of a table")
         x, y = data.columns("x", self.inputs), data.columns("y", self.main_targets)
-        self.seen.warn_of(row_marks(x, y))
+        self.seen.warn_of(row_hashes(x, y))
         outcomes = self.outcomes(x, y, samples or DRAWS, progress)
         return self.model.likelihood.scores(outcomes, torch.from_numpy(y))
 

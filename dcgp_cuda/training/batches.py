@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data import Split, Streamed, Table
+from ..data import Images, Table
 from .distributed import Team
 from .settings import RunSettings
 from .trainable import Learner
 
-Data = Split | Streamed | Table
+Data = Images | Table
 
 
 class Batches:
@@ -28,7 +28,7 @@ class Batches:
         self.per_epoch = max(1, len(data) // (self.size * team.size))
         self.targets = learner.encode(data).to(team.device)
         self.y = self.targets[: self.size].clone()
-        if isinstance(data, Streamed):
+        if isinstance(data, Images) and not data.in_memory:
             first = data[:1].images
             self.x = torch.tensor(first, device=team.device).repeat(self.size, 1, 1, 1)
         else:
@@ -60,7 +60,7 @@ class Batches:
             self.epoch, self.order = epoch, torch.tensor(self._order(epoch), device=self.y.device)
         rows = self.order[place]
         torch.index_select(self.targets, 0, rows, out=self.y)
-        if not isinstance(self.data, Streamed):
+        if isinstance(self.data, Table) or self.data.in_memory:
             torch.index_select(self.inputs, 0, rows, out=self.x)
             return
         if self.stream is None or step != self.next_step:

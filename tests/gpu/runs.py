@@ -1,12 +1,12 @@
 """Short runs on whatever GPU there is."""
 
 from dcgp_cuda import train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.training.reporting import Reporter
 from tests.helpers import stripes
 
 GRAPHED = "Each step replays as one CUDA graph"
-DATA = Split.of(*stripes())
+DATA = Images.of(*stripes())
 
 
 def trained(out, settings, data=DATA, **options):

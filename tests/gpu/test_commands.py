@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from dcgp_cuda import RegressionSettings, Table, ops, regress, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.images import presets
 from dcgp_cuda.models import metrics
 from dcgp_cuda.training import loop
@@ -51,7 +51,7 @@ def test_train_evaluate_and_predict(gpu, dcgp, tmp_path, npz):
 @pytest.mark.parametrize("name", ["mnist", "cifar", "paper-cifar-3"])
 def test_a_preset_is_graphed(gpu, tmp_path, name):
     settings = presets.preset(name).updated(inducing=8, channels=3, batch_size=4, steps=1)
-    assert GRAPHED in trained(tmp_path, settings, Split.of(*stripes(12, shape=(3, 32, 32))))[1]
+    assert GRAPHED in trained(tmp_path, settings, Images.of(*stripes(12, shape=(3, 32, 32))))[1]
 
 
 @pytest.mark.parametrize("layers", [(), ("--layers", 0)], ids=["deep", "exact"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dcgp_cuda import Architecture, Settings, initialise, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError, Notice
 from dcgp_cuda.images.architecture import unread_pixels
 from dcgp_cuda.training.reporting import Reporter
@@ -67,7 +67,7 @@ def test_a_class_at_the_far_edge_is_learnt(tmp_path, shape):
     ],
 )
 def test_only_scarce_images_of_few_classes_have_rates_of_their_own(count, classes, changes, rates):
-    suited = Settings().updated(**changes).suited_to(Split.of(*stripes(count, classes)))
+    suited = Settings().updated(**changes).suited_to(Images.of(*stripes(count, classes)))
     assert (suited.learning_rate, suited.mean_rate) == rates
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dcgp_cuda import Classifier, load, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.images.preprocessing import Standardise
 from dcgp_cuda.models import metrics
@@ -13,11 +13,11 @@ from tests.helpers import small, stripes
 
 
 def trained(folder, images, labels, **changes):
-    return train(Split.of(images, labels, layout="NCHW"), folder, small(**changes), device="cpu")
+    return train(Images.of(images, labels, layout="NCHW"), folder, small(**changes), device="cpu")
 
 
 def accuracy(classifier, images, labels):
-    return classifier.scores(Split.of(images, labels, layout="NCHW"))["accuracy"]
+    return classifier.scores(Images.of(images, labels, layout="NCHW"))["accuracy"]
 
 
 @pytest.mark.parametrize(("precision", "scale"), [("float32", 255), ("bfloat16", 256)])
@@ -34,8 +34,8 @@ def test_floats_and_bytes_train_alike(tmp_path, precision, scale):
 
 def test_another_scale_is_converted_or_refused():
     images, labels = stripes()
-    on_bytes = Classifier.from_data(Split.of(images, labels), small())
-    on_floats = Classifier.from_data(Split.of(images / 255, labels), small())
+    on_bytes = Classifier.from_data(Images.of(images, labels), small())
+    on_floats = Classifier.from_data(Images.of(images / 255, labels), small())
 
     def seen(classifier, pixels):
         return next(classifier.inputs(pixels, len(pixels)))
@@ -64,7 +64,7 @@ def test_another_scale_is_converted_or_refused():
 @pytest.mark.parametrize("channels", [1, 3])
 def test_one_image_or_none_in_any_form(channels):
     images, labels = stripes(shape=(channels, 8, 9))
-    classifier = Classifier.from_data(Split.of(images, labels), small())
+    classifier = Classifier.from_data(Images.of(images, labels), small())
     expected = classifier.predict(images).entropy[:1]
     one = images[0]
     for form in one, one.transpose(1, 2, 0), one.squeeze(), torch.from_numpy(one[None]):
@@ -76,7 +76,7 @@ def test_one_image_or_none_in_any_form(channels):
 
 def test_more_images_are_predicted_in_more_batches_of_the_same_size():
     images, labels = stripes(1000)
-    classifier = Classifier.from_data(Split.of(images, labels), small())
+    classifier = Classifier.from_data(Images.of(images, labels), small())
     sizes = []
     classifier.model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
     classifier.predict(images)
@@ -200,7 +200,7 @@ def test_a_rare_class_is_not_given_up(tmp_path):
     recalls = [
         trained(
             tmp_path / str(balance), images[rows], labels[rows], steps=60, balance=balance
-        ).scores(Split.of(*stripes(seed=1)))["per_class"]["2"]["recall"]
+        ).scores(Images.of(*stripes(seed=1)))["per_class"]["2"]["recall"]
         for balance in (None, False)
     ]
     assert recalls[0] > 0.9 > recalls[1]

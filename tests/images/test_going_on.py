@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dcgp_cuda import Settings, load, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
 from tests.helpers import assert_same, small, stripes
 from tests.images.test_tasks import SETTINGS, measured
@@ -20,7 +20,7 @@ STILL = Settings(steps=1, learning_rate=1e-12)
 def named(classes, count=120, seed=0):
     images, labels = stripes(count, 4, seed=seed)
     rows = np.isin(NAMES[labels], [*classes])
-    return Split.of(images[rows], NAMES[labels[rows]])
+    return Images.of(images[rows], NAMES[labels[rows]])
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_what_cannot_change_is_refused(first):
     for data, settings, cause in [
         (named("ab"), Settings().updated(layers="3:1"), "layers = '3:1': it has '3:1,3:1'"),
         (named("ab"), Settings(whiten=True), "whiten = True"),
-        (Split.of(*stripes(shape=(1, 9, 9))), STILL, r"takes \(C, H, W\) = \(1, 8, 8\)"),
+        (Images.of(*stripes(shape=(1, 9, 9))), STILL, r"takes \(C, H, W\) = \(1, 8, 8\)"),
     ]:
         with pytest.raises(InputError, match=cause):
             train(data, settings=settings, start_from=first)
@@ -80,9 +80,10 @@ def test_images_keep_their_sides_when_more_are_added(dcgp, tmp_path, monkeypatch
     dcgp("train", "few.npz", "--out", "a", "--steps", 2, "--layers", "3:1,3:1", "--inducing", 4)
     said = dcgp("train", "more.npz", "--out", "b", "--steps", 2, "--start-from", "a")
     assert "It keeps 0, 1, 2; adds 3" in said
-    old, new = (load(run, "cpu").input_spec.sides for run in "ab")
+    seen = [load(run, "cpu").input_spec.seen for run in "ab"]
+    old, new = ((each.trained, each.validated, each.tested) for each in seen)
     assert all({*before} < {*after} for before, after in zip(old, new, strict=True))
     assert sum(map(len, new)) == 200
-    assert json.loads(dcgp("evaluate", "b", "more.npz", "--json"))["count"] == len(new.tested) == 40
+    assert json.loads(dcgp("evaluate", "b", "more.npz", "--json"))["count"] == len(new[2]) == 40
     dcgp("train", "more.npz", "--out", "b", "--steps", 4, "--resume")
     assert json.loads(Path("b/metrics.jsonl").read_text().split("\n")[-2])["step"] == 4

@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 
 from dcgp_cuda import load, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.models.bernoulli import Bernoulli
 from dcgp_cuda.models.heteroscedastic import Heteroscedastic
@@ -46,7 +46,7 @@ def regression(tmp_path_factory):
 
 def test_fractions_are_regressed_in_the_users_units_with_honest_intervals(regression):
     images, truth = measured(500, seed=1)
-    scores = regression.scores(Split.of(images, truth[["time", "mass"]]))
+    scores = regression.scores(Images.of(images, truth[["time", "mass"]]))
     mean, variance = found = regression.predict(images)
     errors = truth.to_numpy() - mean.numpy()
     assert regression.targets == ["mass", "time"]
@@ -67,13 +67,13 @@ def test_an_unfamiliar_image_gets_a_wide_interval(regression):
 def test_several_labels_are_learnt_each_by_itself():
     model = train(tagged(200), settings=SETTINGS, device="cpu")
     images, truth = tagged(200, seed=1)
-    scores, probs = model.scores(Split.of(images, truth)), model.predict(images).probs.numpy()
+    scores, probs = model.scores(Images.of(images, truth)), model.predict(images).probs.numpy()
     assert model.classes == ["row", "column"]
     assert scores["accuracy"] == ((probs > 0.5) == truth).all(axis=1).mean() > 0.95
     assert scores["nll"] == pytest.approx(-stats.bernoulli.logpmf(truth, probs).mean())
     assert scores["per_class"]["row"]["count"] == truth["row"].sum()
     single = (truth.sum(axis=1) == 1).to_numpy()  # these rows look one-hot
-    assert model.scores(Split.of(images[single], truth[single]))["auc"] > 0.99
+    assert model.scores(Images.of(images[single], truth[single]))["auc"] > 0.99
     noise = model.predict(np.random.default_rng(0).integers(0, 256, (20, 8, 8), np.uint8))
     assert noise.unfamiliar.all()
     assert (noise.probs - 0.5).abs().max() < 0.05

@@ -8,7 +8,7 @@ import torch
 from matplotlib.image import imread
 
 from dcgp_cuda import Classifier, plots, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.plots import layers, results
 from dcgp_cuda.training.run_folder import RunFolder
 from tests.helpers import small, stripes
@@ -17,7 +17,7 @@ from tests.helpers import small, stripes
 def test_every_picture_is_written_whatever_the_labels(tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "_POINTS", 40)
     images, indices = stripes(shape=(3, 8, 8))
-    data = Split.of(images, np.array(["$\\bad{$", "_b", "c"])[indices])
+    data = Images.of(images, np.array(["$\\bad{$", "_b", "c"])[indices])
     classifier = train(data, tmp_path, small(layers="3:1,3:1", validation=0.2), device="cpu")
     records = RunFolder(tmp_path).records()
     paths = list(plots.write_all(classifier, records, data, tmp_path / "plots"))
@@ -60,7 +60,7 @@ def test_the_reliability_diagram_sets_accuracy_against_confidence():
 
 
 def test_the_least_sure_image_comes_first():
-    data = Split.of(*stripes())
+    data = Images.of(*stripes())
     classifier = Classifier.from_data(data, small())
     prediction = classifier.predict(data.images)._replace(entropy=torch.eye(len(data))[17])
     shown = results.least_sure(data, prediction, classifier).axes[0].images[0].get_array()

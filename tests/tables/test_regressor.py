@@ -223,10 +223,10 @@ def test_scoring_on_training_rows_is_said(tmp_path, changes):
 
 
 def test_a_large_table_is_known_by_a_sample(monkeypatch):
-    monkeypatch.setattr(seen, "MAX_MARKS", 1000)
-    marks = Table.of(np.arange(20_000), np.zeros(20_000)).marks()
+    monkeypatch.setattr(seen, "MAX_HASHES", 1000)
+    marks = Table.of(np.arange(20_000), np.zeros(20_000)).hashes()
     known = seen.Seen.described(seen.Seen.of(marks[:10_000]).description())
-    assert len(known.marks) == 1000
+    assert len(known.hashes) == 1000
     with warnings.catch_warnings(action="error", category=Notice):
         known.warn_of(marks[10_000:])
     with pytest.warns(Notice, match=r"About (4,[6-9]|5,[0-3])\d\d of these 10,000"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dcgp_cuda import Classifier, RegressionSettings, Regressor, Table
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.training import replay
 from dcgp_cuda.training.step import Step
 from tests.helpers import assert_same, small, stripes
@@ -39,7 +39,7 @@ def notes_of_equal_runs(learner, data, settings):
 @pytest.mark.parametrize("name", IMAGES)
 def test_images(name):
     make, changes = IMAGES[name]
-    data = Split.of(*make(40))
+    data = Images.of(*make(40))
     settings = small(**changes).suited_to(data)
     assert not notes_of_equal_runs(Classifier.from_data(data, settings), data, settings)
 
@@ -61,6 +61,6 @@ def test_work_that_reads_a_value_fails_aloud():
 
 def test_a_faulty_replay_is_seen_and_leaves_no_trace(monkeypatch):
     monkeypatch.setattr(replay, "_into", lambda results, call: None)
-    settings = small().suited_to(data := Split.of(*stripes(40)))
+    settings = small().suited_to(data := Images.of(*stripes(40)))
     (note,) = notes_of_equal_runs(Classifier.from_data(data, settings), data, settings)
     assert "without replays" in note

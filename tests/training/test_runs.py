@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dcgp_cuda import Classifier, Settings, backends, load, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError, TrainingError
 from dcgp_cuda.ops.update import ParameterState
 from dcgp_cuda.training import cuda_graph, loop, step, storage
@@ -18,7 +18,7 @@ from dcgp_cuda.training.run_folder import RunFolder
 from dcgp_cuda.training.signals import Interrupted
 from tests.helpers import assert_same, small, stripes
 
-DATA = Split.of(*stripes())
+DATA = Images.of(*stripes())
 ADAM = {"optimiser": "adam", "learning_rate": 0.04}
 
 

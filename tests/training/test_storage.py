@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from dcgp_cuda import Classifier, Regressor, load, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import storage
 from dcgp_cuda.training.run_folder import RunFolder
@@ -42,7 +42,7 @@ def rewrite(path, change):
     ],
 )
 def test_the_model_file_alone_predicts_on_any_device(tmp_path, device, changes):
-    classifier = train(Split.of(IMAGES, LABELS), tmp_path / "run", small(**changes), device="cpu")
+    classifier = train(Images.of(IMAGES, LABELS), tmp_path / "run", small(**changes), device="cpu")
     shutil.move(tmp_path / "run" / storage.MODEL_FILE, tmp_path)
     shutil.rmtree(tmp_path / "run")
     found = load(tmp_path, device).predict(IMAGES)
@@ -63,7 +63,7 @@ def test_the_model_file_alone_predicts_on_any_device(tmp_path, device, changes):
     ],
 )
 def test_a_bad_model_file_is_named(tmp_path, damage, cause):
-    train(Split.of(IMAGES, LABELS), tmp_path, small(steps=1, layers="3:1,3:1"))
+    train(Images.of(IMAGES, LABELS), tmp_path, small(steps=1, layers="3:1,3:1"))
     damage(tmp_path / storage.MODEL_FILE)
     with pytest.raises(InputError, match=cause) as error:
         load(tmp_path)

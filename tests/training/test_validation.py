@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dcgp_cuda import load, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.images import fit
 from dcgp_cuda.models import calibration
 from dcgp_cuda.training import loop
@@ -18,7 +18,7 @@ from dcgp_cuda.training.signals import Interrupted
 from dcgp_cuda.training.validation import Validation, Verdict
 from tests.helpers import assert_same, small, stripes
 
-DATA = Split.of(*stripes())
+DATA = Images.of(*stripes())
 
 
 def test_a_later_model_is_kept_unless_it_is_clearly_worse_than_the_best():
@@ -56,7 +56,7 @@ def test_the_kept_model_is_saved_and_outlives_an_interruption(tmp_path, monkeypa
 
 def test_a_model_of_random_labels_is_calibrated_to_chance(tmp_path):
     images = np.random.default_rng(0).integers(0, 256, (300, 1, 8, 8), np.uint8)
-    data = Split.of(images, np.arange(300) % 2)
+    data = Images.of(images, np.arange(300) % 2)
     settings = small(steps=300, inducing=32, channels=8, validation=0.5, shift=0)
     assert train(data[:120], tmp_path, settings).scores(data[120:])["nll"] < np.log(2) + 0.08
 
@@ -74,7 +74,7 @@ def test_a_few_right_answers_do_not_make_it_certain():
 
 
 def test_a_dark_validation_part_is_on_the_training_scale(tmp_path):
-    data = Split.of(DATA.images / 10, DATA.labels)
+    data = Images.of(DATA.images / 10, DATA.labels)
     dark = replace(data[:6], images=data.images[:6] / 100)
     assert (
         train(replace(data, validation=dark), tmp_path, small()).model.likelihood.temperature != 1

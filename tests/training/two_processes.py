@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from dcgp_cuda import Classifier, RegressionSettings, Table, regress, train
-from dcgp_cuda.data import Split
+from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import distributed, loop, storage
 from dcgp_cuda.training.signals import Interrupted
 from dcgp_cuda.training.step import Step
 from tests.helpers import assert_same, draw_with_torch, small, stripes
 
-DATA = Split.of(*stripes())
+DATA = Images.of(*stripes())
 
 
 def gathered(tensor):

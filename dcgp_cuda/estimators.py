@@ -30,14 +30,15 @@ def _seed(random_state: Any) -> int:
 def _parameters_of(settings: type, *left_out: str) -> Any:
     """Make a dataclass that has a keyword for each setting. None leaves it at its default."""
     declared: list[Any] = [
-        (each.name, each.type | None, field(default=None))
+        (each.name, each.type, field(default=None))
         for each in fields(settings)
         if each.name not in ("seed", "layers", *left_out)
     ]
     return make_dataclass("Parameters", declared, repr=False, eq=False, kw_only=True)
 
 
-_ImageParameters = _parameters_of(Settings, "target", "files", "group", "log_targets")
+_OF_TABLES = "target", "files", "group", "label_separator", "minus_one", "spelling"
+_ImageParameters = _parameters_of(Settings, *_OF_TABLES, "log_targets")
 _TableParameters = _parameters_of(RegressionSettings, "side_layer")
 
 
@@ -56,7 +57,7 @@ class _Estimator(BaseEstimator):
 
 
 @dataclass(repr=False, eq=False)
-class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):
+class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # type: ignore[valid-type, misc]
     """For arrays of images or signals, with the options of `dcgp train`.
 
     With `image_shape`, such as (8, 8) or (3, 32, 32), each row of X is one flattened image. Once
@@ -91,7 +92,7 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):
         except InputError as error:  # a scaler's outlier in one fold must not end a whole search
             notify(str(error))
             images = replace(images, on_scale=True)
-        return self.classifier_.predict(images).probs.numpy()
+        return self.classifier_.predict(images)[0].numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         best = self.predict_proba(X).argmax(1)
@@ -99,7 +100,7 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):
 
 
 @dataclass(repr=False, eq=False)
-class DeepGPRegressor(MultiOutputMixin, RegressorMixin, _TableParameters, _Estimator):
+class DeepGPRegressor(MultiOutputMixin, RegressorMixin, _TableParameters, _Estimator):  # type: ignore[valid-type, misc]
     """With the options of `dcgp regress`; `layers=0` is the exact GP.
 
     Once fitted, `regressor_` also gives quantiles and log densities.

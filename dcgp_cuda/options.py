@@ -78,7 +78,7 @@ def _checked(declared: Field, value: Any) -> Any:
     if value is not None and declared.metadata["range"]:
         require_range(name, value, *declared.metadata["range"])
     if value is not None and declared.metadata["choices"]:
-        require_choice(name, value, declared.metadata["choices"])
+        require_choice(name, str(value), declared.metadata["choices"])
     return value
 
 

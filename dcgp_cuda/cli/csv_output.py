@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..training import storage
-from ..training.trainable import Columns, Progress
+from ..runs import storage
+from ..runs.predictor import Columns, Progress
 
 _BLOCK_ROWS = 10_000
 # The header of predictions, this release's or an earlier one's, with a tab after each name.

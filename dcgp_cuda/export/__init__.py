@@ -19,6 +19,7 @@ from ..limits import require_range
 from ..models.convolutional import PREDICTION_SAMPLES
 from ..modules import unfuse
 from ..runs import storage
+from ..runs.predictor import Predictor
 from .tracing import batched_onnx
 
 _PRODUCER = "dcgp_cuda"
@@ -55,7 +56,7 @@ def _check_results(content: bytes, predictor: ImageModel, samples: int) -> None:
             )
 
 
-def save_onnx(predictor: ImageModel, path: str | Path, samples: int = PREDICTION_SAMPLES) -> None:
+def save_onnx(predictor: Predictor, path: str | Path, samples: int = PREDICTION_SAMPLES) -> None:
     """From `images`, raw pixels as (N, C, H, W) in float32, to what `predict` gives for them."""
     if not isinstance(predictor, ImageModel):
         raise InputError("only models of images or signals can be exported; this one is of a table")

@@ -1,4 +1,4 @@
-"""Takes the marks of training out of predictions, and makes them as sure as held-out data allows."""
+"""Takes the marks of training out of predictions, and makes them as sure as they should be."""
 
 import math
 

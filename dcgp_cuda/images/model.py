@@ -218,7 +218,7 @@ class ImageModel(Predictor):
     def raw_batch(
         self, x: Tensor, samples: int, whiteners: Sequence[Tensor], novelty: bool
     ) -> list[Tensor]:
-        """Give a standardised batch's raw prediction, followed by its `Assessment` if it has one."""
+        """Give a standardised batch's raw prediction, and then its `Assessment`, if any."""
         samples = self.samples_each_way(samples)
         mean, var, assessment = assess(self.model, x, samples, whiteners, self.mirror, novelty)
         return [*self.model.likelihood.predictive(mean, var), *(assessment or ())]

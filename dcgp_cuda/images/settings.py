@@ -50,3 +50,19 @@ class Settings(FitSettings, Architecture):
         choices=("NCHW", "NHWC", "NHW", "NCL", "NLC", "NL"),
         otherwise="by their shape",
     )
+    label_separator: str | None = option(
+        None, "In a table: what stands between several labels in one cell.", otherwise="none"
+    )
+    minus_one: str | None = option(
+        None,
+        "What −1 means among labels of 0 and 1.",
+        choices=("unknown", "negative", "positive", "keep"),
+        otherwise="ask",
+    )
+    spelling: str | None = option(
+        None,
+        "What to do with names of classes or groups that are nearly equal, as cat and Cat.",
+        choices=("merge", "keep"),
+        otherwise="ask",
+    )
+    keep_outliers: bool = option(False, "Whether signals may have values far from all others.")

@@ -67,7 +67,7 @@ class Task(nn.Module):
         raise NotImplementedError
 
     def present(self, raw: Any, distrust: Callable[[Any], Any]) -> Any:
-        """Calibrate a raw prediction, pass it through `distrust`, and put it in the user's units."""
+        """Calibrate a raw prediction, apply `distrust`, and put it in the user's units."""
         return distrust(self(raw))
 
     def losses(self, calibrated: Any, y: Tensor) -> Tensor:
@@ -237,7 +237,7 @@ class MultiLabel(Task):
 
     @staticmethod
     def as_classes(probs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Give every known label as a case of two classes: (K, 2) probabilities, and (K,) truths."""
+        """Give each known label as a case of two classes: (K, 2) probabilities, and (K,) truths."""
         return as_two_classes(probs[y.isfinite()]), y[y.isfinite()].long()
 
     def scores(self, prediction: Prediction, images: Images) -> dict[str, Any]:

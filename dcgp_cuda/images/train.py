@@ -83,7 +83,8 @@ def _train(
     settings = recipe.resolve(given, images, backends.has_fast_bfloat16(device))
     images = recipe.labelled(images, settings.likelihood)
     _require_room(images, settings, device)
-    training, aside = validation_split(images, settings.validation, known and known.input_spec)
+    known_spec = known.input_spec if known else None
+    training, aside = validation_split(images, resolved(settings.validation), known_spec)
     held_out = finishing.some(aside, finishing.MAX_VALIDATED) if aside else None
 
     run.claim_folder()

@@ -105,9 +105,8 @@ def continued(earlier: ImageModel, images: Images, settings: Settings) -> ImageM
     """
     names = task_for(settings.likelihood).names_in(images)
     shared = _shared_outputs(earlier, names, settings)
-    model, standardise = (
-        copy.deepcopy(each).cpu() for each in (earlier.model, earlier.standardise)
-    )
+    model = copy.deepcopy(earlier.model).cpu()
+    standardise = copy.deepcopy(earlier.standardise).cpu()
     fresh = initialise.build(settings, earlier.image_shape, len(names)).to(model.output.z.dtype)
     trained_likelihood, model.likelihood, model.novelty = model.likelihood, fresh.likelihood, None
     predictor = ImageModel.around(model, standardise, images, settings)

@@ -12,8 +12,8 @@ values u_r = L v_r at Z, where
 
 It passes on a sample, mean + √var · ε, which is an image of R channels.
 
-**The output layer** sums over the patches: f_r(x) = Σ_p w_p g_r(x_p). With a = L⁻¹ Σ_p w_p k(Z, x_p)
-and K = k(x_p, x_q) over one image's patches,
+**The output layer** sums over the patches: f_r(x) = Σ_p w_p g_r(x_p). With
+a = L⁻¹ Σ_p w_p k(Z, x_p), and K = k(x_p, x_q) over one image's patches,
 
     mean_r = aᵀ q_mu_r      var_r = wᵀKw − |a|² + |S_rᵀ a|²
 

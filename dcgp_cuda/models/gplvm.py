@@ -19,7 +19,8 @@ class BayesianGPLVM(WithKernel):
     """A GP latent variable model: it finds Q unknown inputs for each of N rows of observations.
 
     The inputs have the prior N(0, I) and a diagonal Gaussian posterior. The covariance function is
-    the RBF, whose expectations under that posterior have a closed form. `fit` builds and trains one.
+    the RBF, whose expectations under that posterior have a closed form.
+    `fit` builds and trains one.
 
     Args:
         y: The standardised observations, (N, T).

@@ -30,6 +30,7 @@ def maximise(
     from scipy.optimize import minimize  # slow to import
 
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    named = dict(sorted(named.items(), key=lambda item: "." not in item[0]))  # the kernel's first
     parameters = list(named.values())
     start = parameters_to_vector(parameters).detach()
     limits = [

@@ -282,12 +282,12 @@ def assess(
     """
     score, count, noise = model.novelty if novelty else None, len(x), model.shared_noise(samples)
     both, features = torch.cat([x, x.flip(3)]) if mirror else x, None
-    if score is not None and samples == (usual := score.samples.tolist()):
+    if score is not None and samples == int(score.samples):
         mean, var, features = _observe(model, both, count, samples, whiteners, noise)
     else:
         mean, var = model(both, samples, whiteners, noise)
         if score is not None:
-            features = _observe_once(model, x, whiteners, usual)[2]
+            features = _observe_once(model, x, whiteners, int(score.samples))[2]
     shape = len(mean) * (1 + mirror), count, mean.shape[-1]
     assessment = None if score is None else score(features)
     return mean.double().reshape(shape), var.double().reshape(shape), assessment

@@ -26,7 +26,7 @@ _SOFTWARE, _DPI = "dcgp_cuda", 110
 
 @functools.singledispatch
 def figures(model: Predictor, data: Any, by_umap: bool = False) -> Figures:
-    """Draw a model's pictures, each with its name. Those that need data are left out where it is None."""
+    """Draw a model's named pictures. Without data, those that need it are left out."""
     raise NotImplementedError
 
 

@@ -80,7 +80,7 @@ class Predictor(nn.Module):
         raise NotImplementedError
 
     def training_step(self, data: Any, settings: Any, group: ProcessGroup | None = None) -> Step:
-        """Make the step that trains the model on raw data, with settings that leave nothing open."""
+        """Make the step that trains the model on raw data, with no setting left open."""
         raise NotImplementedError
 
     def test_part(self, source: str | Path) -> Any:

@@ -75,7 +75,7 @@ def _fill_optional_keys(description: Description) -> None:
         _fill(description, trained_on="", trained_on_more=False, finished=not run)
         return
     description.setdefault("white", 255)  # null has a meaning of its own
-    _fill(description, resizes=False, marks=None, trained_on="", aside=[], reading={})
+    _fill(description, resizes=False, pads=False, marks=None, trained_on="", aside=[], reading={})
     _fill(description, kl_weight=None, mirror=False, temperature=1.0, centre=False)
     _fill(description["architecture"], normalise=False, smoothing=0.0)
     if run:

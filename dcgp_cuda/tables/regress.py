@@ -28,7 +28,7 @@ def _fit_exact(table: Table, settings: RegressionSettings, run: Run[Regressor]) 
     for note in table.summary():
         run.reporter.note(note)
     regressor = Regressor.from_data(table, settings, run.group.device)
-    regressor.seen = Seen.of(table.marks())
+    regressor.seen = Seen.of(table.hashes())
     if folder:
         with folder.claimed(resume=False):
             storage.write(regressor, folder.model)
@@ -42,7 +42,7 @@ def _fit_deep(table: Table, settings: RegressionSettings, run: Run[Regressor]) -
     training, held_out = table, table[:0]
     if settings.validation:
         training, held_out = table.hold_out(settings.validation, 0)
-    seen = Seen.of(table.marks())  # those held out too, which choose the model to keep
+    seen = Seen.of(table.hashes())  # those held out too, which choose the model to keep
 
     def remember(regressor: Regressor) -> None:
         regressor.seen = seen

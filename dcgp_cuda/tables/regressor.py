@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..data import csv_file
-from ..data.tables import Table, as_rows, row_marks
+from ..data.hashes import row_hashes
+from ..data.tables import Table, as_rows
 from ..errors import InputError
 from ..likelihoods import Forecast, Mixture
 from ..limits import MAX_JOINT_ROWS, require_range
@@ -71,7 +72,7 @@ class Regressor(Predictor):
         self.inputs, self.targets, self.sides = table.inputs, table.targets, table.sides
         self.shape = settings.suited_to(table).shape
         self.x_units, self.y_units = Units(table.x), Units(table.y)
-        self.seen = Seen.of(table[:0].marks())
+        self.seen = Seen.of(table[:0].hashes())
 
     @classmethod
     def from_data(cls, table: Table, settings: RegressionSettings, device: torch.device) -> Self:
@@ -201,7 +202,7 @@ class Regressor(Predictor):
         x, y = self._rows(x), as_rows(y, "y", self.main_targets)
         if len(y) != len(x):
             raise InputError(f"x has {len(x)} rows, but y has {len(y)}")
-        self.seen.warn_of(row_marks(x, y))
+        self.seen.warn_of(row_hashes(x, y))
         return self.outcomes(x, y, samples)[:, 0]
 
     def outcomes(
@@ -253,7 +254,7 @@ class Regressor(Predictor):
         if ood is not None:
             raise InputError("--ood is for models of images, and this one is of a table")
         x, y = data.columns("x", self.inputs), data.columns("y", self.main_targets)
-        self.seen.warn_of(row_marks(x, y))
+        self.seen.warn_of(row_hashes(x, y))
         means = self.outcomes(x, y, samples or SAMPLES, progress).mean(0)
         return {"rmse": means[1:].sqrt().squeeze().tolist(), "log_density": float(means[0])}
 

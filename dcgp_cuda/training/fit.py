@@ -97,10 +97,10 @@ def fit(
         normalise(NORMALISING_IMAGES)
         losses = []
         for images, seen in zip(x[held_out].split(size), y[held_out].split(size), strict=True):
-            moments = model(
+            mean, var = model(
                 images, VALIDATION_SAMPLES, None, model.shared_noise(VALIDATION_SAMPLES)
             )
-            losses.append(-model.likelihood.expected_log_prob(*moments, seen).mean(0))
+            losses.append(-model.likelihood.expected_log_prob(mean, var, seen).mean(0))
         each = torch.cat(losses).double().cpu()
         return Score({"loss": float(each.mean())}, each)
 

@@ -39,7 +39,7 @@ class Reporter:
 
 @contextmanager
 def display(stderr: bool = False) -> Iterator[Reporter]:
-    """Show a progress bar on a terminal or in a notebook with widgets, and plain lines elsewhere."""
+    """Show a bar on a terminal or in a notebook with widgets, and plain lines elsewhere."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
     columns = (
         BarColumn(20),

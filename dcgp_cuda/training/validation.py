@@ -67,7 +67,7 @@ class Validation:
             self.model.train(training)
 
     def score(self, step: int) -> dict[str, float]:
-        """Score the model at this step, keep it if it is good enough, and give the log's entries."""
+        """Score the model at this step, keep it if it is good, and give the log's entries."""
         with self._undoing_changes():
             self.model.eval()
             metrics, losses = self.evaluate()

@@ -15,14 +15,13 @@ def by_log():
     return Positive(torch.exp, torch.log)
 
 
-def kernel_of(case, **options):
+def kernel_of(case, batch_shape=(), **options):
     shape, size = case["x"].shape[1:], tuple(case["z"].shape[2:])
-    base = ConvolutionalKernel(
-        shape, size, int(case["stride"]), lengthscale_constraint=by_log(), **options
-    )
+    options |= {"batch_shape": batch_shape, "lengthscale_constraint": by_log()}
+    base = ConvolutionalKernel(shape, size, int(case["stride"]), **options)
     kernel = gpytorch.kernels.ScaleKernel(base, outputscale_constraint=by_log()).to(case["x"])
     base.lengthscale, kernel.outputscale = case["lengthscale"], case["variance"]
-    base.raw_w.data = case["w"] * case["w"].numel()
+    base.raw_w.data.copy_(case["w"] * case["w"].numel())
     return kernel
 
 
@@ -146,6 +145,84 @@ def test_the_strategy_differentiates_its_active_columns_again_and_again(training
         f = model(rows)
         loss(f.mean, f.variance, f.covariance_matrix).backward()
         assert_gradient(rows.grad, count * expected)
+
+
+def batch_of_kernels(case, count):
+    """A batch whose members differ in every parameter, and each of those members alone."""
+    members = [kernel_of(case) for _ in range(count)]
+    generator = torch.Generator().manual_seed(0)
+    for parameter in (p for member in members for p in member.parameters()):
+        parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator)
+    batch = kernel_of(case, torch.Size([count]))
+    for joint, *parts in zip(*(each.parameters() for each in (batch, *members)), strict=True):
+        joint.data.copy_(torch.stack(parts))
+    return batch, members
+
+
+def assert_same_gradients(batch, members):
+    for joint, *parts in zip(*(each.parameters() for each in (batch, *members)), strict=True):
+        assert_gradient(joint.grad, torch.stack([part.grad for part in parts]))
+
+
+@pytest.mark.parametrize("diag", [False, True])
+@pytest.mark.parametrize("axes", [(), (1,), (2,), (4, 1), (4, 2)])
+def test_a_batch_of_kernels_is_its_members(axes, diag):
+    case = oracle("conv_kernel")
+    batch, members = batch_of_kernels(case, 2)
+    x = case["x"].flatten(1)[:3]
+    x = x + torch.rand(*axes, 1, 1, generator=torch.Generator().manual_seed(0))
+    actual, axis = batch(x, diag=diag).to_dense(), -2 if diag else -3
+    inputs = x.expand(*axes[:-1], 2, -1, -1).unbind(-3)
+    pairs = zip(members, inputs, strict=True)
+    expected = torch.stack([member(own, diag=diag).to_dense() for member, own in pairs], axis)
+    torch.testing.assert_close(actual, expected)
+    (actual.square().sum() + expected.square().sum()).backward()
+    assert_same_gradients(batch, members)
+    torch.testing.assert_close(batch[1](x).to_dense(), members[1](x).to_dense())
+
+
+class Exact(gpytorch.models.ExactGP):
+    def __init__(self, x, y, kernel):
+        likelihood = gpytorch.likelihoods.GaussianLikelihood(batch_shape=kernel.batch_shape)
+        super().__init__(x, y, likelihood.double())
+        self.kernel = kernel
+
+    def forward(self, x):
+        return gpytorch.distributions.MultivariateNormal(x.new_zeros(x.shape[:-1]), self.kernel(x))
+
+
+def test_an_exact_gp_of_two_outputs_predicts_batches_of_candidates():
+    """These are the shapes that BoTorch uses."""
+    case = oracle("conv_kernel")
+    batch, members = batch_of_kernels(case, 2)
+    x, new = case["x"].flatten(1), case["x2"].flatten(1)[:2]
+    y = torch.arange(2.0 * len(x)).double().view(2, -1).sin()
+    candidates = torch.stack([new, new / 2, -new]).requires_grad_()
+    joint = Exact(x.expand(2, -1, -1), y, batch).eval()(candidates[:, None])
+    for output, member in enumerate(members):
+        alone = Exact(x, y[output], member).eval()(candidates)
+        found = joint.mean[:, output], joint.covariance_matrix[:, output]
+        expected = alone.mean, alone.covariance_matrix
+        assert_value(found[0], expected[0])
+        assert_value(found[1], expected[1])
+        losses = (mean.sum() + covariance.sum() for mean, covariance in (found, expected))
+        assert_gradient(*(torch.autograd.grad(f, candidates, retain_graph=True) for f in losses))
+
+
+def test_the_strategy_gives_each_output_its_own_kernel():
+    case = oracle("conv_svgp_gaussian_whitened")
+    batch, members = batch_of_kernels(case, len(case["q_mu"]))
+    x = case["x"].flatten(1)
+
+    def results(kernel):
+        f = Model(case, kernel)(x)
+        return torch.cat([f.mean[..., None], f.variance[..., None], f.covariance_matrix], -1)
+
+    actual = results(batch)
+    expected = torch.stack([results(member)[output] for output, member in enumerate(members)])
+    assert_value(actual, expected)
+    (actual.square().sum() + expected.square().sum()).backward()
+    assert_same_gradients(batch, members)
 
 
 def test_the_strategy_takes_half_precision_under_autocast():

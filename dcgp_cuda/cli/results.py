@@ -147,11 +147,14 @@ def export(
     samples: Annotated[
         int, typer.Option(help="Samples through the hidden layers")
     ] = PREDICTION_SAMPLES,
+    novelty: Annotated[
+        bool, typer.Option(help="Include the novelty score, and its effect on the predictions")
+    ] = True,
 ) -> None:
     """Write a model of images as one ONNX file, from raw pixels to its predictions."""
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     from ..export import save_onnx
 
     with when_slow("Exporting"):
-        save_onnx(load(run, "cpu"), out, samples)
+        save_onnx(load(run, "cpu"), out, samples, novelty=novelty)
     print(f"Saved the model in {out}")

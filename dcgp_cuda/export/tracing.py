@@ -19,11 +19,10 @@ from onnx import helper
 from scipy.special import erfcx
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..errors import InputError
+from ..torch_internals import TorchDispatchMode, tree_leaves
 
 _OPSET = 18
 Function = Callable[[Tensor], Sequence[Tensor]]
@@ -116,7 +115,17 @@ def _graph_of(function: Function, example: Tensor) -> onnx.ModelProto:
 def batched_onnx(
     function: Function, example: Tensor, name: str, outputs: Sequence[str]
 ) -> onnx.ModelProto:
-    """The function, in a loop over the first axis of the input with this name."""
+    """Convert a function to ONNX, in a loop over the first axis of its input.
+
+    Args:
+        function: It takes one tensor without a batch axis, and returns a sequence of tensors.
+        example: An input to trace it on, whose shape and type the model keeps.
+        name: The name of the model's input.
+        outputs: A name for each of the function's results.
+
+    Returns:
+        A model whose input and outputs have a first axis of any length.
+    """
     model = _graph_of(function, example)
     one = onnx.compose.add_prefix_graph(model.graph, "one/")
     for part in *one.node, *one.value_info, *one.input, *one.output:

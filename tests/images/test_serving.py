@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,16 +12,19 @@ from sklearn.datasets import load_digits
 
 from dcgp_cuda import RobustMax, Settings, train
 from dcgp_cuda.errors import BackendError, InputError
-from dcgp_cuda.training import storage
-from tests.test_stored_formats import VERSIONS
+from dcgp_cuda.runs import storage
 
+STORED = Path(__file__).parents[1] / "stored"
 DIGITS = load_digits(n_class=3)
 GREY, Y = DIGITS.images[:240, None] * 15, DIGITS.target[:240]
 COLOUR = np.concatenate([GREY, GREY[..., ::-1], GREY.swapaxes(2, 3)], 1)[..., :7].astype(np.uint8)
+TARGETS = np.c_[
+    Y + 0.5, -30 * Y, 30.0 ** (Y + np.linspace(0, 1, 240) % 0.1 * 9)
+]  # the last is skewed
 CASES = {
     "softmax": (COLOUR, Y, {"layers": "3:1:same:max2,3:1:same,2:1", "flip": True, "whiten": True}),
     "robust-max": (GREY, Y, {"layers": "2:1:pool2,3:1", "covariance": "full", "mean": "linear"}),
-    "gaussian": (GREY.reshape(-1, 1, 1, 64), np.c_[Y + 0.5, -30 * Y], {"layers": "1x4:1x2,1x5:1"}),
+    "gaussian": (GREY.reshape(-1, 1, 1, 64), TARGETS, {"layers": "1x4:1x2,1x5:1", "centre": True}),
     "bernoulli": (GREY, np.c_[Y > 0, Y < 2], {"layers": "4:2", "positions": False}),
 }
 each_case = pytest.mark.parametrize("name", CASES)
@@ -46,17 +50,33 @@ def test_the_onnx_file_predicts_the_same_for_any_batch(name, dcgp, tmp_path):
     import onnxruntime
 
     (model, images), path = trained(name), tmp_path / "model.onnx"
-    storage.save(model, tmp_path / storage.MODEL_FILE)
+    model.save(tmp_path / storage.MODEL_FILE)
     dcgp("export", tmp_path, "--out", path)
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path)
     outputs = [each.name for each in session.get_outputs()]
-    assert outputs == (["mean", "variance"] if name == "gaussian" else ["probs"])
+    if name == "gaussian":
+        assert model.task.is_log.tolist() == [False, False, True]
+        assert outputs == ["mean", "variance", "novelty", "unfamiliar"]
+    else:
+        assert outputs == ["probs", "novelty", "unfamiliar"]
     assert json.loads(session.get_modelmeta().custom_metadata_map["names"]) == model.classes
     expected = model.predict(images)
     for count in 0, 1, len(images):
         for key, found in zip(outputs, session.run(None, {"images": images[:count]}), strict=True):
-            np.testing.assert_allclose(found, getattr(expected, key)[:count], 1e-4, 1e-4)
+            truth = getattr(expected, key)[:count].numpy()
+            np.testing.assert_allclose(found, truth, 1e-4, 1e-4, strict=True)
+
+
+def test_the_novelty_score_can_be_left_out_of_the_file(dcgp, tmp_path):
+    import onnxruntime
+
+    (model, images), path = trained("bernoulli"), tmp_path / "model.onnx"
+    model.save(tmp_path / storage.MODEL_FILE)
+    dcgp("export", tmp_path, "--out", path, "--no-novelty")
+    (probs,) = onnxruntime.InferenceSession(path).run(None, {"images": images})
+    np.testing.assert_allclose(probs, model.predict(images, novelty=False).probs, 1e-4, 1e-4)
+    assert abs(probs - model.predict(images).probs.numpy()).max() > 0.01
 
 
 def test_the_robust_max_of_many_classes_is_exported():
@@ -65,7 +85,7 @@ def test_the_robust_max_of_many_classes_is_exported():
     from dcgp_cuda.export.tracing import batched_onnx
 
     def probs(moments):
-        return RobustMax().predict(moments[0], moments[1].exp())[:1]
+        return RobustMax().expected_probs(moments[0], moments[1].exp())[:1]
 
     x = 3 * torch.randn(20, 2, 150, generator=torch.manual_seed(0)).double()
     x[:, 1] -= 10
@@ -85,7 +105,7 @@ def test_a_faulty_conversion_is_not_written(tmp_path, monkeypatch):
 
 
 def test_export_overwrites_nothing_else_and_refuses_a_table(dcgp, tmp_path):
-    run, path = VERSIONS[-1], tmp_path / "theirs.onnx"
+    run, path = STORED / "v2", tmp_path / "theirs.onnx"
     path.write_text("precious")
     assert "would overwrite" in dcgp("export", run, "--out", path, status=1)
     assert path.read_text() == "precious"

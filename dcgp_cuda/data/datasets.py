@@ -117,7 +117,7 @@ class _Survey:
     def see(self, items: list[Any]) -> np.ndarray:
         """Take note of some items, and give their images as (B, C, H, W)."""
         spec = self.spec
-        self.labels += [_label(item) for item in items]
+        self.labels += [_label(item)[None] for item in items]
         whites = {pictures.white_of(item[0]) for item in items if isinstance(item[0], Image.Image)}
         if is_signal(spec.shape) and not whites:
             if not spec.pads and any(_signal_length(i, spec) != spec.shape[2] for i in items):
@@ -147,7 +147,7 @@ class _Survey:
             white=self.spec.white if self.whites else None,
             padded=self.spec.pads or self.has_nan,
         )
-        return images.with_labels(as_labels(np.array(self.labels), count))
+        return images.with_labels(as_labels(np.concatenate(self.labels), count))
 
 
 def _default_spec(

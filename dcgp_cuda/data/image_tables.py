@@ -165,7 +165,8 @@ def _label_separator(column: Any, table_separator: str, reading: Reading) -> str
     if reading.label_separator or reading.numeric is False:
         return reading.label_separator
     texts = set(column) - {""}
-    if any(_OWN_SEPARATOR in text for text in texts) or set() < texts <= set(reading.label_names):
+    are_known = texts <= set(reading.label_names) and (texts or len(reading.label_names) > 1)
+    if are_known or any(_OWN_SEPARATOR in text for text in texts):
         return _OWN_SEPARATOR
     for separator in _OTHER_SEPARATORS if reading.numeric is None else "":
         if _looks_like_lists(texts, separator, table_separator):
@@ -181,7 +182,7 @@ def _label_separator(column: Any, table_separator: str, reading: Reading) -> str
 def _several_labels(column: Any, separator: str, reading: Reading) -> Labels:
     """A column of 0 and 1 for each label. A blank cell has none of them."""
     rows = [{text_of(label) for label in _split(text, separator)} for text in column]
-    if not (names := sorted(set(reading.label_names).union(*rows))):
+    if not (names := list(dict.fromkeys([*reading.label_names, *sorted(set().union(*rows))]))):
         raise InputError("every label is missing")
     values = np.array([[name in row for name in names] for row in rows], np.float64)
     return Labels(values, tuple(names), np.ones(len(rows), bool))
@@ -285,9 +286,21 @@ def _header(path: Path, wanted: list[str]) -> csv_file.Header:
     return csv_file.Header.find(path, wanted)
 
 
+def _can_be_classes(column: Any) -> bool:
+    return _are_numbers(column, False) or not _are_numbers(column, None)
+
+
+def _has_labels(cells: Any, spec: PixelSpec | None, reading: Reading) -> bool:
+    """Whether a table without a header has them. Its width tells, if the length is fixed."""
+    if spec and not spec.pads:
+        return cells.shape[1] != spec.shape[2]
+    is_first_and_a_class = reading.target in ((), ("1",)) and not reading.label_names
+    return not is_first_and_a_class or _can_be_classes(cells.iloc[:, 0])
+
+
 def _target_without_header(cells: Any, path: Path) -> tuple[int, str]:
     """The first column, if it can hold classes, and a note about that guess."""
-    if _are_numbers(first := cells.iloc[:, 0], None) and not _are_numbers(first, False):
+    if not _can_be_classes(cells.iloc[:, 0]):
         raise InputError(
             "it has no header, and its first column holds no classes. Give the number of the "
             f"column to predict, as --target 1 or --target {cells.shape[1]}."
@@ -353,10 +366,12 @@ def _read_unlabelled(path: Path, spec: PixelSpec | None, reading: Reading) -> Im
     cells = _cells(header)
     with errors_named(path):
         taken = _present((*reading.target, reading.inherited_group), header)
-        if not header.has_names:  # only its width can tell that it has no labels
-            is_bare = spec is not None and cells.shape[1] == spec.shape[2]
-            taken = [] if is_bare else taken or ["1"]
-        return _images(cells, header, csv_file.places(taken, header.names), spec, reading, False)[0]
+        notes = []
+        if not header.has_names:
+            taken = (taken or ["1"]) if _has_labels(cells, spec, reading) else []
+            notes = [f"Column {name} of {text_of(path)} is taken for its labels" for name in taken]
+        places = csv_file.places(taken, header.names)
+        return _images(cells, header, places, spec, reading, labelled=False)[0].noting(*notes)
 
 
 def _read_labelled(path: Path, spec: PixelSpec | None, reading: Reading) -> Images:
@@ -377,7 +392,7 @@ def _read_labelled(path: Path, spec: PixelSpec | None, reading: Reading) -> Imag
         if not targets and not header.has_names:
             target, note = _target_without_header(cells, path)
             targets, notes = [target], [*notes, note]
-        data, used = _images(cells, header, targets + groups, spec, reading, True)
+        data, used = _images(cells, header, targets + groups, spec, reading, labelled=True)
         targets = targets or [_only_other_column(cells, used + groups)]
         own = Reading(tuple(cells.columns[targets]), reading.files, group[0] if group else None)
         data = replace(data.noting(*notes), reading=own)

@@ -35,7 +35,7 @@ def is_tiff(path: Path) -> bool:
 
 def _main_image(file: Any) -> Any:
     """The first page or, where ImageJ or OME-TIFF marks the pages as channels, all of them."""
-    first, *others = file.pages
+    first, others = file.pages.first, file.pages[1:]
     area = first.imagewidth * first.imagelength
     if all(page.imagewidth * page.imagelength < area for page in others):  # thumbnails
         return first
@@ -102,12 +102,14 @@ def read(path: Path, in_bytes: bool) -> Decoded | Image.Image | None:
 
     Returns:
         A Pillow image for bytes of grey or of colour, and otherwise its bands. None for a palette,
-        CMYK, YCbCr, Lab or fewer than 8 bits, whose colours Pillow converts.
+        CMYK, YCbCr or fewer than 8 bits, whose colours Pillow converts.
     """
     import tifffile  # slow to import
 
     try:
         with tifffile.TiffFile(path) as file:
+            if not len(file.pages):
+                raise InputError("it is a TIFF without any image")
             image, page = _main_image(file), file.pages.first
             area = page.imagewidth * page.imagelength
             if area > MAX_PICTURE_PIXELS or image.size > 4 * MAX_PICTURE_PIXELS:

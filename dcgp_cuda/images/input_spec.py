@@ -25,7 +25,7 @@ def _options_of(data: Images, settings: Any) -> dict[str, Any]:
     columns = [name for name in data.columns if isinstance(name, str)]
     return options | {
         "target": list(data.reading.target) or columns,
-        "label_names": columns if data.numeric else [],
+        "label_names": [*map(str, data.columns)] if data.numeric else [],
     }
 
 

@@ -98,3 +98,8 @@ def test_slow_work_shows_its_progress_and_quick_work_does_not(monkeypatch):
     with progress.when_slow("Scoring") as note:
         note(0.4)
         assert told.wait(60)
+
+
+def test_a_carriage_return_in_a_name_is_quoted():
+    csv_output.write(text := io.StringIO(), [("label", ["a\rb", "c\r\n"]), ("p_a\rb", [1, 0])])
+    assert text.getvalue() == 'label,"p_a\rb"\n"a\rb",1\n"c\r\n",0\n'

@@ -8,6 +8,8 @@ import io
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import tarfile
 import threading
 
@@ -195,3 +197,27 @@ def test_a_wrong_download_is_refused_and_not_kept(publish, tmp_path):
     with pytest.raises(InputError, match=r"cannot download .*train-images.*MD5"):
         data.training_part("mnist")
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
+
+
+def test_only_a_dataset_that_draws_has_the_global_generator_seeded(monkeypatch):
+    before = torch.get_rng_state()
+    images = data.from_dataset(Made(lambda x: x + torch.rand(x.shape).numpy()))
+    first, same, other = images.read([(np.arange(4), seed) for seed in (1, 1, 2)])
+    assert torch.equal(first, same)
+    assert not torch.equal(first, other)
+    assert torch.equal(torch.get_rng_state(), before)
+    monkeypatch.delattr(torch, "set_rng_state")  # which would undo the draws of other threads
+    monkeypatch.delattr(torch, "default_generator")
+    np.testing.assert_array_equal(data.from_dataset(Made()).images, IMAGES)
+
+
+def test_python_ends_although_a_streams_workers_are_still_open():
+    script = """
+import numpy, torch
+from torch.utils.data import DataLoader, TensorDataset
+from dcgp_cuda import data
+dataset = TensorDataset(torch.rand(8, 8, 8), torch.arange(8) % 2)
+stream = data.from_dataset(DataLoader(dataset, num_workers=1)).read([(numpy.arange(2), 0)] * 9)
+next(stream)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

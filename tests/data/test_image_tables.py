@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from dcgp_cuda import data
+from dcgp_cuda.data import csv_file, image_tables
 from dcgp_cuda.errors import InputError
 from tests.helpers import stripes
 
@@ -151,3 +152,103 @@ def test_several_labels_through_the_commands(dcgp):
     assert {"auc", "nll"} <= json.loads(dcgp("evaluate", "run", "t.csv", "--json")).keys()
     for row in csv.DictReader(io.StringIO(dcgp("predict", "run", "images"))):
         assert row["label"] == "|".join(k for k in ("old", "odd") if float(row[f"p_{k}"]) > 0.5)
+    dcgp("predict", "run", "t.csv", "--out", "own.csv")
+    scores = json.loads(dcgp("evaluate", "run", "own.csv", "--target", "label", "--json"))
+    assert scores["accuracy"] == 1
+
+
+@pytest.mark.parametrize("name", ["siteB/p1.png", "siteB/images/p1.png", "/data/siteB/p1.png"])
+def test_a_name_that_has_folders_means_those_folders(name):
+    if "images" not in name:
+        Path("images/p1.png").rename("p1.png")
+    with pytest.raises(InputError, match=f"no picture .* {name!r} in line 3"):
+        read(changed("file", _1=name), target="kind")
+
+
+def test_a_test_table_never_takes_the_pictures_of_the_training_folder():
+    Path("images").rename("train")
+    FRAME[:20].to_csv("train.csv")
+    FRAME[20:25].to_csv("val.csv")
+    FRAME[:5].to_csv("test.csv")
+    np.testing.assert_array_equal(
+        data.training_part(".", target="kind").validation.images, IMAGES[20:25]
+    )
+    with pytest.raises(InputError, match=r"test\.csv: there is no picture .* 'p0\.png' in line 2"):
+        data.test_part(".", target="kind")
+
+
+def test_pictures_of_one_name_are_found_without_comparing_each_with_all(monkeypatch):
+    comparisons = []
+
+    class Step(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            comparisons.append(other)
+            return super().__eq__(other)
+
+    for i in range(30):
+        Path(f"images/p{i}").mkdir()
+        Path(f"images/p{i}.png").rename(f"images/p{i}/scan.png")
+    steps = image_tables._steps
+    monkeypatch.setattr(image_tables, "_steps", lambda name: tuple(map(Step, steps(name))))
+    images = read(FRAME.assign(file=[f"p{i}/scan.png" for i in range(30)]), target="kind")
+    np.testing.assert_array_equal(images.images, IMAGES)
+    assert len(comparisons) < 10 * 30
+
+
+def test_blank_labels_are_unknown_and_a_dash_and_na_are_classes():
+    images = read(changed("kind", _0="", _1="-", _2="NA", _3="#N/A"), target="kind")
+    assert images.labels[:3].tolist() == ["-", "NA", "bée"]
+    assert images.names[:3].tolist() == ["p1.png", "p2.png", "p4.png"]
+    assert [note[:13] for note in images.notes] == [
+        "'-' is read a",
+        "'NA' is read ",
+        "Left out 2 of",
+    ]
+    assert read(changed("odd", _0="", _1="NA"), target="odd").classes().tolist() == [0, 1] * 14
+    frame = changed("odd", _0="", _1="n/a").assign(old=["", *[1] * 28, -1])
+    labels = read(frame, target=["old", "odd"], minus_one="unknown").labels
+    np.testing.assert_array_equal(labels[[0, 1, -1]], [[1, np.nan], [1, 0], [np.nan, 1]])
+
+
+@pytest.mark.parametrize("saving", [{}, {"sep": ";"}])
+@pytest.mark.parametrize("separator", ["|", " ", ",", ";"])
+@pytest.mark.parametrize("names", [("0", "1", "2"), ("Edema", "Hernia", "Mass")])
+def test_several_labels_in_a_cell_are_read_or_asked_about(names, separator, saving):
+    truth = np.arange(30)[:, None] >> np.arange(3) & 1
+    frame = FRAME.assign(kind=[separator.join(np.array(names)[row == 1]) for row in truth])
+    options = {"target": "kind", "saving": saving}
+    if separator != "|":
+        with pytest.raises(InputError, match=f"line 5 .*--label-separator {separator!r}"):
+            read(frame, **options)
+        options["label_separator"] = separator
+    images = read(frame, **options)
+    assert images.columns == names
+    np.testing.assert_array_equal(images.labels, truth)
+
+
+def test_names_of_two_words_and_a_softmax_keep_their_cells_whole():
+    for names, numeric in (["sea lion", "sea horse", "ant"], None), (["a|b", "a", "b"], False):
+        frame = FRAME.assign(kind=np.array(names)[LABELS])
+        assert read(frame, target="kind", numeric=numeric).classes()[:3].tolist() == names
+
+
+def test_a_validation_table_has_the_columns_of_the_training_labels():
+    FRAME[:20].assign(kind=["a|b", "c"] * 10).to_csv("train.csv")
+    FRAME[20:].assign(kind="b").to_csv("val.csv")
+    validation = data.training_part(".", target="kind").validation
+    assert (validation.columns, validation.labels[0].tolist()) == (("a", "b", "c"), [0, 1, 0])
+
+
+def test_a_first_accent_late_in_the_file_is_read_or_refused_but_never_replaced(monkeypatch):
+    monkeypatch.setattr(csv_file, "_ENCODING_BYTES", 100)
+    frame = FRAME.assign(kind=["x"] * 26 + ["Bär", "Bör"] * 2)
+    assert {*read(frame, saving={"encoding": "cp1252"}, target="kind").labels} == {
+        "x",
+        "Bär",
+        "Bör",
+    }
+    Path("t.csv").write_bytes(Path("t.csv").read_bytes().replace(b"x", "é".encode(), 1))
+    with pytest.raises(InputError, match=r"t\.csv: its text is not all utf-8"):
+        data.training_part("t.csv", target="kind")

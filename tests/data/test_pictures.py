@@ -2,6 +2,7 @@
 
 import csv
 import json
+import multiprocessing
 import shutil
 import struct
 import zlib
@@ -177,6 +178,7 @@ def png_header(width, height):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + size) + chunk(b"IDAT")
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("most_loaded", [0, 1 << 30])
 @pytest.mark.parametrize(
     ("content", "cause"),
@@ -211,3 +213,11 @@ def test_sizes_past_a_limit_are_refused_with_the_setting_to_lower(tmp_path, monk
         train(stripes(), tmp_path, small(inducing=4000))
     with pytest.raises(InputError, match="Lower batch size, samples or image size"):
         train(stripes(), tmp_path, small(image_size=500, samples=100))
+
+
+def test_many_pictures_are_read_in_order_without_a_process(tmp_path, monkeypatch, threads):
+    images = write(tmp_path, 600, classes=["a"])
+    paths = sorted(tmp_path.glob("*/*"), key=lambda path: int(path.stem[3:]))
+    threads(3)
+    monkeypatch.delattr(multiprocessing.process.BaseProcess, "start")
+    np.testing.assert_array_equal(data.for_training(paths).images, images)

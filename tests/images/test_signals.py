@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from dcgp_cuda import Settings, data, train
+from dcgp_cuda import Settings, data, load, train
 from dcgp_cuda.data import Images
-from dcgp_cuda.errors import InputError
+from dcgp_cuda.errors import InputError, Notice
 from tests.helpers import small
 
 
@@ -79,3 +79,14 @@ def test_the_default_layers_learn_short_and_long_series(length):
 def test_a_longer_signal_is_refused():
     with pytest.raises(InputError, match="length of a signal must be from 1 to 16384"):
         train(tones(4, 16_385))
+
+
+def test_a_model_of_unequal_lengths_takes_any_length_and_knows_its_signals(tmp_path):
+    signals, labels = tones(20, 24)
+    ragged = [signal[0, : 16 + index % 9] for index, signal in enumerate(signals)]
+    train((ragged, labels), tmp_path, small(steps=1), device="cpu")
+    model = load(tmp_path, "cpu")
+    expected = model.predict(ragged).probs[:1]
+    torch.testing.assert_close(model.predict(ragged[0]).probs, expected, rtol=1e-3, atol=0)
+    with pytest.warns(Notice, match="on 3 of these 3"):
+        model.scores(Images.of(ragged[:3], labels[:3]))

@@ -30,8 +30,10 @@ def _encoding(path: Path) -> str:
 
     with open_bytes(path) as file:
         blocks = iter(lambda: file.read(_ENCODING_BYTES), b"")
-        block = next((block for block in blocks if not block.isascii()), b"")
-        block += file.readline(_LONGEST_LINE) if block[-1:] >= b"\x80" else b""  # a whole character
+        if not (block := next((block for block in blocks if not block.isascii()), b"")):
+            return "utf-8"
+        while block[-1] > 127 and (more := file.read(2)):  # not to end inside a character
+            block += more
     # It goes by a byte-order mark, and then by the first of these that fits: no statistics, which
     # misread a short file.
     guess = bs4.UnicodeDammit(block, user_encodings=["utf-8", "windows-1252", "latin-1"])
@@ -137,11 +139,15 @@ class Header:
             candidates = cls._candidates(path)
         # Decimal commas split a row into more cells than its separator does, and leave it in them.
         clean = [each for each in candidates if not re.search("[;\t]", "".join(each.names))]
-        widest = max(clean or candidates, key=lambda each: len(each.names))
+
+        def filled(header: Header) -> int:
+            return sum(map(bool, header.names))
+
+        widest = max(clean or candidates, key=filled)
 
         def is_row(header: Header) -> bool:
             numbers = sum(not np.isnan(decimals.number(name)) for name in header.names)
-            return numbers > 2 or 2 * len(header.names) > len(widest.names)
+            return numbers > 2 or 2 * filled(header) > filled(widest)
 
         return next(filter(is_row, (c for c in candidates if c.separator == widest.separator)))
 

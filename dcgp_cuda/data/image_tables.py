@@ -26,6 +26,7 @@ _NO_NUMBER = r"(?i)|-|\?|#?n/?a|nan|null"  # what stands for an unknown value am
 _FORMULA_ERROR = r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!)"
 _OWN_APOSTROPHE = re.compile(r"'\s*[=+\-@]")  # as `dcgp predict` guards what looks like a formula
 _OWN_SEPARATOR, _OTHER_SEPARATORS = "|", ";,/+ "  # of several labels in one cell
+_NUMBER_IN_A_NAME = re.compile(r"(?:^-)?\d+(?:[.,]\d+)?(?:[eE][-+]\d+)?")
 _MAX_NAMED = 5  # rows, in a message
 
 Steps = tuple[str, ...]  # the folders and the name in a path
@@ -149,6 +150,8 @@ def _split(text: str, separator: str) -> list[str]:
 
 def _looks_like_lists(texts: set[str], separator: str, table_separator: str) -> bool:
     """Whether most cells with this separator are made of labels that other cells have too."""
+    if separator == "+" and not np.isnan([*map(decimals.number, texts)]).any():  # as in 1e+03
+        return False
     lists = {text: _split(text, separator) for text in texts}
     counts = Counter(label for labels in lists.values() for label in set(labels))
     long = [labels for labels in lists.values() if len(labels) > 1]
@@ -238,13 +241,14 @@ def _only_other_column(cells: Any, taken: list[int]) -> int:
 
 
 def _numbered_columns(cells: Any, places: list[int]) -> list[int]:
-    """The longest series among `places` of names such as t0, t1, … or 400.5, 401, …, if long."""
+    """The longest series of names such as t0, t1, … or 400.5, 401, …, in the numbers' order."""
     series = defaultdict(list)
     for place in places:
-        if re.search(r"\d", name := cells.columns[place]):
-            series[re.sub(r"-?\d+([.,]\d+)?([eE][-+]?\d+)?", "", name)].append(place)
+        name = cells.columns[place]
+        if numbers := [*map(decimals.number, _NUMBER_IN_A_NAME.findall(name))]:
+            series[_NUMBER_IN_A_NAME.sub("", name)].append((numbers, place))
     longest = max(series.values(), key=len, default=[])
-    return longest if len(longest) >= signals.MIN_SAMPLES else []
+    return [place for _, place in sorted(longest)] if len(longest) >= signals.MIN_SAMPLES else []
 
 
 def _columns_of_numbers(cells: Any, places: list[int]) -> list[int]:
@@ -276,13 +280,14 @@ def _header(path: Path, wanted: list[str]) -> csv_file.Header:
     first = csv_file.Header.first_row(path)
     cells = [name for name in first.names[1:] if not re.fullmatch(_NO_NUMBER, name)]
     values = np.array([decimals.number(cell) for cell in cells])
+    numbers = values[~np.isnan(values)]
     # Times and wavelengths only rise or only fall, and a signal does not.
-    steps = np.diff(values)
-    if not np.isnan(values).any() and not ((steps > 0).all() or (steps < 0).all()):
-        if (numbered := first.numbered()).width >= signals.MIN_SAMPLES:
-            return numbered
-    elif np.isfinite(values).sum() >= signals.MIN_SAMPLES - 1:
+    is_axis = (np.diff(numbers) > 0).all() or (np.diff(numbers) < 0).all()
+    if is_axis and len(numbers) >= signals.MIN_SAMPLES - 1:
         return first
+    is_signal = not is_axis and 2 * len(numbers) > len(values)
+    if is_signal and (numbered := first.numbered()).width >= signals.MIN_SAMPLES:
+        return numbered
     return csv_file.Header.find(path, wanted)
 
 
@@ -358,6 +363,8 @@ def _cells(header: csv_file.Header) -> Any:
     with errors_named(header.path):
         if any(folders.is_picture(Path(name)) for name in header.names):
             raise InputError(f"line {header.line} names a picture, and must name the columns")
+    if not header.has_names:  # a separator at the end of each line begins no column
+        cells = cells.iloc[:, : cells.to_numpy(bool).any(0).nonzero()[0][-1] + 1]
     return cells.map(lambda text: text[1:] if _OWN_APOSTROPHE.match(text) else text)
 
 
@@ -370,7 +377,7 @@ def _read_unlabelled(path: Path, spec: PixelSpec | None, reading: Reading) -> Im
         if not header.has_names:
             taken = (taken or ["1"]) if _has_labels(cells, spec, reading) else []
             notes = [f"Column {name} of {text_of(path)} is taken for its labels" for name in taken]
-        places = csv_file.places(taken, header.names)
+        places = csv_file.places(taken, [*cells.columns])
         return _images(cells, header, places, spec, reading, labelled=False)[0].noting(*notes)
 
 
@@ -384,9 +391,8 @@ def _read_labelled(path: Path, spec: PixelSpec | None, reading: Reading) -> Imag
                 f"{text_of(path)} has no column {reading.inherited_group!r}, so its images may "
                 "be in groups that the model was trained on"
             )
-        groups, targets = (
-            csv_file.places(names, header.names) for names in (group, reading.target)
-        )
+        groups = csv_file.places(group, [*cells.columns])
+        targets = csv_file.places(reading.target, [*cells.columns])
         if len(set(targets)) < len(targets):
             raise InputError(f"a column is named twice among {', '.join(reading.target)}")
         if not targets and not header.has_names:

@@ -19,9 +19,13 @@ _RECURRING = 0.1  # a value in more than this fraction of the signals belongs to
 
 
 def is_ragged(values: Any) -> bool:
-    """Say whether this is a list, or an array of objects, whose items differ in shape."""
-    is_list = isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype("O")
-    return is_list and getattr(values, "ndim", 1) == 1 and len({*map(np.shape, values)}) > 1
+    """Say whether this is a list of items that differ in shape, or a column that holds signals."""
+    if isinstance(values, list | tuple):
+        return len({*map(np.shape, values)}) > 1
+    if getattr(values, "dtype", None) != np.dtype("O") or values.ndim != 1:
+        return False
+    shapes = {*map(np.shape, values)}
+    return len(shapes) > 1 or any(len(shape) == 1 for shape in shapes)
 
 
 def stacked(signals: Any) -> np.ndarray:

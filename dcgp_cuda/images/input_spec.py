@@ -23,9 +23,10 @@ def _options_of(data: Images, settings: Any) -> dict[str, Any]:
     """The options by which other sources are read as this one was."""
     options = {name: getattr(data.reading, name) or getattr(settings, name) for name in OPTIONS}
     columns = [name for name in data.columns if isinstance(name, str)]
+    has_label_names = data.numeric and data.columns != (0,)  # a lone 0 in a cell is a number
     return options | {
         "target": list(data.reading.target) or columns,
-        "label_names": [*map(str, data.columns)] if data.numeric else [],
+        "label_names": [*map(str, data.columns)] if has_label_names else [],
     }
 
 

@@ -234,6 +234,12 @@ def test_names_of_two_words_and_a_softmax_keep_their_cells_whole():
         assert read(frame, target="kind", numeric=numeric).classes()[:3].tolist() == names
 
 
+def test_numbers_with_exponents_are_no_lists():
+    ages = np.tile([0.5, 1.5, 15, 2.5, 25], 6)
+    images = read(FRAME.assign(age=ages), saving={"float_format": "%e"}, target="age")
+    np.testing.assert_array_equal(images.labels[:, 0], ages)
+
+
 def test_a_validation_table_has_the_columns_of_the_training_labels():
     FRAME[:20].assign(kind=["a|b", "c"] * 10).to_csv("train.csv")
     FRAME[20:].assign(kind="b").to_csv("val.csv")

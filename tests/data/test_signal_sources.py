@@ -32,7 +32,7 @@ def assert_signals(images, expected, labels=Y):
     [
         range(20),
         [f"t{i}" for i in range(20)],
-        np.arange(20) * -2.5 + 900,
+        np.arange(20) * 2.5 - 10,
         [*"abcdefghijklmnopqrst"],
     ],
     ids=["numbers", "times", "wavelengths", "letters"],
@@ -46,6 +46,21 @@ def test_a_wide_table_has_a_signal_in_each_row(tmp_path, names, saving):
     assert_signals(data.unlabelled(path, SPEC, target="label"), X, None)
     frame.to_csv(path, **saving)
     assert_signals(data.unlabelled(path, SPEC, target="label"), X, None)
+
+
+def test_numbered_columns_are_read_in_the_order_of_their_numbers(tmp_path):
+    frame = pandas.DataFrame(X).add_prefix("t").assign(label=Y).sort_index(axis=1)
+    frame.to_csv(tmp_path / "t.csv")
+    assert_signals(data.training_part(tmp_path / "t.csv", target="label").splits.whole, X)
+
+
+def test_titles_and_final_separators_are_no_part_of_a_table_without_a_header(tmp_path):
+    rows = pandas.DataFrame(np.c_[Y, X]).assign(end="").to_csv(header=False, index=False)
+    (path := tmp_path / "t.csv").write_text("Spectra" + "," * 21 + "\n" + rows)
+    assert_signals(data.training_part(path).splits.whole, X)
+    path.write_text(rows.replace(",", ",about ", 1))
+    with pytest.raises(InputError, match="line 1 has 'about "):
+        data.training_part(path)
 
 
 @pytest.mark.parametrize("rows", [WITH_NAN, RAGGED], ids=["NaN", "ragged"])

@@ -112,13 +112,17 @@ def threads():
 
 @pytest.fixture
 def dcgp(capsys, monkeypatch):
-    """Runs the command. Gives its standard output or, where it is to fail, its standard error."""
+    """Runs the command. Gives its standard output or, where it is to fail, its standard error.
+
+    `dcgp.stderr` is the standard error of the latest command, where its notices go.
+    """
 
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["dcgp", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             cli.main()
         output = capsys.readouterr()
+        run.stderr = output.err
         assert stop.value.code == status, output.err
         return output.err if status else output.out
 

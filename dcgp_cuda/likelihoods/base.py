@@ -16,6 +16,9 @@ class Likelihood(FusedModule):
 
     Both methods get a Gaussian over f for each sample through the hidden layers. Its mean and
     variance have the shape (samples, N, R), for N images and R outputs.
+
+    `expected_log_prob` may sample. `torch.randn` then follows `torch.manual_seed`, and
+    `torch.randn(shape, **dcgp_cuda.modules.noise_on(mean.device))` follows the run's own seed.
     """
 
     def expected_log_prob(self, mean: Tensor, var: Tensor, y: Tensor) -> Tensor:

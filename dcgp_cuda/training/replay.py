@@ -42,14 +42,18 @@ def _checked_replay(step: Step, internals: Any) -> Work:
     """Record a step on the CPU, and see that its replay gives the same bits. It changes nothing."""
     live = step.state() | {"x": step.batches.x, "y": step.batches.y}
     step.prepare(index := int(step.count))
-    before, torchs_own = copy.deepcopy(live), torch.get_rng_state()
+    before, seed = copy.deepcopy(live), step.generator.initial_seed()
+    global_state = torch.get_rng_state()
 
     def restore() -> None:
         for name, tensor in live.items():
             tensor.copy_(before[name])
-        step.generator.manual_seed(step.generator.initial_seed())
-        if not torch.equal(torch.get_rng_state(), torchs_own):  # a user's likelihood may use it
-            torch.set_rng_state(torchs_own)
+        step.generator.manual_seed(seed)
+
+    def differences() -> list[str]:
+        restore()
+        replay()
+        return [name for name in live if not live[name].allclose(expected[name], 0, 0, True)]
 
     try:
         step()
@@ -58,11 +62,14 @@ def _checked_replay(step: Step, internals: Any) -> Work:
         for name in "x", "y":
             live[name].copy_(live[name].roll(1, 0))
         replay = internals.record(step)
-        restore()
-        replay()
-        for name, tensor in live.items():
-            if not torch.allclose(tensor, expected[name], 0, 0, equal_nan=True):
-                raise NotReplayable(f"a replay and a plain step differ in {name}")
+        if wrong := differences():
+            # A user's likelihood may draw from torch's global generator. Other threads may too, so
+            # it is put back only as a last resort.
+            torch.set_rng_state(global_state)
+            wrong = differences()
+            torch.set_rng_state(global_state)
+        if wrong:
+            raise NotReplayable(f"a replay and a plain step differ in {wrong[0]}")
     finally:
         restore()
     return replay

@@ -7,3 +7,6 @@ files, and the command can take charge of Ctrl-C before torch loads.
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+# These need an extra, which `from dcgp_cuda import *` must not.
+__all__ = [name for name in __all__ if name not in ("export", "gpytorch", "plots")]

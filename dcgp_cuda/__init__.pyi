@@ -1,8 +1,11 @@
 from . import backends as backends
 from . import data as data
 from . import errors as errors
+from . import export as export
+from . import gpytorch as gpytorch
 from . import kernels as kernels
 from . import ops as ops
+from . import plots as plots
 from . import reference as reference
 from .data import Table as Table
 from .estimators import DeepConvGPClassifier as DeepConvGPClassifier

@@ -48,7 +48,8 @@ class WithKernel(FusedModule):
 
     def kernel_matrix(self, a: Tensor, b: Tensor) -> Tensor:
         """Compute k(a_i, b_j) as (A, B), for rows a of shape (A, D) and b of shape (B, D)."""
-        a, b = ((rows / self.lengthscale)[:, :, None, None] for rows in (a, b))
+        lengthscale = self.lengthscale
+        a, b = ((rows / lengthscale)[:, :, None, None] for rows in (a, b))
         return self.operators.patch_rbf(a, b, 1.0, self.variance).flatten(1)
 
 

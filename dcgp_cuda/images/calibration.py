@@ -11,7 +11,7 @@ from ..models import lbfgs
 # The prior's deviations of log T, below and above zero. Without the first, a few images that are
 # all right would drive T to zero.
 _SHARPER_SD, _SOFTER_SD = 0.4, 2.0
-_BIAS_SD = 0.25  # of what a class's log odds may gain
+_BIAS_SD = 0.25  # of what the log odds of a class that was not repeated may gain
 _SOFTNESS = 0.1  # a probability at the floor keeps this fraction of it
 _ROUNDS = 60  # of the variances' calibration
 
@@ -30,7 +30,8 @@ def _adjust(probs: Tensor, floor: Tensor, temperature: Tensor, bias: Tensor) -> 
 class ProbabilityCalibration(nn.Module):
     """Maps probabilities p to ones in proportion to max(p − floor, 0)^(1/temperature) · exp(bias).
 
-    The floor undoes label smoothing, and the bias undoes the repetition of rare classes.
+    The floor undoes label smoothing, and the bias undoes the repetition of rare classes. `fit` sets
+    the bias so that a high temperature leads to the base rate, and not to equal probabilities.
 
     Args:
         shape: (classes,), or (labels, 2) for labels that are each absent or present.
@@ -39,39 +40,50 @@ class ProbabilityCalibration(nn.Module):
     floor: Tensor
     temperature: Tensor
     bias: Tensor
+    base_rate: Tensor
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.register_buffer("floor", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("temperature", torch.ones((), dtype=torch.float64))
         self.register_buffer("bias", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("base_rate", torch.ones_like(self.bias) / shape[-1])
 
     def forward(self, probs: Tensor) -> Tensor:
         """Calibrate probabilities of shape (N, *shape)."""
-        floor, temperature, bias = (each.to(probs) for each in self.buffers())
-        return _adjust(probs, floor, temperature, bias).exp()
+        return _adjust(
+            probs, *(t.to(probs) for t in (self.floor, self.temperature, self.bias))
+        ).exp()
 
     def fit(self, probs: Tensor, counts: Tensor) -> None:
-        """Set the temperature to its most probable value, and correct the bias a little.
+        """Set the temperature and the bias to their most probable values. Call it only once.
 
         Args:
             probs: Held-out predictions without calibration, (N, *shape), on the CPU.
             counts: Of the same shape: one for what was observed, and otherwise zero.
         """
-        floor, bias = self.floor.cpu(), self.bias.cpu()
+        floor, balancing, log_rate = self.floor.cpu(), self.bias.cpu(), self.base_rate.cpu().log()
+        # A model learns a repeated class partly by heart, so how much it was swayed is unsure.
+        gain_sd = _BIAS_SD + (balancing - balancing.amax(-1, keepdim=True)).abs() / 2
         fitted = nn.ParameterDict(
-            {"log_temperature": floor.new_zeros(()), "gain": torch.zeros_like(bias)}
+            {"log_temperature": floor.new_zeros(()), "gain": torch.zeros_like(floor)}
         )
 
+        def temperature_and_bias() -> tuple[Tensor, Tensor]:
+            temperature = fitted["log_temperature"].exp()
+            log_trained_rate = log_rate - balancing
+            return temperature, log_rate - log_trained_rate / temperature + gain_sd * fitted["gain"]
+
         def log_posterior() -> Tensor:
-            log, gain = fitted["log_temperature"], fitted["gain"]
+            log = fitted["log_temperature"]
             prior = (log / (_SOFTER_SD if log > 0 else _SHARPER_SD)) ** 2
-            prior = prior + (gain / _BIAS_SD).square().sum()
-            return (counts * _adjust(probs, floor, log.exp(), bias + gain)).sum() - prior / 2
+            prior = prior + fitted["gain"].square().sum()
+            return (counts * _adjust(probs, floor, *temperature_and_bias())).sum() - prior / 2
 
         lbfgs.maximise(fitted, log_posterior, 30, {"temperature": (math.exp(-1.5), math.exp(4))})
-        self.temperature.copy_(fitted["log_temperature"].detach().exp())
-        self.bias.copy_(bias + fitted["gain"].detach())
+        temperature, bias = temperature_and_bias()
+        self.temperature.copy_(temperature.detach())
+        self.bias.copy_(bias.detach())
 
 
 class VarianceCalibration(nn.Module):

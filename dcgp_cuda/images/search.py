@@ -12,8 +12,10 @@ from torch import Tensor
 
 from ..data import Images, is_signal
 from ..errors import notify
+from ..models.architecture import MANY_IMAGES
 from ..options import resolved
 from ..runs.storage import Contents
+from ..training.batches import balanced_rows
 from ..training.loop import Loop
 from ..training.reporting import Reporter
 from . import finishing, recipe
@@ -91,10 +93,19 @@ class _Candidate:
         return task.validate(task.raw_type(*raw), task.encode(images)[rows]).losses
 
 
-def is_wanted(given: Settings, images: Images) -> bool:
-    """Tell whether a new run with these settings begins with a search."""
-    has_time = given.minutes is None or given.minutes >= _MIN_MINUTES
-    return len(images) < recipe.SCARCE_IMAGES and given.steps is None and has_time
+def _has_time(given: Settings) -> bool:
+    return given.steps is None and (given.minutes is None or given.minutes >= _MIN_MINUTES)
+
+
+def chooses(given: Settings, images: Images) -> bool:
+    """Tell whether a new run with these settings chooses among candidates."""
+    return _has_time(given) and len(images) < recipe.SCARCE_IMAGES
+
+
+def needs_folds(given: Settings, training: Images, held_out: Images | None) -> bool:
+    """Tell whether a new run can afford folds, and has too little held out to do without."""
+    has_rare_class = not training.numeric and len(balanced_rows(training.classes())) > len(training)
+    return _has_time(given) and len(training) < MANY_IMAGES and (not held_out or has_rare_class)
 
 
 def _bag_layers(length: int, given: Settings) -> str:

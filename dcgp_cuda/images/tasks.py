@@ -132,6 +132,7 @@ class Classification(Task):
     def start(self, images: Images, settings: Settings, likelihood: Likelihood) -> None:
         """Make the calibration undo the run's smoothing and balancing."""
         y = self.encode(images)
+        self.calibration.base_rate.copy_(self.base_rate(y))
         self.calibration.floor.fill_((settings.smoothing or 0) / len(self.names))
         if settings.balance:
             repeated = y[balanced_rows(y.numpy())]
@@ -198,7 +199,8 @@ class MultiLabel(Task):
         """Tell the likelihood how rare each label is, and make the calibration undo smoothing."""
         assert isinstance(likelihood, Bernoulli)
         likelihood.set_base_rate(y := self.encode(images))
-        self.calibration.floor.copy_(likelihood.smoothing * as_two_classes(self.base_rate(y)))
+        self.calibration.base_rate.copy_(as_two_classes(self.base_rate(y)))
+        self.calibration.floor.copy_(likelihood.smoothing * self.calibration.base_rate)
 
     def encode(self, images: Images) -> Tensor:
         """Give the labels, which must be 0, 1 or unknown."""

@@ -78,7 +78,8 @@ def _train(
     elif shallower:
         given = transfer.settings_to_grow(shallower, given)
     images, given = _read(data, given, known, fingerprint)
-    if searches := not (known or shallower) and search.is_wanted(given, images):
+    is_new = not (known or shallower)  # a trained model may have seen the folds
+    if chooses := is_new and search.chooses(given, images):
         given = given.filled_from({"validation": 0.0})  # the folds take the place of a hold-out
     settings = recipe.resolve(given, images, backends.has_fast_bfloat16(device))
     images = recipe.labelled(images, settings.likelihood)
@@ -94,9 +95,10 @@ def _train(
     result = search.Result(settings)
     if run.checkpoint:
         result = search.Result.stored(settings, run.checkpoint)
-    elif searches:
+    elif chooses or (is_new and search.needs_folds(given, training, held_out)):
+        fixed = given if chooses else settings
         result = run.group.from_rank_zero(
-            lambda: search.cross_validate(training, given, settings, device, run.reporter)
+            lambda: search.cross_validate(training, fixed, settings, device, run.reporter)
         )
     settings = result.settings
     for line in _plan_in_words(training, held_out, settings):

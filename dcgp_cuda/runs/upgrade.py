@@ -111,6 +111,7 @@ def _add_calibration(description: Description, tensors: Tensors) -> None:
         shape = (count, 2) if likelihood == "bernoulli" else (count,)
         tensors["task.calibration.temperature"] = temperature
         tensors["task.calibration.floor"] = tensors["task.calibration.bias"] = torch.zeros(shape)
+        tensors["task.calibration.base_rate"] = torch.ones(shape) / shape[-1]
         # How common each class was is not in the file. For several labels, it is.
         offset = tensors.get("model.likelihood.offset")
         base_rate = torch.ones(count).double() / count if offset is None else offset.sigmoid()

@@ -196,7 +196,8 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # ty
             return validate_data(self, X, y, allow_nd=True)
         y = validate_data(self, y=y)
         check_consistent_length(X, y)
-        vars(self).pop("n_features_in_", None)  # of an earlier fit to an array
+        if hasattr(self, "n_features_in_"):  # from an earlier fit to an array
+            del self.n_features_in_
         return np.array(list(X), object), y
 
     def _weighted_rows(
@@ -208,7 +209,7 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # ty
         if self.class_weight is not None:
             totals = np.bincount(labels, weights)
             weights = weights * _class_weights(self.class_weight, classes.tolist(), totals)[labels]
-        if not (count := np.count_nonzero(weights)):
+        if not (count := int(np.count_nonzero(weights))):
             raise InputError("the weight of every row is zero")
         growth = _MAX_GROWTH_IF_LARGE if _MAX_GROWTH * X.nbytes > _LARGE_BYTES else _MAX_GROWTH
         copies = _copies(weights, labels, growth * count, seed)

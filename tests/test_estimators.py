@@ -184,6 +184,14 @@ def test_on_noise_the_probabilities_are_the_weighted_rates(class_weight, weight_
     assert probs[:, 1].mean() == pytest.approx(expected, abs=0.04)
 
 
+def test_repeated_rows_do_not_make_new_images_unfamiliar():
+    order = np.random.default_rng(0).permutation(len(DIGITS.images))
+    own, new = order[:100], order[100:]
+    estimator = small(steps=3, validation=0)
+    estimator.fit(DIGITS.images[own], DIGITS.target[own], np.where(np.arange(100) < 10, 1, 8))
+    assert estimator.classifier_.predict(DIGITS.images[new]).unfamiliar.double().mean() < 0.04
+
+
 def test_a_class_without_weight_keeps_its_column():
     fitted = tiny(class_weight={"two": 0}).fit(X, Y)
     assert fitted.classes_.tolist() == ["one", "two", "zero"]

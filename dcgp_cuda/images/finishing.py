@@ -35,6 +35,13 @@ def some(images: Images, count: int) -> Images:
     return replace(images[np.random.default_rng(0).permutation(len(images))[:count]], on_scale=True)
 
 
+def _distinct(images: Images) -> Images:
+    """Leave out copies. With them, every image looks known, and the novelty limit is too low."""
+    if images.hashes is None:
+        return images
+    return images[np.sort(np.unique(images.hashes, return_index=True)[1])]
+
+
 def normalise(predictor: ImageModel, training: Images, settings: Settings) -> None:
     """Measure a model's running statistics anew, on a few hundred training images."""
     images = some(training, NORMALISING_IMAGES)
@@ -91,7 +98,7 @@ def finish(
 
     model.novelty = Novelty.fit(
         model,
-        predictor.inputs(familiar, size),
+        predictor.inputs(_distinct(familiar), size),
         predictor.inputs(held_out, size) if held_out else None,
         predictor.samples_each_way(PREDICTION_SAMPLES),
     )

@@ -4,7 +4,7 @@ PYTHON ?= .venv/bin/python
 INSTALLED := $(if $(filter .venv/bin/python,$(PYTHON)),.venv/installed)
 CSRC := $(shell find csrc -type f)
 
-.PHONY: install demo test lint bench gpu-check install-check clean
+.PHONY: install demo test lint docs bench gpu-check install-check clean
 
 install: $(INSTALLED)
 
@@ -26,6 +26,9 @@ lint: install
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-logo
+
+docs: install
+	$(PYTHON) -m mkdocs build
 
 bench: install
 	$(PYTHON) -m bench.run

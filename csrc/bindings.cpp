@@ -4,9 +4,11 @@
 #include <cstring>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <unordered_map>
 #include <vector>
 
+#include "covariance.h"
 #include "params.h"
 
 namespace py = pybind11;
@@ -14,12 +16,20 @@ namespace py = pybind11;
 namespace dcgp {
 namespace {
 
-// Every field of Shape and of Tensors is an integer or a pointer, of the same size.
-using Fields = std::unordered_map<std::string_view, size_t>;  // offsets, by name
+// A field of Shape or of Tensors. One that is no double is an integer or a pointer, of the same
+// size.
+struct Field {
+  size_t offset;
+  bool is_real;
+};
+using Fields = std::unordered_map<std::string_view, Field>;
 static_assert(sizeof(Index) == sizeof(void*));
 
 // One field to a line.
-#define FIELD(name) {#name, offsetof(Shape, name)}
+#define FIELD(name)                                                                 \
+  {                                                                                 \
+    #name, { offsetof(Shape, name), std::is_same_v<decltype(Shape::name), double> } \
+  }
 const Fields kSizes = {
     // clang-format off
     FIELD(n),
@@ -33,6 +43,7 @@ const Fields kSizes = {
     FIELD(m),
     FIELD(r),
     FIELD(lower),
+    FIELD(kernel),
     FIELD(axes),
     FIELD(draws),
     FIELD(noises),
@@ -46,12 +57,12 @@ const Fields kSizes = {
     FIELD(rounded),
     FIELD(cutout),
     FIELD(points),
-    FIELD(share),
+    FIELD(smoothing),
     FIELD(rate),
     FIELD(held),
     FIELD(warm_up),
     FIELD(beta2),
-    FIELD(longest),
+    FIELD(max_grad_norm),
     FIELD(tile),
     FIELD(warp_tile),
     FIELD(stages),
@@ -60,7 +71,10 @@ const Fields kSizes = {
 };
 #undef FIELD
 
-#define FIELD(name) {#name, offsetof(Tensors<float>, name)}
+#define FIELD(name)                                  \
+  {                                                  \
+    #name, { offsetof(Tensors<float>, name), false } \
+  }
 const Fields kTensors = {
     // clang-format off
     FIELD(x),
@@ -73,7 +87,7 @@ const Fields kTensors = {
     FIELD(whitener),
     FIELD(raw_w),
     FIELD(locations),
-    FIELD(log_reach),
+    FIELD(log_position_lengthscale),
     FIELD(q_mu),
     FIELD(q_diag),
     FIELD(q_lower),
@@ -110,7 +124,7 @@ const Fields kTensors = {
 };
 #undef FIELD
 
-// Fills a struct from a dict of integers by the names of its fields. The other fields are zero.
+// Fills a struct from a dict of numbers by the names of its fields. The other fields are zero.
 template <class Struct>
 Struct from_names(py::handle given, const Fields& fields) {
   Struct filled{};
@@ -118,10 +132,30 @@ Struct from_names(py::handle given, const Fields& fields) {
     const auto name = py::cast<std::string_view>(key);
     const auto field = fields.find(name);
     if (field == fields.end()) throw py::key_error("params.h has no field " + std::string(name));
-    const Index number = py::cast<Index>(value);
-    std::memcpy(reinterpret_cast<char*>(&filled) + field->second, &number, sizeof number);
+    auto write = [&](auto number) {
+      std::memcpy(reinterpret_cast<char*>(&filled) + field->second.offset, &number, sizeof number);
+    };
+    field->second.is_real ? write(py::cast<double>(value)) : write(py::cast<Index>(value));
   }
   return filled;
+}
+
+template <class... Functors>
+py::tuple names_of(FunctorList<Functors...>) {
+  return py::make_tuple(Functors::kName...);
+}
+
+template <class... Functors>
+constexpr Index length_of(FunctorList<Functors...>) {
+  return sizeof...(Functors);
+}
+
+// A graph that another build exported may name a covariance function that this one lacks.
+Shape shape_from(py::handle sizes) {
+  const Shape shape = from_names<Shape>(sizes, kSizes);
+  if (shape.kernel < 0 || shape.kernel >= length_of(Covariances{}))
+    throw py::value_error("this build has no covariance function " + std::to_string(shape.kernel));
+  return shape;
 }
 
 template <class T>
@@ -133,9 +167,9 @@ const Operator<T>& find(const Operator<T>* list, std::string_view name) {
 
 // The back ends that were built and that this processor can run; the CPU's go fastest first.
 py::dict backends() {
-  py::dict found;
+  py::dict usable;
   auto add = [&](const char* name, const Backend& backend) {
-    found[name] = py::cast(&backend, py::return_value_policy::reference);
+    usable[name] = py::cast(&backend, py::return_value_policy::reference);
   };
 #ifdef DCGP_X86
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -150,7 +184,7 @@ py::dict backends() {
   add("cuda-fma", cuda_fma_backend);
   add("cuda-tf32x3", cuda_tf32_backend);
 #endif
-  return found;
+  return usable;
 }
 
 void* ask_python(void* allocate, size_t bytes) {
@@ -167,7 +201,7 @@ Index saved_by(const Operator<T>& op, const Shape& shape) {
 Index saved(const Backend& backend, std::string_view name, bool is_double, const py::list& sizes) {
   Index total = 0;
   for (py::handle each : sizes) {
-    const Shape shape = from_names<Shape>(each, kSizes);
+    const Shape shape = shape_from(each);
     total += is_double ? saved_by(find(backend.doubles, name), shape)
                        : saved_by(find(backend.floats, name), shape);
   }
@@ -181,7 +215,7 @@ void run_as(const Operator<T>& op, const Call<T>& common, const py::list& sizes,
   T* saved = nullptr;
   for (size_t i = 0; i < calls.size(); ++i) {
     Call<T>& call = calls[i];
-    call.shape = from_names<Shape>(sizes[i], kSizes);
+    call.shape = shape_from(sizes[i]);
     call.value = from_names<Tensors<T>>(values[i], kTensors);
     if (call.backward) call.grad = from_names<Tensors<T>>(grads[i], kTensors);
     if (i == 0) saved = call.value.saved;
@@ -215,6 +249,7 @@ PYBIND11_MODULE(DCGP_MODULE, module) {
   using namespace dcgp;
   py::class_<Backend>(module, "Backend", py::module_local()).def("run", run).def("saved", saved);
   module.attr("BACKENDS") = backends();
+  module.attr("COVARIANCES") = names_of(Covariances{});
 #ifdef DCGP_X86
   // AMD's have twice float32's rate. Intel's published throughput is no higher than float32's.
   module.attr("FAST_BFLOAT16") = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");

@@ -24,7 +24,7 @@ template <class T>
 struct ClassRows {
   Index rows, n;  // draws · n rows share n labels
   int classes, points;
-  T share;  // of the probability that is spread over the classes: the smoothing, or ε
+  T smoothing;  // the probability that is spread over the classes: the label smoothing, or ε
   const T *mean, *var, *noise, *quadrature;
   const int64_t* labels;
   T *out, *saved;
@@ -34,7 +34,7 @@ struct ClassRows {
         n(call.shape.n),
         classes(call.shape.r),
         points(call.shape.points),
-        share(call.shape.share),
+        smoothing(call.shape.smoothing),
         mean(call.value.mean),
         var(call.value.var),
         noise(call.value.noise),
@@ -70,19 +70,20 @@ struct ClassRow {
   }
 };
 
-// The average of (1 − share) f_y + share · mean(f) − log Σ exp f over f = mean ± deviation · noise.
-// The noise cancels in the first two terms.
+// The average of (1 − s) f_y + s · mean(f) − log Σ exp f over f = mean ± deviation · noise, where s
+// is the smoothing. The noise cancels in the first two terms.
 struct Softmax {
   template <class T, class Team>
   static DCGP_TEAM T of(const ClassRows<T>& all, const ClassRow<T>& row, Index index, Team team) {
     using V = typename Team::Values;
     const int count = all.classes;
-    const T each = T(0.5) / all.points, even = all.share / count;
+    const T each = T(0.5) / all.points, even = all.smoothing / count;
     auto deviation = [&](int r) { return team.sqrt(team.get(row.var, r, 1) + T(kVarianceFloor)); };
 
     V means{};
     for (int r = team.first(); r < count; r += Team::kStep) means += team.get(row.mean, r, 0);
-    const T target = (1 - all.share) * row.mean[row.label] + (even ? even * team.sum(means) : 0);
+    const T target =
+        (1 - all.smoothing) * row.mean[row.label] + (even ? even * team.sum(means) : 0);
 
     T total = 0;
     for (int pair = 0; pair < all.points; ++pair) {
@@ -111,7 +112,7 @@ struct Softmax {
         V by_mean = up + down, by_var = (down - up) * team.get(noise, r, 0);
         if (pair) by_mean += team.get(row.by_mean, r, 0), by_var += team.get(row.by_var, r, 0);
         if (pair == all.points - 1) {
-          by_mean = even + (1 - all.share) * team.one_hot(r, row.label) - each * by_mean;
+          by_mean = even + (1 - all.smoothing) * team.one_hot(r, row.label) - each * by_mean;
           by_var = T(0.5) * each * by_var / deviation(r);
         }
         team.put(row.by_mean, r, by_mean), team.put(row.by_var, r, by_var);
@@ -127,7 +128,7 @@ struct RobustMax {
   template <class T, class Team>
   static DCGP_TEAM T of(const ClassRows<T>& all, const ClassRow<T>& row, Index, Team team) {
     const int count = all.classes, y = row.label;
-    const T best = math::log1p(-all.share), other = math::log(all.share / (count - 1));
+    const T best = math::log1p(-all.smoothing), other = math::log(all.smoothing / (count - 1));
     auto deviation = [&](int r) {
       return team.sqrt(row.var[r] < T(kVarianceFloor) ? T(kVarianceFloor) : row.var[r]);
     };
@@ -214,10 +215,10 @@ struct SoftmaxMoments {
         total += odds, lags += odds * lag;
         if constexpr (kBackward) pulls += odds * probs[first + r];
       }
-      const V inverse = 1 / total, share = team.inside(k) * (T(1) / points);
-      if constexpr (!kBackward) entropies += team.sum(share * (team.log(total) - lags * inverse));
+      const V inverse = 1 / total, weight = team.inside(k) * (T(1) / points);
+      if constexpr (!kBackward) entropies += team.sum(weight * (team.log(total) - lags * inverse));
       for (int r = 0; r < classes; ++r) {
-        const V lag = drawn(r) - peak, part = share * inverse * team.exp(lag);
+        const V lag = drawn(r) - peak, part = weight * inverse * team.exp(lag);
         if constexpr (kBackward) {
           const V by_f =
               part * (probs[first + r] - pulls * inverse - entropy[row] * (lag - lags * inverse));

@@ -5,8 +5,9 @@
 //   out_r = q_mu_r . a,  var_r = max(diag(x, w) - |a|^2, 0) + |t_r|^2
 //
 // `sum` and `diag` run as whole operators on joined copies of x and z. Given `locations`, those
-// have two more channels that hold each pixel's row and column. A product of RBF kernels is one RBF
-// kernel on the joined inputs, so that multiplies in a kernel on positions.
+// have two more channels that hold each pixel's row and column. So positions join the distance:
+// r^2 = |difference of patches|^2 / lengthscale^2 + |difference of positions|^2 / p^2, where p is
+// the position lengthscale.
 #pragma once
 
 #include "functions.h"
@@ -77,10 +78,16 @@ inline __attribute__((always_inline)) Joined<T> inner_gradients(const Call<T>& c
 // The head's operands that are joined, or their gradients.
 template <class T>
 struct Unjoined {
-  T *x, *z, *raw_w, *log_lengthscale, *log_variance, *locations, *log_reach;
+  T *x, *z, *raw_w, *log_lengthscale, *log_variance, *locations, *log_position_lengthscale;
 
   static DCGP_INLINE Unjoined of(const Tensors<T>& t) {
-    return {t.x, t.z, t.raw_w, t.log_lengthscale, t.log_variance, t.locations, t.log_reach};
+    return {t.x,
+            t.z,
+            t.raw_w,
+            t.log_lengthscale,
+            t.log_variance,
+            t.locations,
+            t.log_position_lengthscale};
   }
 };
 
@@ -108,9 +115,11 @@ struct Joining {
             T(2) / (greater(s.out_w() - 1, 1) * s.stride_w)};
   }
 
-  // With it, the position channels add |difference of positions|^2 / reach^2 to the exponent.
+  // With it, the position channels add |difference of positions|^2 / p^2 to r^2.
   DCGP_INLINE T scale() const {
-    return axes ? math::exp(*value.log_lengthscale - *value.log_reach) / math::sqrt(T(area)) : 0;
+    return axes ? math::exp(*value.log_lengthscale - *value.log_position_lengthscale) /
+                      math::sqrt(T(area))
+                : 0;
   }
   DCGP_INLINE T offset(Index axis, int pixel, int pitch) const {
     return axis ? pixel % pitch * across : pixel / pitch * down;
@@ -151,7 +160,7 @@ struct Joining {
       *grad.log_lengthscale =
           (*sum.lengthscale + *diag.lengthscale) * *joined.lengthscale + by_log_scale;
     if (grad.log_variance) *grad.log_variance = (*sum.variance + *diag.variance) * *joined.variance;
-    if (grad.log_reach) *grad.log_reach = -by_log_scale;
+    if (grad.log_position_lengthscale) *grad.log_position_lengthscale = -by_log_scale;
   }
 };
 

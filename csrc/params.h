@@ -61,6 +61,8 @@ struct Shape {
   Index r;             // outputs
   Index lower;         // values below the diagonal of one S: triangle(m), or zero if S is diagonal
 
+  Index kernel;  // which covariance function; see covariance.h
+
   Index draws, noises;  // of a layer; see layer.h
 
   Index pool_h, pool_w, max_h, max_w;  // a layer's blocks: to average, and then to take the largest
@@ -68,10 +70,10 @@ struct Shape {
   Index rounded;                       // whether x and z are rounded to bfloat16 first
   Index axes;                          // of `locations`: 2, or 0 if there are none
 
-  Index cutout;                                // the side of the square that a batch loses
-  Index points;                                // a likelihood's pairs of draws, or its nodes
-  double share;                                // its smoothing, or its ε
-  double rate, held, warm_up, beta2, longest;  // see update.h
+  Index cutout;                                      // the side of the square that a batch loses
+  Index points;                                      // a likelihood's pairs of draws, or its nodes
+  double smoothing;                                  // its label smoothing, or its ε
+  double rate, held, warm_up, beta2, max_grad_norm;  // see update.h
 
   // CUDA: the choices that only timing can settle. Zero leaves one to the launch code's rule.
   Index tile;       // patches in a block: 16, 32 or 64
@@ -111,7 +113,7 @@ struct Tensors {
   // A layer's parameters as it stores them, and what else layer.h describes.
   T *log_lengthscale, *log_variance, *log_q_diag, *raw_q_lower;
   T *filter, *key, *running_mean, *running_var, *statistics, *level;
-  T *raw_w, *locations, *log_reach;  // the last layer's; see head.h
+  T *raw_w, *locations, *log_position_lengthscale;  // the last layer's; see head.h
 
   // See batch.h, classes.h and update.h.
   T *deviation, *flips, *cuts, *quadrature, *entropy, *first, *second;

@@ -9,7 +9,8 @@
 
 namespace dcgp {
 
-constexpr double kDecayShare = 0.8;  // the rate falls linearly to zero over this last part of a run
+constexpr double kDecayFraction =
+    0.8;  // the rate falls linearly to zero over this last part of a run
 constexpr double kAdamBeta1 = 0.9, kAdamEpsilon = 1e-8, kMuonMomentum = 0.8;
 constexpr int kNewtonSchulzSteps = 4;
 constexpr double kMuonA = 3.4445, kMuonB = -4.775, kMuonC = 2.0315;  // Keller Jordan's
@@ -20,24 +21,24 @@ struct Move {
   T clip;        // multiplies the gradient
   T rate;        // with Adam's first correction, or Muon's length
   T correction;  // Adam's second: 1 / √(1 − β₂^age)
-  bool sound;    // if not, nothing changes
+  bool finite;   // if not, nothing changes
 };
 
 // What all parameters share. The schedule's few numbers are doubles, as a run may be long.
 template <class T>
 struct Run {
   const T* elbo;
-  const double* left;  // the share of the run that is left at step k is left[0] + k · left[1]
+  const double* left;  // the fraction of the run that is left at step k is left[0] + k · left[1]
   int64_t* count;
   double* elbo_sum;
-  T longest;  // a longer gradient is shortened to this, unless it is zero
+  T max_grad_norm;  // a longer gradient is shortened to this, unless it is zero
 
   DCGP_INLINE explicit Run(const Call<T>& first)
       : elbo(first.grad.out),
         left(first.value.left),
         count(first.value.steps),
         elbo_sum(first.value.elbo_sum),
-        longest(first.shape.longest) {}
+        max_grad_norm(first.shape.max_grad_norm) {}
 
   DCGP_INLINE void finish() const { *elbo_sum += *elbo, ++*count; }
 };
@@ -75,14 +76,14 @@ struct Parameter {
   // Call it once in a step, as it counts Adam's age. `squares` is that of all gradients' length.
   DCGP_INLINE Move<T> plan(const Run<T>& run, T squares) const {
     const double left = run.left[0] + *run.count * run.left[1];
-    double share = within(left / kDecayShare, 0);
-    if (warm_up) share *= within((1 - left) / warm_up, 0.1);
-    if (held && left > 1 - held) share = 0;
-    const T clip = run.longest ? run.longest / math::sqrt(squares) : 1;
-    Move<T> move{clip > 1 ? 1 : clip, T(share) * rate, 0, *run.elbo - *run.elbo == 0};
+    double fraction = within(left / kDecayFraction, 0);
+    if (warm_up) fraction *= within((1 - left) / warm_up, 0.1);
+    if (held && left > 1 - held) fraction = 0;
+    const T clip = run.max_grad_norm ? run.max_grad_norm / math::sqrt(squares) : 1;
+    Move<T> move{clip > 1 ? 1 : clip, T(fraction) * rate, 0, *run.elbo - *run.elbo == 0};
     if (muon()) {
       move.rate *= math::sqrt(T(longer()));  // so that each entry moves by about the rate
-    } else if (move.sound && age) {
+    } else if (move.finite && age) {
       const T steps = ++*age;
       move.rate /= -math::expm1(steps * math::log1p(T(kAdamBeta1 - 1)));
       move.correction = 1 / math::sqrt(-math::expm1(steps * math::log1p(-beta2_complement)));
@@ -107,8 +108,8 @@ struct Parameter {
   }
 
  private:
-  static DCGP_INLINE double within(double share, double least) {
-    return share < least ? least : share > 1 ? 1 : share;
+  static DCGP_INLINE double within(double fraction, double floor) {
+    return fraction < floor ? floor : fraction > 1 ? 1 : fraction;
   }
 };
 

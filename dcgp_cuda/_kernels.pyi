@@ -1,12 +1,12 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 class Backend:
-    def saved(self, op: str, is_double: bool, sizes: list[dict[str, int]], /) -> int: ...
+    def saved(self, op: str, is_double: bool, sizes: Sequence[Mapping[str, float]], /) -> int: ...
     def run(
         self,
         op: str,
         is_double: bool,
-        sizes: list[dict[str, int]],
+        sizes: Sequence[Mapping[str, float]],
         values: list[dict[str, int]],
         grads: list[dict[str, int]],
         block: int,
@@ -20,6 +20,7 @@ class Backend:
     ) -> None: ...
 
 BACKENDS: dict[str, Backend]
+COVARIANCES: tuple[str, ...]
 CUDA_ARCHITECTURES: str
 FAST_BFLOAT16: bool
 

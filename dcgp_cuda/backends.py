@@ -1,4 +1,4 @@
-"""Which kernels were built, and which of them serve a device."""
+"""The back ends: which builds of the native kernels exist, and which of them serves a device."""
 
 import functools
 import re
@@ -11,6 +11,7 @@ from . import _kernels
 from .errors import BackendError
 
 KERNELS = dict(_kernels.BACKENDS)
+COVARIANCES = _kernels.COVARIANCES  # the names of the functors in csrc/covariance.h, in order
 CUDA_ARCHITECTURES = _kernels.CUDA_ARCHITECTURES.split()
 _FOR_CPU = [name for name in KERNELS if not name.startswith("cuda")]
 _REBUILD = "run `pip install --force-reinstall --no-deps --no-cache-dir .` in the source folder"
@@ -23,7 +24,17 @@ def _index(gpu: torch.device) -> int:
 
 
 def available(device: torch.device | str) -> list[str]:
-    """The back ends that can run on the device. The first is its default."""
+    """List the back ends that can run on a device.
+
+    Args:
+        device: A CPU or a CUDA device.
+
+    Returns:
+        Their names. The first is the device's default.
+
+    Raises:
+        BackendError: This build has no kernels for the device.
+    """
     device = torch.device(device)
     if device.type == "cpu":
         return [*_FOR_CPU]
@@ -34,19 +45,24 @@ def available(device: torch.device | str) -> list[str]:
 
 
 def current(device: torch.device) -> str:
-    """The back end that operators on the device will use."""
+    """Return the name of the back end that operators on the device will use."""
     kind = device.type
     return _chosen.get(kind) or (_FOR_CPU if kind == "cpu" else available(device))[0]
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
+    """Tell whether the device's current back end multiplies bfloat16 faster than float32."""
     name = current(device)
     return name == "cuda-tf32x3" or (name == "avx512" and _kernels.FAST_BFLOAT16)
 
 
 @contextmanager
 def use(name: str) -> Iterator[None]:
-    """Run on the named back end, in all threads, instead of its device's default."""
+    """Run a `with` block on another back end than its device's default, in all threads.
+
+    Args:
+        name: One of the names that `available` gives.
+    """
     if name not in KERNELS:
         raise BackendError(f"there is no back end {name!r} here; there are {', '.join(KERNELS)}")
     kind = "cuda" if name.startswith("cuda") else "cpu"
@@ -59,7 +75,14 @@ def use(name: str) -> Iterator[None]:
 
 
 def give_up(gpu: torch.device) -> bool:
-    """Make the GPU's next back end its default. Refused if there is none, or within `use`."""
+    """Stop using a GPU's default back end, so that its next one becomes the default.
+
+    Args:
+        gpu: The CUDA device.
+
+    Returns:
+        Whether that was done. It is not if there is no other back end, or inside `use`.
+    """
     first, *others = available(gpu)
     if _chosen.get("cuda") or not others:
         return False
@@ -68,7 +91,10 @@ def give_up(gpu: torch.device) -> bool:
 
 
 def selected(device: torch.device) -> AbstractContextManager[object]:
-    """Make a GPU the current one. CUDA takes memory on whichever that is, even if it is idle."""
+    """Make a GPU the current one for a `with` block. On the CPU it does nothing.
+
+    CUDA takes memory on the current GPU, even if that one is idle.
+    """
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
@@ -84,7 +110,20 @@ def _for_gpu(index: int) -> list[str]:
 
 
 def for_card(card: tuple[int, int], built: list[str], runtime: int, driver: int) -> list[str]:
-    """The back ends for a compute capability. CUDA versions are 1000 * major + 10 * minor."""
+    """Work out which back ends a build can run on a card.
+
+    Args:
+        card: Its compute capability, as (major, minor).
+        built: The build's architectures, spelled as in TORCH_CUDA_ARCH_LIST.
+        runtime: The build's CUDA version, as 1000 · major + 10 · minor.
+        driver: The newest CUDA version that the driver supports, in the same form.
+
+    Returns:
+        Their names, with the fastest first.
+
+    Raises:
+        BackendError: None can run. The message says what to do.
+    """
     targets = [(tuple(map(int, re.findall(r"\d+", entry))), "PTX" in entry) for entry in built]
     binaries = [target for target, _ in targets if target[0] == card[0] and target <= card]
     portable = [target for target, has_ptx in targets if has_ptx and target <= card]
@@ -133,7 +172,17 @@ def _started(gpu: torch.device) -> torch.device:
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device or, by default, a GPU if there is one. It is known to have kernels."""
+    """Pick a device, and make sure that the kernels can run on it.
+
+    Args:
+        name: "cpu", "cuda" or "cuda:INDEX". None means a GPU if there is one, and else the CPU.
+
+    Returns:
+        The device. A GPU comes with its index.
+
+    Raises:
+        BackendError: The device does not exist, cannot start, or has no kernels.
+    """
     try:
         # Unlike `is_available`, the count includes a card on which CUDA cannot start.
         device = torch.device(name or ("cuda" if torch.cuda.device_count() else "cpu"))
@@ -146,6 +195,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def describe(device: torch.device) -> str:
+    """Name a device for a log, with its model of card or its number of threads."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     threads = torch.get_num_threads()

@@ -36,7 +36,14 @@ class Kernel(nn.Module):
 
     @staticmethod
     def correlation(squared_distance: Tensor) -> Tensor:
-        """Compute k / variance, element by element, from |a − b|² / lengthscale²."""
+        """Compute k / variance, element by element. It is 1 at a distance of zero.
+
+        Args:
+            squared_distance: r² = |a − b|² / lengthscale², in any shape.
+
+        Returns:
+            The correlations, in the same shape.
+        """
         raise NotImplementedError
 
     @property
@@ -64,10 +71,56 @@ class RBF(Kernel):
         return torch.exp(-0.5 * squared_distance)
 
 
-KERNELS: dict[str, type[Kernel]] = {kernel.name: kernel for kernel in (RBF,)}
+def _bounded_root(squared: Tensor) -> Tensor:
+    """Take a root whose gradient is finite at zero, and whose value is finite at infinity."""
+    return squared.clamp_min(1e-30).clamp_max(1e6).sqrt()
+
+
+class Matern32(Kernel):
+    """Matérn 3/2: k = σ² (1 + s) exp(−s), where s = √3 |a − b| / lengthscale.
+
+    Its sample functions have one derivative, so they are the roughest of those here.
+    """
+
+    name = "matern32"
+
+    @staticmethod
+    def correlation(squared_distance: Tensor) -> Tensor:
+        """Compute (1 + s) exp(−s) from r² = s² / 3."""
+        s = _bounded_root(3 * squared_distance)
+        return (1 + s) * torch.exp(-s)
+
+
+class Matern52(Kernel):
+    """Matérn 5/2: k = σ² (1 + s + s² / 3) exp(−s), where s = √5 |a − b| / lengthscale.
+
+    Its sample functions have two derivatives.
+    """
+
+    name = "matern52"
+
+    @staticmethod
+    def correlation(squared_distance: Tensor) -> Tensor:
+        """Compute (1 + s + s² / 3) exp(−s) from r² = s² / 5."""
+        s = _bounded_root(5 * squared_distance)
+        return (1 + s + s.square() / 3) * torch.exp(-s)
+
+
+KERNELS: dict[str, type[Kernel]] = {kernel.name: kernel for kernel in (RBF, Matern32, Matern52)}
+"""The covariance functions, by name."""
 
 
 def named(name: str) -> type[Kernel]:
-    """Look a covariance function up by its name. An unknown name is an `InputError`."""
+    """Look a covariance function up by its name.
+
+    Args:
+        name: One of the keys of `KERNELS`, such as "rbf".
+
+    Returns:
+        Its class.
+
+    Raises:
+        InputError: The name is unknown. The message lists those that are known.
+    """
     require_choice("kernel", name, tuple(KERNELS))
     return KERNELS[name]

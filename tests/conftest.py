@@ -63,8 +63,10 @@ def running_on(name):
         empty = functions._empty_gradients
 
         def poisoned(wanted, upstream):
-            found = empty(wanted, upstream)
-            return [each.fill_(torch.nan) for each in found] if upstream[0].numel() else found
+            gradients = empty(wanted, upstream)
+            return (
+                [each.fill_(torch.nan) for each in gradients] if upstream[0].numel() else gradients
+            )
 
         patch.setattr(functions, "_empty_gradients", poisoned)
         with backends.use(name):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dcgp_cuda import backends, selfcheck
 from dcgp_cuda.ops import native, variants
-from dcgp_cuda.ops.operators import OPERATORS, Sizes
+from dcgp_cuda.ops.operators import OPERATORS, Fields
 
 from ..speed import cases
 from ..speed.measure import captured, require_agreement, seconds_of
@@ -27,9 +27,9 @@ class Call(NamedTuple):
 
     op: str
     like: Tensor
-    sizes: list[Sizes]
-    values: native.Calls
-    grads: native.Calls
+    sizes: list[Fields]
+    values: native.Tensors
+    grads: native.Tensors
 
     def key(self, backend: str) -> str:
         return variants.key(backend, self.op, bool(self.grads), False, self.sizes[0])
@@ -61,11 +61,11 @@ def times_of(call: Call, repeats: int) -> Iterator[float]:
             tensor.fill_(torch.nan)
         replay()
         # Scalars go together, as one alone may be all rounding.
-        found = {name: t.clone() for name, t in outputs.items() if t.ndim}
+        actual = {name: t.clone() for name, t in outputs.items() if t.ndim}
         if scalars := [t for t in outputs.values() if not t.ndim]:
-            found["scalars"] = torch.stack(scalars)
-        expected = expected or found
-        require_agreement(f"{call.op} with {variant}", found, expected)
+            actual["scalars"] = torch.stack(scalars)
+        expected = expected or actual
+        require_agreement(f"{call.op} with {variant}", actual, expected)
         yield min(seconds_of(replay, device) for _ in range(repeats)) / repeats
 
 

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcgp_cuda import backends
-from dcgp_cuda.ops import functions
+from dcgp_cuda.torch_internals import TorchDispatchMode, run_opened
 
 from .cases import Suite
 from .measure import Record, seconds_of
@@ -33,7 +32,7 @@ class Counted(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "dcgp_cuda":  # what torch does inside our operators counts too
-            return functions.opened(self, func, args)
+            return run_opened(self, func, args)
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
         if "empty" in name:
             self.allocated(result)
@@ -68,13 +67,13 @@ def anatomy(suite: Suite, device: torch.device) -> Iterator[Record]:
         inside.append(time.perf_counter() - began)
 
     for case in [*suite.recipes, suite.three_layers] * (device.type == "cpu"):
-        case, shares = case.changed(batch_size=suite.batches[0]), []
+        case, fractions = case.changed(batch_size=suite.batches[0]), []
         with around_kernels(backends.current(device), clocked):
             run = stepping(step := our_step(case, case.classifier())).run
             for _ in range(_STEPS):
                 inside.clear()
                 whole = seconds_of(run, device)
-                shares.append(sum(inside) / whole)
+                fractions.append(sum(inside) / whole)
         calls = len(inside)
         with Counted() as counted:
             step.prepare(0)
@@ -83,5 +82,5 @@ def anatomy(suite: Suite, device: torch.device) -> Iterator[Record]:
             "torch_operators": counted.operators.total(),
             "allocations": counted.allocations,
             "native_calls": calls,
-            "native_share": round(statistics.median(shares), 4),
+            "native_share": round(statistics.median(fractions), 4),
         }

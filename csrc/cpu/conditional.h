@@ -162,15 +162,16 @@ class MomentGradient {
   // The same for a diagonal S, in a time that grows with the groups and not with their patches.
   void add_tile(const Tile& tile, const SparseMoments<T>& upstream, Matrix<T> a, Matrix<T> da,
                 Matrix<T>) const {
-    constexpr Index kMost = kVectorBytes == 64 ? 3 : 2;  // vectors at a time, for want of registers
+    constexpr Index kMaxVectors =
+        kVectorBytes == 64 ? 3 : 2;  // vectors at a time, for want of registers
     add_to_variance(tile.worker, upstream.var, upstream.groups);
     clear(da.data, tile.count * da.pitch);
     for (Index j = 0, left; (left = ceil_div(m_ - j, kLanes<T>)) > 0;) {
-      const Index vectors = left == 4 ? 2 : lesser(left, kMost);
+      const Index vectors = left == 4 ? 2 : lesser(left, kMaxVectors);
       (this->*(vectors == 1   ? &MomentGradient::add_sparse<1>
                : vectors == 2 ? &MomentGradient::add_sparse<2>
-                              : &MomentGradient::add_sparse<kMost>))(tile.worker, upstream, a, da,
-                                                                     j);
+                              : &MomentGradient::add_sparse<kMaxVectors>))(tile.worker, upstream, a,
+                                                                           da, j);
       j += vectors * kLanes<T>;
     }
   }

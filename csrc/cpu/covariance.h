@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "images.h"
+#include "lockstep.h"
 
 namespace dcgp::DCGP_ISA {
 
@@ -63,16 +64,18 @@ T* centre_of(const Call<T>& call) {
   return centre;  // followed by a whole patch of it
 }
 
+// The squared distances and the slopes are there only in a backward pass.
 template <class T>
 struct Kernels {
-  Matrix<T> squared, values;  // the squared distances are there only in a backward pass
+  Matrix<T> squared, values;
+  Matrix<T> slopes;  // times the variance, like the values; null if the two are equal
 };
 
 template <class T>
 class Covariance {
   const Call<T>& call_;
   const Index m_, depth_;
-  const bool cached_, multiplies_;
+  const bool cached_, multiplies_, keeps_slopes_;
 
  public:
   const bool pairs;
@@ -87,12 +90,13 @@ class Covariance {
         depth_(call.shape.depth()),
         cached_(save && call.value.saved),
         multiplies_(!(cached_ && call.backward)),
+        keeps_slopes_(call.backward && has_own_slopes(call.shape)),
         pairs(multiplies_pairs<T>(call.shape)),
         centre(centre_of(call)),
         images(call, tiling, centre, multiplies_),
         z(take_matrix<T>(*call.workspace, m_, depth_)),
-        scratch_(*call.workspace, tiling.workers, (call.backward && !cached_ ? 2 : 1) * tiling.rows,
-                 m_),
+        scratch_(*call.workspace, tiling.workers,
+                 (1 + keeps_slopes_ + (call.backward && !cached_)) * tiling.rows, m_),
         rows_(tiling.rows) {
     if (call.value.saved && !call.backward)
       ask_for_huge_pages(call.value.saved, saved_values(call.shape) * sizeof(T));
@@ -108,30 +112,18 @@ class Covariance {
   Kernels<T> operator()(const Tile& tile) const {
     images.load_tile(tile);
     const Matrix<T> k = scratch_[tile.worker];
-    const Matrix<T> squared = cached_ ? saved_rows(call_, tile) : k.from(call_.backward * rows_);
+    const Matrix<T> slopes = keeps_slopes_ ? k.from(rows_) : Matrix<T>{};
+    const Matrix<T> squared =
+        cached_ ? saved_rows(call_, tile) : k.from((call_.backward + keeps_slopes_) * rows_);
     const Matrix<T> dots = cached_ ? k : squared;
-    const Vec<T> variance = splat(*call_.value.variance);
-    const Vec<T> scale = splat(exponent_scale(*call_.value.lengthscale));
-    auto exponentiate = [&](auto distance_at) {
-      auto rows_from = [=, m = m_](Index p, auto together) __attribute__((always_inline)) {
-        constexpr int count = together;
-        for (Index j = 0; j < m; j += kLanes<T>) {
-          Vec<T> t[count];
-#pragma GCC unroll 8
-          for (int i = 0; i < count; ++i) t[i] = distance_at(p + i, j) * scale;
-          exp2_negative<T>(t);
-#pragma GCC unroll 8
-          for (int i = 0; i < count; ++i) store(k[p + i] + j, variance * t[i]);
-        }
-      };
-      constexpr std::integral_constant<int, kVectorBytes == 64 ? 6 : 3> kTogether;
-      Index p = 0;
-      for (; p + kTogether <= tile.count; p += kTogether) rows_from(p, kTogether);
-      for (; p < tile.count; ++p) rows_from(p, std::integral_constant<int, 1>());
+    auto evaluate = [&](auto distance_at) {
+      with_covariance(call_.shape.kernel, [&](auto functor) {
+        evaluate_rows(functor, k, slopes, tile.count, distance_at);
+      });
     };
     if (!multiplies_) {
-      exponentiate([=](Index p, Index j) { return load(squared[p] + j); });
-      return {squared, k};
+      evaluate([=](Index p, Index j) { return load(squared[p] + j); });
+      return {squared, k, slopes};
     }
     if (pairs)
       product<PairDotOf<T>>(dots, images.patches_of_paired_channels(tile), columns_, tile.count, m_,
@@ -139,15 +131,44 @@ class Covariance {
     else
       product(dots, images.patches(tile), columns_, tile.count, m_, depth_);
     const bool keeps = cached_ || call_.backward;
-    exponentiate([=, x_norms = images.norms(tile), z_norms = columns_[depth_]](Index p, Index j) {
-      const Vec<T> found = squared_distance(load(dots[p] + j), *x_norms.row(p) + load(z_norms + j));
-      if (keeps) store(squared[p] + j, found);
-      return found;
+    evaluate([=, x_norms = images.norms(tile), z_norms = columns_[depth_]](Index p, Index j) {
+      const Vec<T> distance =
+          squared_distance(load(dots[p] + j), *x_norms.row(p) + load(z_norms + j));
+      if (keeps) store(squared[p] + j, distance);
+      return distance;
     });
-    return {squared, k};
+    return {squared, k, slopes};
   }
 
  private:
+  // Fills k, and the slopes unless they are null, from distance_at(row, column). It is not inlined,
+  // so that the compiler fits each functor's loop to the registers by itself.
+  template <class Functor, class DistanceAt>
+  __attribute__((noinline)) void evaluate_rows(Functor functor, Matrix<T> k, Matrix<T> slopes,
+                                               Index rows, DistanceAt distance_at) const {
+    const Vec<T> variance = splat(*call_.value.variance);
+    const Vec<T> scale =
+        splat(T(distance_scale<Functor, double>(functor, *call_.value.lengthscale)));
+    auto rows_from = [=, m = m_](Index p, auto together) __attribute__((always_inline)) {
+      constexpr int count = together;
+      for (Index j = 0; j < m; j += kLanes<T>) {
+        Lockstep<T, count> t;
+#pragma GCC unroll 8
+        for (int i = 0; i < count; ++i) t[i] = distance_at(p + i, j) * scale;
+        const Correlation<Lockstep<T, count>> correlation = functor(t);
+#pragma GCC unroll 8
+        for (int i = 0; i < count; ++i) store(k[p + i] + j, variance * correlation.value[i]);
+        if (Functor::kSlopeIsValue || !slopes.data) continue;
+#pragma GCC unroll 8
+        for (int i = 0; i < count; ++i) store(slopes[p + i] + j, variance * correlation.slope[i]);
+      }
+    };
+    constexpr std::integral_constant<int, kVectorBytes == 64 ? 6 : 3> kTogether;
+    Index p = 0;
+    for (; p + kTogether <= rows; p += kTogether) rows_from(p, kTogether);
+    for (; p < rows; ++p) rows_from(p, std::integral_constant<int, 1>());
+  }
+
   // One vector's worth of inducing patches.
   void prepare(Index first, Index count) const {
     const Shape& s = call_.shape;
@@ -189,7 +210,7 @@ struct Upstream {
   T weight;
 };
 
-// With G = dk * k / lengthscale^2:
+// With G = dk * variance * slope / lengthscale^2:
 //   dz_m = sum_p G_pm (x_p - z_m),  dx_p = sum_m G_pm (z_m - x_p),
 //   dlengthscale = sum G |x_p - z_m|^2 / lengthscale,  dvariance = sum dk * k / variance.
 // For products of pairs, G is rounded as well.
@@ -224,34 +245,11 @@ class CovarianceGradient {
   template <bool Totals = false, class UpstreamOf, class More>
   const T* add_tile(const Tile& tile, Kernels<T> k, UpstreamOf upstream, More more) const {
     const Matrix<T> g = k.values;
-    const T slope = 1 / (*call_.value.lengthscale * *call_.value.lengthscale);
-    T *g_sums = sums_[tile.worker][0], *totals = sums_[tile.worker][1];
-    const bool rounds = covariance_.pairs, by_patch = call_.grad.x;
-    WideSum<T> all, moments;
-    Vec<T> recent{}, recent_moment{};
-    for (Index p = 0, m = m_, count = tile.count; p < count; ++p) {
-      const Upstream<T> dk = upstream(p);
-      const Vec<T> factor = splat(dk.weight * slope);
-      Vec<T> sum{}, moment{}, g_sum{};
-      for (Index j = 0; j < m; j += kLanes<T>) {
-        const Vec<T> term = load(dk.row + j) * load(g[p] + j);
-        const Vec<T> value = kHasPairs<T> && rounds ? rounded(term * factor) : term * factor;
-        sum += term, g_sum += value;
-        moment = multiply_add(term, load(k.squared[p] + j), moment);
-        store(g[p] + j, value);
-        __builtin_prefetch(k.squared[p + count] + j, 0, 2);  // the next tile's, if they were saved
-      }
-      recent = multiply_add(sum, splat(dk.weight), recent);
-      recent_moment = multiply_add(moment, splat(dk.weight), recent_moment);
-      if (p % 4 == 3 || p + 1 == count) {
-        all.add(recent, 1), moments.add(recent_moment, 1);
-        recent = recent_moment = Vec<T>{};
-      }
-      if constexpr (Totals) totals[p] = sum_lanes<T>(sum);
-      if (by_patch) g_sums[p] = sum_lanes<T>(g_sum);
-    }
-    scalars_[tile.worker].data[0] += moments.total();
-    scalars_[tile.worker].data[1] += all.total();
+    const T *g_sums = sums_[tile.worker][0], *totals = sums_[tile.worker][1];
+    if (k.slopes.data)
+      write_g<Totals, true>(tile, k, upstream);
+    else
+      write_g<Totals, false>(tile, k, upstream);
     if (call_.grad.z) pull_inducing(tile, g);
     if (call_.grad.x) {
       pixels.open(tile);
@@ -271,9 +269,9 @@ class CovarianceGradient {
     pixels.finish();
     if (!grad.z) return;
     const T* g_sums = dz_.total(depth_);
-    const Index share = padded<T>(ceil_div(depth_, call_.threads));
-    parallel_for(call_.threads, ceil_div(depth_, share), [&](Index part) {
-      const Index begin = part * share, count = lesser(share, depth_ - begin);
+    const Index span = padded<T>(ceil_div(depth_, call_.threads));
+    parallel_for(call_.threads, ceil_div(depth_, span), [&](Index part) {
+      const Index begin = part * span, count = lesser(span, depth_ - begin);
       for (Index d = begin; d < begin + count; ++d) dz_.total(d);
       transpose(Matrix<T>{grad.z + begin, depth_}, dz_[0].from(begin), count, m_);
       for (Index i = 0; i < m_; ++i) {
@@ -286,6 +284,42 @@ class CovarianceGradient {
   }
 
  private:
+  // Puts G in place of k's values, and adds up what the scalars' gradients need.
+  template <bool Totals, bool OwnSlopes, class UpstreamOf>
+  DCGP_INLINE void write_g(const Tile& tile, Kernels<T> k, UpstreamOf upstream) const {
+    const Matrix<T> g = k.values;
+    const T inverse_square = 1 / (*call_.value.lengthscale * *call_.value.lengthscale);
+    T *g_sums = sums_[tile.worker][0], *totals = sums_[tile.worker][1];
+    const bool rounds = covariance_.pairs, by_patch = call_.grad.x;
+    WideSum<T> all, moments;
+    Vec<T> recent{}, recent_moment{};
+    for (Index p = 0, m = m_, count = tile.count; p < count; ++p) {
+      const Upstream<T> dk = upstream(p);
+      const Vec<T> factor = splat(dk.weight * inverse_square);
+      Vec<T> sum{}, moment{}, g_sum{};
+      for (Index j = 0; j < m; j += kLanes<T>) {
+        const Vec<T> of_value = load(dk.row + j) * load(g[p] + j);
+        const Vec<T> of_slope = OwnSlopes ? load(dk.row + j) * load(k.slopes[p] + j) : of_value;
+        const Vec<T> entry =
+            kHasPairs<T> && rounds ? rounded(of_slope * factor) : of_slope * factor;
+        sum += of_value, g_sum += entry;
+        moment = multiply_add(of_slope, load(k.squared[p] + j), moment);
+        store(g[p] + j, entry);
+        __builtin_prefetch(k.squared[p + count] + j, 0, 2);  // the next tile's, if they were saved
+      }
+      recent = multiply_add(sum, splat(dk.weight), recent);
+      recent_moment = multiply_add(moment, splat(dk.weight), recent_moment);
+      if (p % 4 == 3 || p + 1 == count) {
+        all.add(recent, 1), moments.add(recent_moment, 1);
+        recent = recent_moment = Vec<T>{};
+      }
+      if constexpr (Totals) totals[p] = sum_lanes<T>(sum);
+      if (by_patch) g_sums[p] = sum_lanes<T>(g_sum);
+    }
+    scalars_[tile.worker].data[0] += moments.total();
+    scalars_[tile.worker].data[1] += all.total();
+  }
+
   void pull_inducing(const Tile& tile, Matrix<T> g) const {
     const Matrix<T> dz = dz_[tile.worker];
     if (!covariance_.pairs) {

@@ -240,19 +240,19 @@ void head_backward(const Call<T>& call) {
   const Index n = s.n, m = s.m;
   Workspace& workspace = *call.workspace;
   const HeadMemory<T> memory(s, call.value.saved, true);
-  const PerWorker<T> shares = through_posterior(call, memory);
+  const PerWorker<T> partial_da = through_posterior(call, memory);
   T *const dopen = workspace.take<T>(n), *const dk = workspace.take<T>(n * m);
   for (Index p = 0; p < n; ++p) {
     const T total = total_of(s.r, [&](Index r) { return call.grad.var[p * s.r + r]; });
     dopen[p] = through_clip(total, memory.open[p]);
   }
 
-  const Matrix<T> da = shares[0], k = pack(call, memory.k, n, m);
+  const Matrix<T> da = partial_da[0], k = pack(call, memory.k, n, m);
   const Matrix<T> dw = take_matrix<T>(workspace, m, m),
                   dk_columns = take_matrix<T>(workspace, m, n);
   parallel_bands(call.threads, m, [&](Index begin, Index end) {
     for (Index i = begin; i < end; ++i) {
-      T* __restrict const row = shares.total(i);
+      T* __restrict const row = partial_da.total(i);
       for (Index p = 0; p < n; ++p) row[p] -= 2 * dopen[p] * memory.a[i][p];
     }
     if (!call.grad.whitener) return;

@@ -214,7 +214,7 @@ class ImageGradient {
   }
 
   // Patch p loses shares[p] times itself. Then the images that are complete are written.
-  void close(const Tile& tile, const T* shares) const {
+  void close(const Tile& tile, const T* weights) const {
     const Shape s = call_.shape;
     const Matrix<T> slots = slots_[tile.worker], planes{slots[tiling_.slots], images_.plane};
     for (const Span& span : tile) {
@@ -223,7 +223,7 @@ class ImageGradient {
       for (Index y = 0; y < s.patch_h; ++y)
         for (Index x = 0; x < s.patch_w; ++x)
           for (Index p = 0; p < span.length; ++p)
-            cover[corners[p] + y * s.padded_w() + x] += shares[span.row + p];
+            cover[corners[p] + y * s.padded_w() + x] += weights[span.row + p];
       if (!span.closes) continue;
       transpose<T>(planes, {slots[span.slot], s.channels}, planes.pitch, s.channels);
       const T* image = images_.planes(tile, span);
@@ -231,7 +231,7 @@ class ImageGradient {
       for_each_line(s, [&](Index c, Index target, Index place, Index length) {
         map(
             dx + target, length,
-            [](Vec<T> pull, Vec<T> share, Vec<T> x) { return multiply_add(-share, x, pull); },
+            [](Vec<T> pull, Vec<T> weight, Vec<T> x) { return multiply_add(-weight, x, pull); },
             planes[c] + place, cover + place, image + c * planes.pitch + place);
       });
     }
@@ -244,7 +244,7 @@ class ImageGradient {
   const Tiling& tiling_;
   const Images<T>& images_;
   const Index stretch_;
-  const Index cover_;  // where, in a slot, each pixel's sum of `shares` starts
+  const Index cover_;  // where, in a slot, each pixel's sum of `weights` starts
   const ImageSums<T> dx_;
   PerWorker<T> slots_;
   PerWorker<Index> places_;

@@ -224,12 +224,13 @@ class LayerForward : LayerPass<T> {
   // Patches are drawn independently, so averaging the moments is averaging the draws. In place.
   void average(const Span& span, Moments<T> rows) const {
     this->for_each_cell(span, [&, outputs = s.r](Index cell, Index first, Index count) {
-      const T share = T(1) / count;
+      const T inverse_area = T(1) / count;
       for (Index r = 0; r < outputs; r += kLanes<T>) {
         Vec<T> mean{}, var{};
         for (Index p = first; p < first + count; ++p)
           mean += load(rows.mean[p] + r), var += load(rows.var[p] + r);
-        store(rows.mean[cell] + r, mean * share), store(rows.var[cell] + r, var * (share * share));
+        store(rows.mean[cell] + r, mean * inverse_area),
+            store(rows.var[cell] + r, var * (inverse_area * inverse_area));
       }
     });
   }
@@ -391,8 +392,8 @@ class LayerBackward : LayerPass<T> {
               for (Index cell = starts[block]; cell < starts[block + 1]; ++cell, winner -= 1) {
                 Vec<T> mean = winner == 0 ? dmean : Vec<T>{}, var = winner == 0 ? dvar : Vec<T>{};
                 if (averages) {
-                  const T share = T(1) / (patches[cell + 1] - patches[cell]);
-                  mean *= share, var *= share * share;
+                  const T inverse_area = T(1) / (patches[cell + 1] - patches[cell]);
+                  mean *= inverse_area, var *= inverse_area * inverse_area;
                 }
                 for (Index p = patches[cell] - position; p < patches[cell + 1] - position; ++p) {
                   const Vec<T> own = averages ? through_clip(var, load(vars[p] + r)) : var;

@@ -5,6 +5,7 @@
 // vector lane holds a pair of its own, so no loop over pixels needs a shuffle or a remainder.
 #pragma once
 
+#include "lockstep.h"
 #include "matrix.h"
 
 namespace dcgp::DCGP_ISA {
@@ -16,10 +17,10 @@ class PairLanes {
 
  public:
   V *a, *b;    // (H, W, C); one array if both images are the same
-  V *da, *db;  // likewise: sum_pq w_p w_q k (b_q - a_p) and its opposite; null if not wanted
+  V *da, *db;  // likewise: sum_pq w_p w_q slope (b_q - a_p) and its opposite; null if not wanted
   V* dw;       // (P): the derivative of `sum`
   double sum[kLanes<T>];     // sum_pq w_p w_q k
-  double moment[kLanes<T>];  // sum_pq w_p w_q k |a_p - b_q|^2
+  double moment[kLanes<T>];  // sum_pq w_p w_q slope |a_p - b_q|^2
 
   void allocate(const Call<T>& call) {
     const Shape& s = call.shape;
@@ -39,7 +40,7 @@ class PairLanes {
     slopes_ = take(s.positions());
   }
 
-  // Sums over one of `parts` interleaved shares of the shifts. By symmetry, diag needs half.
+  // Sums over one of `parts` interleaved sets of the shifts. By symmetry, diag needs half.
   void run(Index part, Index parts) {
     const Shape& s = call_->shape;
     clear(sum, kLanes<T>), clear(moment, kLanes<T>), clear(dw, s.positions());
@@ -51,7 +52,9 @@ class PairLanes {
       for (Index across = symmetric_ && !down ? 0 : 1 - s.out_w(); across < s.out_w(); ++across) {
         const Shift shift = overlap(down, across);
         filter_rows(shift);
-        call_->backward ? add_kernels<true>(shift) : add_kernels<false>(shift);
+        with_covariance(s.kernel, [&](auto functor) {
+          call_->backward ? add_kernels<true>(functor, shift) : add_kernels<false>(functor, shift);
+        });
         if (da) pull_pixels(shift);
       }
       add(dw, recent_dw_, s.positions());
@@ -121,10 +124,10 @@ class PairLanes {
     }
   }
 
-  template <bool Backward>
-  void add_kernels(const Shift& shift) {
+  template <bool Backward, class Functor>
+  void add_kernels(Functor functor, const Shift& shift) {
     const Shape s = call_->shape;
-    const V scale = splat(exponent_scale(*call_->value.lengthscale));
+    const V scale = splat(T(distance_scale<Functor, double>(functor, *call_->value.lengthscale)));
     const T multiplicity = shift.multiplicity;
     WideSum<T> shift_sum;  // weights of either sign may cancel
     V shift_moment{};
@@ -135,10 +138,12 @@ class PairLanes {
       V row_moment{};
       box_sums(boxes_ + y * s.stride_h * shift.columns, shift.columns, 1, s.patch_h, shift.columns,
                [&](Index x, V squared) __attribute__((always_inline)) {
-                 const V k = exp2_negative<T>(squared * scale) * multiplicity;
-                 const V half = k * w_q[x], term = half * w_p[x];
+                 const auto correlation = correlation_of<T>(functor, squared * scale);
+                 const V k = correlation.value * multiplicity;
+                 const V half = k * w_q[x];
                  shift_sum.add(half, w_p[x]);
                  if constexpr (Backward) {
+                   const V term = correlation.slope * multiplicity * w_q[x] * w_p[x];
                    row_moment = multiply_add(term, squared, row_moment);
                    dw_q[x] = multiply_add(k, splat(w_p[x]), dw_q[x]);
                    dw_p[x] += half;
@@ -242,9 +247,9 @@ void pairs(const Call<T>& call) {
       for (Index p = 0, end = s.positions(); p < end; ++p) sums[p] += upstream * lanes.dw[p][lane];
       sums[s.positions()] += upstream * lanes.moment[lane];
       sums[s.positions() + 1] += upstream * lanes.sum[lane];
-      const double slope = upstream * variance / (lengthscale * lengthscale);
+      const double factor = upstream * variance / (lengthscale * lengthscale);
       auto add_image = [&](auto* image, const Vec<T>* pulls) {
-        for_each_pixel(s, [&](Index to, Index from) { image[to] += slope * pulls[from][lane]; });
+        for_each_pixel(s, [&](Index to, Index from) { image[to] += factor * pulls[from][lane]; });
       };
       if (grad.x && !gram) {
         if (item % parts == 0) clear(grad.x + pair * s.pixels(), s.pixels());

@@ -72,7 +72,7 @@ inline Shape with_pooling(Shape s) {
 }
 
 class Tiling {
-  static constexpr Index kLeastShare = 24;  // patches that are worth another thread
+  static constexpr Index kMinPatches = 24;  // patches that are worth another thread
   const Shape shape_;
   const int threads_;
 
@@ -87,7 +87,7 @@ class Tiling {
       : shape_(with_pooling(call.shape)),
         threads_(call.threads),
         order(shape_, *call.workspace),
-        workers(lesser(lesser(threads_, blocks()), ceil_div(shape_.patches(), kLeastShare))),
+        workers(lesser(lesser(threads_, blocks()), ceil_div(shape_.patches(), kMinPatches))),
         rows(greater(shape_.m > 32 && shape_.m <= 128 ? kTile / 2 : kTile, order.first_patch(1))),
         slots(lesser(shape_.n, ceil_div(rows - 1, shape_.positions()) + 1)),
         spans_(call.workspace->template take<Span>(workers * slots)) {}

@@ -29,13 +29,13 @@ class Update {
   void run() {
     const Run<T> run(call_);
     double squares = 0;
-    for (Index i = 0; run.longest && i < count_; ++i) {
+    for (Index i = 0; run.max_grad_norm && i < count_; ++i) {
       const T* g = each_[i].p.gradient;
       squares += total_of(each_[i].p.size, [&](Index k) { return double(g[k]) * g[k]; });
     }
     for (Index i = 0; i < count_; ++i) each_[i].move = each_[i].p.plan(run, squares);
     run.finish();
-    if (!each_[0].move.sound) return;
+    if (!each_[0].move.finite) return;
 
     deal([](const Entry& e) { return e.p.muon() ? e.bands() : ceil_div(e.p.size, kPiece); },
          [](const Entry& e, Index piece) { e.p.muon() ? e.begin(piece) : e.adam(piece); });

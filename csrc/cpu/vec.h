@@ -218,12 +218,6 @@ DCGP_INLINE Vec<T> exp2_negative(Vec<T> t) {
   return one[0];
 }
 
-// Multiplies a squared distance into the argument of exp2_negative.
-template <class T>
-DCGP_INLINE T exponent_scale(T lengthscale) {
-  return T(-0.5 * 1.44269504088896340736 / (double(lengthscale) * lengthscale));
-}
-
 // Interleaves the lanes of a and b, from lane First on.
 template <class T, int First, int... I>
 DCGP_INLINE Vec<T> zip(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...>) {

@@ -5,6 +5,7 @@
 #include <new>
 
 #include "../whitener.h"
+#include "lockstep.h"
 #include "product.h"
 
 namespace dcgp::DCGP_ISA {
@@ -39,7 +40,8 @@ void solve_rows(Matrix<T> rows, Matrix<T> upper, Matrix<T> earlier, Index m, Ind
   substitute(rows, upper, earlier, first, count, begin, end, pivot);
 }
 
-// One layer's stages, in order. `saved` holds K's upper triangle and then W, in double.
+// One layer's stages, in order. `saved` holds K's upper triangle, W and, if they differ from K, the
+// upper triangle of the slopes times the variance. All are in double.
 template <class T>
 class Whitening {
   using Doubles = Matrix<double>;
@@ -50,13 +52,17 @@ class Whitening {
   const Prior<T> prior;
   const Index m, columns;
 
-  static Index saved(const Shape& s) { return 2 * s.m * pitch(s.m) * sizeof(double) / sizeof(T); }
+  static Index saved(const Shape& s) {
+    return (2 + has_own_slopes(s)) * s.m * pitch(s.m) * sizeof(double) / sizeof(T);
+  }
 
   explicit Whitening(const Call<T>& call)
       : prior(Prior<T>::of(call)), m(prior.m), columns(prior.columns()) {
     auto take = [&](Index rows, Index n) { return take_matrix<double>(*call.workspace, rows, n); };
-    if (auto* const saved = reinterpret_cast<double*>(call.value.saved))
+    if (auto* const saved = reinterpret_cast<double*>(call.value.saved)) {
       k_ = {saved, pitch(m)}, w_ = k_.from(m);
+      slopes_ = has_own_slopes(call.shape) ? w_.from(m) : k_;
+    }
     u_ = take(m + 1, columns);
     first_ = take(m, m);
     if (call.backward) {
@@ -78,13 +84,13 @@ class Whitening {
 
   void scale_rows(Index begin, Index end) const {
     const Prior<T> p = prior;
-    const double per_length = 1 / p.lengthscale(), per_reach = 1 / p.reach();
+    const double per_length = 1 / p.lengthscale(), per_position = 1 / p.position_lengthscale();
     const double* const centre = u_[m];
     for (Index i = begin, depth = p.depth; i < end; ++i) {
       double* __restrict const u = u_[i];
       for (Index d = 0; d < depth; ++d) u[d] = (p.pixel(i * depth + d) - centre[d]) * per_length;
       for (Index d = depth; d < columns; ++d)
-        u[d] = p.value.locations[2 * i + d - depth] * per_reach;
+        u[d] = p.value.locations[2 * i + d - depth] * per_position;
     }
     clear_padding(u_.from(begin), end - begin, columns);
   }
@@ -104,12 +110,20 @@ class Whitening {
     const Index left = begin / kStep * kStep;
     product(first_.from(0, left), plain(u_), second_.from(0, left), {begin, end}, m - left,
             columns);
-    for (Index i = begin; i < end; ++i) {
-      for (Index j = left; j < m; j += kStep) {
-        const Vec<double> squared = norms[i] + load(norms + j) - 2 * load(first_[i] + j);
-        const Vec<double> power = at_least(squared, Vec<double>{}) * exponent_scale(1.0);
-        store(first_[i] + j, variance * exp2_negative<double>(power));
+    with_covariance(prior.kernel, [&](auto functor) {
+      const double scale = distance_scale(functor, 1.0);
+      for (Index i = begin; i < end; ++i) {
+        for (Index j = left; j < m; j += kStep) {
+          const Vec<double> squared = norms[i] + load(norms + j) - 2 * load(first_[i] + j);
+          const auto correlation =
+              correlation_of<double>(functor, at_least(squared, Vec<double>{}) * scale);
+          store(first_[i] + j, variance * correlation.value);
+          if (!functor.kSlopeIsValue && slopes_.data)
+            store(slopes_[i] + j, variance * correlation.slope);
+        }
       }
+    });
+    for (Index i = begin; i < end; ++i) {
       if (k_.data) copy(k_[i] + i, first_[i] + i, m - i);
       first_[i][i] += jitter;
     }
@@ -165,7 +179,13 @@ class Whitening {
     const Doubles g = second_;
     transpose(g.from(begin, begin), first_.from(begin, begin), m - begin, end - begin);
     for (Index i = begin; i < end; ++i) {
-      for (Index j = i + 1; j < m; ++j) g[i][j] = (g[i][j] + first_[i][j]) * -0.5 * k_[i][j];
+      double* __restrict const row = g[i] + i + 1;
+      const double *mirrored = first_[i] + i + 1, *k = k_[i] + i + 1, *slopes = slopes_[i] + i + 1;
+      const Index count = m - i - 1;
+      // Each entry above the diagonal stands for two.
+      sums_[kOffDiagonal][i] =
+          -total_of(count, [&](Index j) { return (row[j] + mirrored[j]) * k[j]; });
+      for (Index j = 0; j < count; ++j) row[j] = (row[j] + mirrored[j]) * -0.5 * slopes[j];
       g[i][i] = 0;
       sums_[kTrace][i] = -first_[i][i];
     }
@@ -173,13 +193,14 @@ class Whitening {
 
   void pull_rows(Index begin, Index end) const {
     const Doubles g = second_, pulls = scratch_[omp_get_thread_num()];
-    const double per_length = 1 / prior.lengthscale(), per_reach = 1 / prior.reach();
+    const double per_length = 1 / prior.lengthscale(),
+                 per_position = 1 / prior.position_lengthscale();
     transpose(g.from(begin), g.from(0, begin), begin, end - begin);
     for (Index i = begin; i < end; ++i)
       for (Index j = begin; j < i; ++j) g[i][j] = g[j][i];
     product(pulls, plain(g.from(begin)), u_, end - begin, columns, m);
     for (Index i = begin, depth = prior.depth; i < end; ++i) {
-      const double sum = sums_[kSumOfG][i] = total_of(m, [&](Index j) { return g[i][j]; });
+      const double sum = total_of(m, [&](Index j) { return g[i][j]; });
       // Writes the gradient of some of u's columns, and returns their moment.
       auto write = [&](T* grad, Index from, Index count, double scale) {
         double* __restrict const du = pulls[i - begin] + from;
@@ -190,7 +211,7 @@ class Whitening {
         return total_of(count, [&](Index d) { return du[d] * u[d]; });
       };
       sums_[kPatchMoment][i] = write(prior.grad.z, 0, depth, per_length);
-      sums_[kPlaceMoment][i] = write(prior.grad.locations, depth, columns - depth, per_reach);
+      sums_[kPlaceMoment][i] = write(prior.grad.locations, depth, columns - depth, per_position);
     }
   }
 
@@ -204,7 +225,7 @@ class Whitening {
  private:
   static Index pitch(Index m) { return round_up(m, kPanel) + kPanel / 2; }
 
-  Doubles k_, w_, u_, first_, second_, third_, sums_;
+  Doubles k_, slopes_, w_, u_, first_, second_, third_, sums_;
   PerWorker<double> scratch_;
 };
 

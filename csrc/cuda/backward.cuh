@@ -2,7 +2,7 @@
 // patches', on chip. It starts from the saved distances, and makes k and a again.
 //
 //   da = q_mu^T dmean + 2 a (weights^T dvar) + 2 sum_r dvar_r S_r S_r^T a,   dk = W^T da
-//   G = dk k / lengthscale^2,   dx_p = sum_m G_mp (z_m - x_p)
+//   G = dk variance slope / lengthscale^2,   dx_p = sum_m G_mp (z_m - x_p)
 //
 // What the parameters' gradients need is left in the workspace, packed for patch_sums.cuh.
 #pragma once
@@ -24,14 +24,14 @@ struct Slopes {
   using T = typename Policy::Real;
   Packed<Policy> g, da, dmean, dvar, packed_a;
   Panel<T> k, a, scales;  // `scales` is dvar
-  Panel<T> pulls;         // sum_m G_mp z_m, and the linear mean's share
+  Panel<T> pulls;         // sum_m G_mp z_m, and the linear mean's part
   T* g_sums;              // sum_m G_mp
   // These two are for the whole batch.
   T* totals;   // sum_m upstream k, of each patch
   T* scalars;  // the gradients of the lengthscale and the variance, from each tile
 };
 
-// Returns dk, and adds to this thread's share of the variance's gradient.
+// Returns dk, and adds to this thread's part of the variance's gradient.
 template <int Side, class Policy, class T>
 __device__ __forceinline__ Panel<T> through_moments(const Operands<Policy>& o, Tile<T>& tile,
                                                     const Upstream<T>& upstream,
@@ -92,15 +92,18 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   Tile<T> tile(tiling, chunk, o.positions);
   const int column = tile.column, p = tile.start + column;
   const T lengthscale = parameters.lengthscale(), variance = parameters.variance();
-  const T scale = exponent_scale(lengthscale);
   const Panel<T> dmean = tile.take(o.outputs);
   Panel<T> g = tile.take(o.m);
   T dvariance = 0;
   if (o.outputs) {
-    tile.for_rows(g.rows, [&](int i) {
-      const T k = tile.inside && i < o.m ? variance * exp2(distances.at(i, p) * scale) : 0;
-      g.at(i, column) = k;
-      if (slopes.k.data) slopes.k.at(i, p) = k;
+    with_covariance(parameters.kernel, [&](auto functor) {
+      const T scale = distance_scale(functor, lengthscale);
+      tile.for_rows(g.rows, [&](int i) {
+        const T k =
+            tile.inside && i < o.m ? variance * functor(distances.at(i, p) * scale).value : 0;
+        g.at(i, column) = k;
+        if (slopes.k.data) slopes.k.at(i, p) = k;
+      });
     });
     g = through_moments<Side>(o, tile, upstream, slopes, g, dmean, dvariance);
   }
@@ -111,18 +114,22 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   const Index dk_first = tile.image * o.m * dk_step + (upstream.w ? 0 : tile.pixel);
   const bool rounds = !std::is_same_v<Policy, typename Policy::Rounded> && o.inducing.plain.rounded;
   T total = 0, moment = 0, g_sum = 0;
-  tile.for_rows(g.rows, [&](int i) {
-    T slope = 0;
-    if (tile.inside && i < o.m) {
-      const T squared = distances.at(i, p);
-      const T dk = o.outputs ? g.at(i, column) : upstream.k[dk_first + i * dk_step];
-      const T term = dk * exp2(squared * scale);
-      total += term;
-      moment += term * squared;
-      slope = rounds ? to_bfloat16(term * factor) : term * factor;
-    }
-    g_sum += g.at(i, column) = slope;
-    if (slopes.g.data && tile.part == 0) slopes.g.put(i, p, slope);
+  with_covariance(parameters.kernel, [&](auto functor) {
+    const T scale = distance_scale(functor, lengthscale);
+    tile.for_rows(g.rows, [&](int i) {
+      T entry = 0;
+      if (tile.inside && i < o.m) {
+        const T squared = distances.at(i, p);
+        const T dk = o.outputs ? g.at(i, column) : upstream.k[dk_first + i * dk_step];
+        const Correlation<T> correlation = functor(squared * scale);
+        const T term = dk * correlation.slope;
+        total += dk * correlation.value;
+        moment += term * squared;
+        entry = rounds ? to_bfloat16(term * factor) : term * factor;
+      }
+      g_sum += g.at(i, column) = entry;
+      if (slopes.g.data && tile.part == 0) slopes.g.put(i, p, entry);
+    });
   });
   g_sum = tile.column_sum(g_sum);
 
@@ -149,7 +156,7 @@ Tiling<T> backward_tiling(const Call<T>& call, const Operands<Policy>& o) {
   const int panels = !o.outputs ? 1 : o.full() ? 3 : 2;
   Tiling<T> tiling(Policy{}, call.shape, panels * padded(o.m) + 2 * padded(o.outputs), 0);
   tiling.part_rows = padded(o.depth);
-  if (!o.outputs && call.grad.x) tiling.share(call.shape, o.depth, o.depth);
+  if (!o.outputs && call.grad.x) tiling.split_rows(call.shape, o.depth, o.depth);
   return tiling;
 }
 

@@ -13,9 +13,10 @@ struct PairOperands {
   const Index *origins, *offsets;
   const T *w, *lengthscale, *variance;
   Index positions, depth, pixels;
+  int kernel;
 
-  // From the sum of upstream w_p w_q k / variance: times the squared distance for the lengthscale's
-  // gradient, and as it is for the variance's.
+  // From the sum of upstream w_p w_q times the value, for the variance's gradient, or times the
+  // slope and the squared distance, for the lengthscale's.
   __device__ __forceinline__ T scalar_gradient(bool of_variance, T sum) const {
     return of_variance ? sum : sum * *variance / (*lengthscale * *lengthscale * *lengthscale);
   }
@@ -29,7 +30,7 @@ PairOperands<T> pair_operands(const Call<T>& call, Index* tables, bool filled) {
   if (!filled)
     run_jobs(call.stream, IndexPatches{s, origins, offsets, s.positions(), s.depth()}.job());
   return {origins,       offsets,   call.value.w, call.value.lengthscale, call.value.variance,
-          s.positions(), s.depth(), s.pixels()};
+          s.positions(), s.depth(), s.pixels(),   int(s.kernel)};
 }
 
 template <class T>
@@ -66,8 +67,9 @@ struct FewPairs {
     return o.w[pair / positions % positions] * o.w[pair % positions];
   }
   __device__ __forceinline__ int image(int pair) const { return pair / positions / positions; }
-  __device__ __forceinline__ T k(int pair) const {  // without the variance
-    return exp2(squared[pair] * exponent_scale(*o.lengthscale));
+  template <class Functor>
+  __device__ __forceinline__ Correlation<T> correlation(Functor functor, int pair) const {
+    return functor(squared[pair] * distance_scale(functor, *o.lengthscale));
   }
   __device__ __forceinline__ T difference(int pair, Index d) const {
     const T* values = x + image(pair) * o.pixels + o.offsets[d];
@@ -95,8 +97,8 @@ FewPairs<T> few_pairs(const Call<T>& call) {
   return pairs;
 }
 
-template <class T>
-void few_pairs_forward(const Call<T>& call) {
+template <class Functor, class T>
+void few_pairs_forward(Functor functor, const Call<T>& call) {
   const FewPairs<T> pairs = few_pairs(call);
   const int square = pairs.positions * pairs.positions;
   T* out = call.value.out;
@@ -104,13 +106,13 @@ void few_pairs_forward(const Call<T>& call) {
            sums(
                call.shape.n, square,
                [=] __device__(Index image, Index t) {
-                 return pairs.weight(t) * pairs.k(image * square + t);
+                 return pairs.weight(t) * pairs.correlation(functor, image * square + t).value;
                },
                [=] __device__(Index image, T sum) { out[image] = *pairs.o.variance * sum; }));
 }
 
-template <class T>
-void few_pairs_backward(const Call<T>& call) {
+template <class Functor, class T>
+void few_pairs_backward(Functor functor, const Call<T>& call) {
   const FewPairs<T> pairs = few_pairs(call);
   const PairOperands<T> o = pairs.o;
   const int positions = pairs.positions, patches = call.shape.patches();
@@ -120,8 +122,10 @@ void few_pairs_backward(const Call<T>& call) {
            sums(
                2, patches * positions,
                [=] __device__(Index i, int pair) {
-                 const T term = upstream[pairs.image(pair)] * pairs.weight(pair) * pairs.k(pair);
-                 return i ? term : term * pairs.squared[pair];
+                 const T weight = upstream[pairs.image(pair)] * pairs.weight(pair);
+                 const Correlation<T> correlation = pairs.correlation(functor, pair);
+                 return i ? weight * correlation.value
+                          : weight * correlation.slope * pairs.squared[pair];
                },
                [=] __device__(Index i, T sum) {
                  if (T* to = i ? d_variance : d_lengthscale) *to = o.scalar_gradient(i, sum);
@@ -130,14 +134,15 @@ void few_pairs_backward(const Call<T>& call) {
                dw ? positions : 0, patches,
                [=] __device__(int q, int patch) {
                  return upstream[patch / positions] * o.w[patch % positions] *
-                        pairs.k(patch * positions + q);
+                        pairs.correlation(functor, patch * positions + q).value;
                },
                [=] __device__(Index q, T sum) { dw[q] = 2 * *o.variance * sum; }),
            fold(call.shape, {0, patches}, call.grad.x, [=] __device__(int patch, Index d) {
              T sum = 0;
 #pragma unroll 1
              for (int pair = patch * positions; pair < (patch + 1) * positions; ++pair)
-               sum += pairs.weight(pair) * pairs.k(pair) * pairs.difference(pair, d);
+               sum += pairs.weight(pair) * pairs.correlation(functor, pair).slope *
+                      pairs.difference(pair, d);
              const T factor = 2 * *o.variance / (*o.lengthscale * *o.lengthscale);
              return upstream[patch / positions] * factor * sum;
            }));

@@ -55,14 +55,17 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   const auto unchanged = [](int, T value) { return value; };
   const T norm = tile.column_sum(
       multiply_gathered<Side>(k, inducing, tile, width, false, values, true, unchanged));
-  const T variance = parameters.variance(), scale = exponent_scale(parameters.lengthscale());
+  const T variance = parameters.variance(), lengthscale = parameters.lengthscale();
   const Panel<T> saved = results.squared.from(row0, tile.start);
-  tile.for_rows(inducing.rows, [&](int i) {
-    const T squared = squared_distance(o, patch, row0 + i, norm, k.at(i, column));
-    const T value = k.at(i, column) = variance * exp2(squared * scale);
-    if (!tile.inside) return;
-    if (saved.data) saved.at(i, column) = squared;
-    if (results.k) results.k[(tile.image * o.m + row0 + i) * o.positions + tile.pixel] = value;
+  with_covariance(parameters.kernel, [&](auto functor) {
+    const T scale = distance_scale(functor, lengthscale);
+    tile.for_rows(inducing.rows, [&](int i) {
+      const T squared = squared_distance(o, patch, row0 + i, norm, k.at(i, column));
+      const T value = k.at(i, column) = variance * functor(squared * scale).value;
+      if (!tile.inside) return;
+      if (saved.data) saved.at(i, column) = squared;
+      if (results.k) results.k[(tile.image * o.m + row0 + i) * o.positions + tile.pixel] = value;
+    });
   });
   if (!o.outputs) return;
 
@@ -96,11 +99,11 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
 
 template <class Policy, class T>
 Tiling<T> forward_tiling(const Call<T>& call, const Operands<Policy>& o) {
-  constexpr int kMostRows = 128;  // that a block of rbf or sum takes
-  const int m = padded(o.m), rows = o.outputs ? 2 * (m + padded(o.outputs)) : min(m, kMostRows);
+  constexpr int kMaxRows = 128;  // that a block of rbf or sum takes
+  const int m = padded(o.m), rows = o.outputs ? 2 * (m + padded(o.outputs)) : min(m, kMaxRows);
   Tiling<T> tiling(Policy{}, call.shape, rows, o.depth);
   tiling.part_rows = m;
-  if (!o.outputs) tiling.share(call.shape, o.m, kMostRows);
+  if (!o.outputs) tiling.split_rows(call.shape, o.m, kMaxRows);
   return tiling;
 }
 

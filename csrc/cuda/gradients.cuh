@@ -169,15 +169,16 @@ void backward_pass(const Call<T>& call, const Operands<Policy>& o, Upstream<T> u
   const Index values = counter.bytes / sizeof(T) / kWidestTile + again * padded(o.m);
   const Index capacity = tiling.make_room(call, values), tiles = tiling.tiles(call.shape.patches());
   if (again) forward.place_panels(workspace, capacity);
-  const Panel<T> found{again ? workspace.take<T>(padded(o.m) * capacity) : nullptr, padded(o.m)};
+  const Panel<T> recomputed{again ? workspace.take<T>(padded(o.m) * capacity) : nullptr,
+                            padded(o.m)};
 
   Slopes<Policy> slopes = take_slopes(workspace, call, o, capacity);
   slopes.totals = call.grad.w ? workspace.take<T>(call.shape.patches()) : nullptr;
   slopes.scalars = workspace.take<T>(2 * tiles);
   const PatchSums<Policy> all = plan_sums(call, o, slopes, capacity);
   for_each_chunk(call.shape, capacity, [&](Chunk chunk) {
-    if (again) forward_chunk(call, o, forward, chunk, {found});
-    const Panel<T> distances = again ? found : o.squared.from(0, chunk.first);
+    if (again) forward_chunk(call, o, forward, chunk, {recomputed});
+    const Panel<T> distances = again ? recomputed : o.squared.from(0, chunk.first);
     backward_chunk(call, o, tiling, chunk, distances, upstream, slopes);
     add_patch_sums(call, all, chunk);
     finish_chunk(call, o, slopes, all, chunk, tiles);

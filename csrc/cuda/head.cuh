@@ -176,7 +176,7 @@ void head_backward(const Call<T>& call) {
   T *const d_diagonal = call.grad.log_q_diag, *const d_lower = call.grad.raw_q_lower;
   const int of_a = squares(n) * squares(m), of_s = squares(m) * squares(m);
   const int parts = head_parts(of_a, outputs);
-  T *const shares = workspace.take<T>(parts * n * m), *const da = workspace.take<T>(n * m);
+  T *const partial_da = workspace.take<T>(parts * n * m), *const da = workspace.take<T>(n * m);
   T *const dk = workspace.take<T>(n * m), *const dopen = workspace.take<T>(n);
 
   // Some of the outputs' share in da: 2 sum_r dvar_r S_r t_r.
@@ -191,7 +191,7 @@ void head_backward(const Call<T>& call) {
       const T slope = s.row() < n ? 2 * dvar[s.row() * outputs + r] : 0;
       total.values[0] += slope * s.values[0], total.values[1] += slope * s.values[1];
     }
-    total.for_each([&](Index p, Index i, T value) { shares[(part * n + p) * m + i] = value; });
+    total.for_each([&](Index p, Index i, T value) { partial_da[(part * n + p) * m + i] = value; });
   };
   auto of_factor = [=] __device__(Index block) {
     auto s = Square<T>::at(int(block) % of_s, m, m);
@@ -217,21 +217,21 @@ void head_backward(const Call<T>& call) {
                  blocks(d_diagonal || d_lower ? outputs * of_s : 0, of_factor),
                  blocks(dq_mu ? squares(outputs) * squares(m) : 0, of_mean));
 
-  run_squares<T>(call.stream, blocks(of_a, [=] __device__(Index block) {
-                   auto s = Square<T>::at(block, n, m);
-                   s.template multiply<kTerms, kSide>(
-                       0, outputs, [&](Index p, Index r) { return dmean[p * outputs + r]; },
-                       [&](Index i, Index r) { return q_mu[r * m + i]; });
-                   const T total =
-                       s.row_sum(outputs, [&](Index p, Index r) { return dvar[p * outputs + r]; });
-                   s.for_each([&](Index p, Index i, T value) {
-                     const T slope = through_clip(total, kept.open[p]);
-                     if (i == 0) dopen[p] = slope;
-                     value += sum_series(
-                         0, parts, 1, [&](Index part) { return shares[(part * n + p) * m + i]; });
-                     da[p * m + i] = value - 2 * slope * kept.a[p * m + i];
-                   });
-                 }));
+  run_squares<T>(
+      call.stream, blocks(of_a, [=] __device__(Index block) {
+        auto s = Square<T>::at(block, n, m);
+        s.template multiply<kTerms, kSide>(
+            0, outputs, [&](Index p, Index r) { return dmean[p * outputs + r]; },
+            [&](Index i, Index r) { return q_mu[r * m + i]; });
+        const T total = s.row_sum(outputs, [&](Index p, Index r) { return dvar[p * outputs + r]; });
+        s.for_each([&](Index p, Index i, T value) {
+          const T slope = through_clip(total, kept.open[p]);
+          if (i == 0) dopen[p] = slope;
+          value += sum_series(0, parts, 1,
+                              [&](Index part) { return partial_da[(part * n + p) * m + i]; });
+          da[p * m + i] = value - 2 * slope * kept.a[p * m + i];
+        });
+      }));
 
   auto of_k = [=] __device__(Index block) {
     auto s = Square<T>::at(block, n, m);

@@ -12,9 +12,9 @@ constexpr Index kKlPiece = 16 * kThreads;
 // As many arrays as a kernel's parameters have room for.
 template <class T>
 struct KlParts {
-  static constexpr int kMost = 16 * kKlParts;
-  KlPart<T> parts[kMost];
-  int ends[kMost];  // of each one's blocks
+  static constexpr int kMaxParts = 16 * kKlParts;
+  KlPart<T> parts[kMaxParts];
+  int ends[kMaxParts];  // of each one's blocks
 };
 
 // Given `upstream`, it writes gradients. Otherwise it writes each block's total.
@@ -52,7 +52,7 @@ void kl(const Call<T>& first) {
   for (const Call<T>* call = &first; call;) {
     KlParts<T> all{};
     int pieces = 0;
-    for (int i = 0; call && i < all.kMost; call = call->next)
+    for (int i = 0; call && i < all.kMaxParts; call = call->next)
       for (int which = 0; which < kKlParts; ++which, ++i) {
         all.parts[i] = kl_part(*call, which);
         all.ends[i] = pieces += ceil_div(all.parts[i].count, kKlPiece);

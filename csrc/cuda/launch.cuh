@@ -144,9 +144,9 @@ struct Sums {
   __device__ __forceinline__ void operator()(Index block) const {
     const Index i = (block * kThreads + threadIdx.x) >> shift;
     const int width = 1 << shift, first = threadIdx.x & (width - 1);
-    const auto share =
+    const auto partial =
         sum_series(first, i < count ? terms : 0, width, [&](Index t) { return term(i, t); });
-    const auto sum = sum_threads(share, width);
+    const auto sum = sum_threads(partial, width);
     if (i < count && first == 0) store(i, sum);
   }
 };

@@ -32,11 +32,11 @@ Index layer_saved(const Shape& s) {
 }
 
 // How the blocks of a launch share `count` values of each channel.
-struct Shares {
+struct Partition {
   Index count, length;
   int parts;
 
-  explicit Shares(Index count)
+  explicit Partition(Index count)
       : count(count),
         length(round_up(ceil_div(count, kThreads), kThreads)),
         parts(ceil_div(count, length)) {}
@@ -93,17 +93,17 @@ struct Cells {
       for (int column = x * pool_w; column < min(out_w, (x + 1) * pool_w); ++column)
         body(plane + row * out_w + column);
   }
-  __device__ __forceinline__ T share(int y, int x) const {
+  __device__ __forceinline__ T inverse_area(int y, int x) const {
     return 1 / T(min(pool_h, out_h - y * pool_h) * min(pool_w, out_w - x * pool_w));
   }
   __device__ __forceinline__ T average(const T* moment, Index image, int r, int y, int x) const {
     T sum = 0;
     for_patches(image, r, y, x, [&](Index at) { sum += moment[at]; });
-    return sum * share(y, x);
+    return sum * inverse_area(y, x);
   }
   // Patches are drawn independently.
   __device__ __forceinline__ T variance(const T* var, Index image, int r, int y, int x) const {
-    return average(var, image, r, y, x) * share(y, x);
+    return average(var, image, r, y, x) * inverse_area(y, x);
   }
   __device__ __forceinline__ T deviation(const T* var, Index image, int r, int y, int x) const {
     return root(variance(var, image, r, y, x) + T(kDrawFloor));
@@ -126,22 +126,22 @@ struct Cells {
 template <class T>
 void draw_cells(const Call<T>& call, const T* mean, const T* var, T* scales, int32_t* winners) {
   const Cells<T> c(call);
-  const Shares shares(c.draws * c.n * c.blocks);
-  const Index count = c.outputs * shares.parts;
+  const Partition partition(c.draws * c.n * c.blocks);
+  const Index count = c.outputs * partition.parts;
   const T *running_mean = call.value.running_mean, *running_var = call.value.running_var;
   T *out = call.value.out, *level = call.value.level, *statistics = call.value.statistics;
   // Each part's sum, and the sum of squares about its own mean.
   T* partials = call.shape.by_batch ? call.workspace->template take<T>(2 * count) : nullptr;
 
   const auto draw = [=] __device__(Index block) {
-    const int r = shares.channel(block);
+    const int r = partition.channel(block);
     const bool by_running = running_var && !partials;
     const T centre = by_running ? running_mean[r] : 0;
     const T scale = by_running ? normalising_scale(running_var[r]) : 1;
-    if (shares.first(block) == 0) scales[r] = scale;
+    if (partition.first(block) == 0) scales[r] = scale;
     T sum = 0;
 #pragma unroll 1
-    for (Index i = shares.first(block); i < shares.end(block); i += kThreads) {
+    for (Index i = partition.first(block); i < partition.end(block); i += kThreads) {
       const Index drawn = i / c.blocks, image = drawn % c.n;
       const int at = i - drawn * c.blocks;
       const int top = at / c.blocks_w * c.max_h, left = at % c.blocks_w * c.max_w;
@@ -164,8 +164,8 @@ void draw_cells(const Call<T>& call, const T* mean, const T* var, T* scales, int
     }
     if (!partials) return;
     sum = sum_threads(sum);
-    const T own_mean = sum / T(shares.size(block % shares.parts));
-    const T squares = shares.sum(block, [&](Index i) {
+    const T own_mean = sum / T(partition.size(block % partition.parts));
+    const T squares = partition.sum(block, [&](Index i) {
       const T difference = out[c.in_out(r, i)] - own_mean;
       return difference * difference;
     });
@@ -181,20 +181,20 @@ void draw_cells(const Call<T>& call, const T* mean, const T* var, T* scales, int
                [=] __device__(Index at, T sum) { level[at] = sum / T(c.outputs); }));
 
   const auto normalise = [=] __device__(Index block) {
-    const int r = shares.channel(block);
-    const T* parts = partials + 2 * Index(r) * shares.parts;
-    const T centre = shares.template mean<T>([&](int part) { return parts[2 * part]; });
-    const T variance = shares.template mean<T>([&](int part) {
-      const T size = shares.size(part), shift = parts[2 * part] / size - centre;
+    const int r = partition.channel(block);
+    const T* parts = partials + 2 * Index(r) * partition.parts;
+    const T centre = partition.template mean<T>([&](int part) { return parts[2 * part]; });
+    const T variance = partition.template mean<T>([&](int part) {
+      const T size = partition.size(part), shift = parts[2 * part] / size - centre;
       return parts[2 * part + 1] + size * shift * shift;
     });
     const T scale = normalising_scale(variance);
-    if (shares.first(block) == 0) {
+    if (partition.first(block) == 0) {
       scales[r] = scale;
       statistics[r] = centre;
-      statistics[c.outputs + r] = variance * (T(shares.count) / T(shares.count - 1));
+      statistics[c.outputs + r] = variance * (T(partition.count) / T(partition.count - 1));
     }
-    for (Index i = shares.first(block); i < shares.end(block); i += kThreads) {
+    for (Index i = partition.first(block); i < partition.end(block); i += kThreads) {
       T& value = out[c.in_out(r, i)];
       value = (value - centre) * scale;
     }
@@ -207,7 +207,7 @@ template <class T>
 void through_draws(const Call<T>& call, const T* var, const T* scales, const int32_t* winners,
                    T* dmean, T* dvar) {
   const Cells<T> c(call);
-  const Shares values(c.draws * c.n * c.blocks), cells(c.n * c.cells);
+  const Partition values(c.draws * c.n * c.blocks), cells(c.n * c.cells);
   const Index count = call.shape.by_batch ? c.outputs * values.parts : 0;
   const T *out = call.value.out, *dout = call.grad.out;
   // Each part's sums of dy and of dy * y.
@@ -245,10 +245,11 @@ void through_draws(const Call<T>& call, const T* var, const T* scales, const int
         by_mean += slope;
         by_deviation += slope * c.normal(drawn, r, cell);
       }
-      const T share = c.share(y, x);
-      const T by_var = by_deviation * share * share / (2 * c.deviation(var, image, r, y, x));
+      const T inverse_area = c.inverse_area(y, x);
+      const T by_var =
+          by_deviation * inverse_area * inverse_area / (2 * c.deviation(var, image, r, y, x));
       c.for_patches(image, r, y, x,
-                    [&](Index at) { dmean[at] = by_mean * share, dvar[at] = by_var; });
+                    [&](Index at) { dmean[at] = by_mean * inverse_area, dvar[at] = by_var; });
     }
   };
   run_jobs(call.stream, blocks(c.outputs * cells.parts, spread));

@@ -87,11 +87,13 @@ template <class T>
 struct Parameters {
   const T *given_lengthscale, *given_variance, *diagonal, *lower;
   Index m;
+  int kernel;
   bool stored;  // as a layer stores them
 
   // From a call's values. The same names pick out its gradients.
   static bool are_stored(const Call<T>& call) { return call.value.log_variance; }
-  explicit Parameters(const Call<T>& call) : m(call.shape.m), stored(are_stored(call)) {
+  explicit Parameters(const Call<T>& call)
+      : m(call.shape.m), kernel(call.shape.kernel), stored(are_stored(call)) {
     const Tensors<T>& v = call.value;
     given_lengthscale = stored ? v.log_lengthscale : v.lengthscale;
     given_variance = stored ? v.log_variance : v.variance;

@@ -69,7 +69,7 @@ struct PairTile : PairOperands<T> {
     for (int n = 0; n < 8; ++n) totals[n / 4][n % 4] += sums[n / 4][n % 4];
   }
 
-  // Calls body(i, j, squared distance, k / variance) on this thread's share of the tile. Shared
+  // Calls body(i, j, squared distance, correlation) on this thread's part of the tile. Shared
   // memory is free again by then.
   template <class Body>
   __device__ __forceinline__ void for_each(const T* a, Index p0, const T* b, Index q0,
@@ -89,10 +89,12 @@ struct PairTile : PairOperands<T> {
       });
       __syncthreads();
     }
-    const T scale = exponent_scale(*lengthscale);
+    with_covariance(this->kernel, [&](auto functor) {
+      const T scale = distance_scale(functor, *lengthscale);
 #pragma unroll
-    for (int n = 0; n < 8; ++n)
-      body(n / 4, n % 4, squared[n / 4][n % 4], exp2(squared[n / 4][n % 4] * scale));
+      for (int n = 0; n < 8; ++n)
+        body(n / 4, n % 4, squared[n / 4][n % 4], functor(squared[n / 4][n % 4] * scale));
+    });
   }
 
   // pulls[d][p] = (or +=) sum_q slopes[p][q] (b_q - a_p), with the slopes in shared memory.
@@ -136,10 +138,10 @@ __global__ void __launch_bounds__(kThreads, kPairBlocks)
   T total = 0;
   for (Index q0 = x2 ? 0 : p0; q0 < tile.positions; q0 += kPairColumns) {
     T sum = 0;
-    tile.for_each(a, p0, b, q0, [&](int i, int j, T, T k) {
+    tile.for_each(a, p0, b, q0, [&](int i, int j, T, Correlation<T> correlation) {
       const Index p = p0 + tile.row(i), q = q0 + tile.column(j);
       const T multiplicity = x2 || q < p0 + kPairRows ? 1 : 2;
-      sum += multiplicity * tile.weight(p) * tile.weight(q) * k;
+      sum += multiplicity * tile.weight(p) * tile.weight(q) * correlation.value;
     });
     total += sum;
   }
@@ -150,7 +152,9 @@ __global__ void __launch_bounds__(kThreads, kPairBlocks)
 
 template <class T>
 void pairs_forward(const Call<T>& call) {
-  if (has_few_pairs(call)) return few_pairs_forward(call);
+  if (has_few_pairs(call))
+    return with_covariance(call.shape.kernel,
+                           [&](auto functor) { few_pairs_forward(functor, call); });
   const PairTile<T> tile{pair_operands(call)};
   const Index partners = call.value.x2 ? call.shape.m : 1, pairs = call.shape.n * partners;
   const Index warps = tile.row_tiles() * kThreads / kWarp;  // for each pair
@@ -178,7 +182,7 @@ struct PairSide {
   Index a_step, b_step;  // in `upstream`
   Index partners, layers;
   T* sums;     // by (layer, patch in the chunk): sum_q upstream w_q k
-  T* scalars;  // by block: those times w_p, with the squared distances and without
+  T* scalars;  // by block: the two sums that `scalar_gradient` takes
   T* pulls;    // by (layer, d, patch in the chunk), or null
   Index pitch;
 };
@@ -198,9 +202,10 @@ __global__ void __launch_bounds__(kThreads, kPairBlocks)
     const T upstream = side.upstream[image * side.a_step + partner * side.b_step];
     for (Index q0 = 0; q0 < tile.positions; q0 += kPairColumns) {
       Vector<T, 4> own[2];
-      tile.for_each(a, p0, b, q0, [&](int i, int j, T squared, T k) {
-        const T term = upstream * tile.weight(q0 + tile.column(j)) * k;
-        sums[i] += term;
+      tile.for_each(a, p0, b, q0, [&](int i, int j, T squared, Correlation<T> correlation) {
+        const T weight = upstream * tile.weight(q0 + tile.column(j));
+        const T term = weight * correlation.slope;
+        sums[i] += weight * correlation.value;
         moments[i] += term * squared;
         own[i].values[j] = term * tile.weight(p0 + tile.row(i)) * factor;
       });
@@ -225,7 +230,7 @@ __global__ void __launch_bounds__(kThreads, kPairBlocks)
   if (threadIdx.x == 0) scalars[0] = moment, scalars[1] = total;
 }
 
-// One side's share of dx, grad.w and, where they are not null, the scalars' gradients. The second
+// One side's part of dx, grad.w and, where they are not null, the scalars' gradients. The second
 // side adds to grad.w.
 template <class T>
 void pair_side(const Call<T>& call, PairTile<T> tile, PairSide<T> side, Index images, T* dx,
@@ -276,7 +281,9 @@ void pair_side(const Call<T>& call, PairTile<T> tile, PairSide<T> side, Index im
 
 template <class T>
 void pairs_backward(const Call<T>& call) {
-  if (has_few_pairs(call)) return few_pairs_backward(call);
+  if (has_few_pairs(call))
+    return with_covariance(call.shape.kernel,
+                           [&](auto functor) { few_pairs_backward(functor, call); });
   const Tensors<T>&value = call.value, &grad = call.grad;
   const Index n = call.shape.n, partners = value.x2 ? call.shape.m : 1;
   const PairTile<T> tile{pair_operands(call)};

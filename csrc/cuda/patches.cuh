@@ -1,6 +1,7 @@
 // Where patches lie in their images, and the way back from patches' gradients to pixels.
 #pragma once
 
+#include "../covariance.h"
 #include "launch.cuh"
 
 namespace dcgp::cuda {
@@ -88,12 +89,6 @@ auto fold(const Shape& s, Chunk chunk, T* dx, Pull pull) {
   const Images images(s, chunk);
   return each(dx ? images.count * s.pixels() : 0,
               Fold<T, Pull>{s, chunk, images.first, s.out_h(), s.out_w(), dx, pull});
-}
-
-// Multiplies a squared distance into the argument of exp2.
-template <class T>
-__device__ __forceinline__ T exponent_scale(T lengthscale) {
-  return T(-0.5 * 1.44269504088896340736) / (lengthscale * lengthscale);
 }
 
 }  // namespace dcgp::cuda

@@ -10,8 +10,8 @@ Index sum_saved(const Shape& s) {
   return rbf_saved<Policy>(s);
 }
 
-template <class T>
-void sum_chunk(const Call<T>& call, Chunk chunk, Panel<T> distances) {
+template <class Functor, class T>
+void sum_chunk(Functor functor, const Call<T>& call, Chunk chunk, Panel<T> distances) {
   const Index m = call.shape.m, positions = call.shape.positions();
   const Images images(call.shape, chunk);
   const Index start = images.first * positions - chunk.first;
@@ -23,8 +23,8 @@ void sum_chunk(const Call<T>& call, Chunk chunk, Panel<T> distances) {
                             [=] __device__(Index at, Index pixel) {
                               const Index p = start + at / m * positions + pixel;
                               if (p < 0 || p >= chunk.count) return T(0);
-                              const T scale = exponent_scale(parameters.lengthscale());
-                              return w[pixel] * exp2(distances.at(at % m, p) * scale);
+                              const T scale = distance_scale(functor, parameters.lengthscale());
+                              return w[pixel] * functor(distances.at(at % m, p) * scale).value;
                             },
                             [=] __device__(Index at, T sum) {
                               const bool begun = start < 0 && at < m;  // by an earlier chunk
@@ -44,7 +44,8 @@ void sum_forward(const Call<T>& call) {
   for_each_chunk(call.shape, capacity, [&](Chunk chunk) {
     const Panel<T> distances = unsaved.data ? unsaved : o.squared.from(0, chunk.first);
     forward_chunk(call, o, tiling, chunk, {distances});
-    sum_chunk(call, chunk, distances);
+    with_covariance(call.shape.kernel,
+                    [&](auto functor) { sum_chunk(functor, call, chunk, distances); });
   });
 }
 

@@ -67,10 +67,10 @@ struct Tiling {
   Index tiles(Index patches) const { return ceil_div(patches, width); }
   Index blocks(Chunk chunk) const { return tiles(chunk.count) * parts; }
 
-  // Shares out a product's rows: at most `most` to a block, and fewer if there are few tiles.
-  void share(const Shape& s, int product_rows, int most) {
+  // Shares out a product's rows: at most `max_rows` to a block, and fewer if there are few tiles.
+  void split_rows(const Shape& s, int product_rows, int max_rows) {
     const Index even = product_rows * tiles(s.patches()) / kEnoughBlocks / side * side;
-    part_rows = lesser(greater(even, side), padded(lesser(product_rows, most)));
+    part_rows = lesser(greater(even, side), padded(lesser(product_rows, max_rows)));
     parts = ceil_div(product_rows, part_rows);
   }
 
@@ -78,8 +78,8 @@ struct Tiling {
   Index make_room(const Call<T>& call, Index values) {
     const Index spilt = on_chip ? 0 : Index(rows) * parts;
     const Index fitting = call.chunk_bytes / greater(1, (values + spilt) * sizeof(T) * width);
-    const Index all = tiles(call.shape.patches()), most = lesser(greater(fitting, 1), 1 << 20);
-    const Index capacity = ceil_div(all, ceil_div(all, most)) * width;
+    const Index all = tiles(call.shape.patches()), max_tiles = lesser(greater(fitting, 1), 1 << 20);
+    const Index capacity = ceil_div(all, ceil_div(all, max_tiles)) * width;
     place_panels(*call.workspace, capacity);
     return capacity;
   }

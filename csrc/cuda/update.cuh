@@ -27,12 +27,12 @@ struct Group {
   }
 };
 
-struct Share {
+struct Assignment {
   int member, block;
 };
 
 template <class Member>
-__device__ __forceinline__ Share share_of_block(const Group<Member>& group) {
+__device__ __forceinline__ Assignment assignment_of_block(const Group<Member>& group) {
   int member = 0, first = 0;
   while (int(blockIdx.x) >= group.ends[member]) first = group.ends[member++];
   return {member, int(blockIdx.x) - first};
@@ -69,13 +69,13 @@ struct Entry {
 template <class T, class Term>
 __global__ void __launch_bounds__(kThreads, 1)
     pieces_kernel(Group<Entry<T>> group, T* squares, Term term) {
-  const Share share = share_of_block(group);
-  const Entry<T> entry = group.members[share.member];
-  const Index first = Index(share.block) * kPiece;
+  const Assignment assignment = assignment_of_block(group);
+  const Entry<T> entry = group.members[assignment.member];
+  const Index first = Index(assignment.block) * kPiece;
   T sum = 0;
   for (Index i = first + threadIdx.x; i < lesser(first + kPiece, entry.parameter.size);
        i += kThreads) {
-    const T value = term(entry, share.member, i);
+    const T value = term(entry, assignment.member, i);
     sum += value * value;
   }
   sum = sum_block(sum, shared<WarpSums<T>>());
@@ -162,10 +162,10 @@ static_assert(kAcross * kDown == kThreads);
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     stage_kernel(Group<Orthogonal<T>> group, Stage stage, int step) {
-  const Share share = share_of_block(group);
-  const Orthogonal<T> m = group.members[share.member];
+  const Assignment assignment = assignment_of_block(group);
+  const Orthogonal<T> m = group.members[assignment.member];
   const Move<T> move = *m.move;
-  if (!move.sound) return;
+  if (!move.finite) return;
   auto& slabs = shared<Slabs<T>>();
   const T scale = step ? 1 : inverse_norm(total_of(m.squares, m.pieces, slabs.sums));
   const T of_product = stage == kGram ? scale * scale : stage == kPolynomial ? T(kMuonC) : scale;
@@ -184,7 +184,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                         : like_y(last ? m.value : m.memory + (step + 1) % 2 * size);
   const int rows = stage == kApply ? m.length : m.side, depth = stage == kGram ? m.length : m.side;
 
-  int down = 0, across = share.block;
+  int down = 0, across = assignment.block;
   if (stage == kApply) {
     const int tiles = (m.side + kSide - 1) / kSide;
     down = across / tiles, across %= tiles;
@@ -262,7 +262,7 @@ void update(const Call<T>& first) {
   T *lengths = workspace.take<T>(pieces), *squares = workspace.take<T>(pieces);
   Move<T>* moves = workspace.take<Move<T>>(kGroup);
   int terms = 0;
-  for (size_t g = 0; run.longest && g < groups.size(); terms += groups[g++].blocks())
+  for (size_t g = 0; run.max_grad_norm && g < groups.size(); terms += groups[g++].blocks())
     for_pieces(first.stream, groups[g], lengths + terms,
                [] __device__(const Entry<T>& e, int, Index i) { return e.parameter.gradient[i]; });
 
@@ -272,9 +272,9 @@ void update(const Call<T>& first) {
     for_pieces(first.stream, group, squares,
                [=] __device__(const Entry<T>& e, int member, Index i) {
                  const Move<T> move = moves[member];
-                 if (move.sound && e.parameter.muon())
+                 if (move.finite && e.parameter.muon())
                    return e.direction[i] = e.parameter.direction(i, move);
-                 if (move.sound) e.parameter.adam(i, move);
+                 if (move.finite) e.parameter.adam(i, move);
                  return T(0);
                });
     orthogonalise(first.stream, group, moves, squares);

@@ -8,6 +8,7 @@
 // panels of that many rows, and two more launches make a panel's rows of v and apply them to E.
 #pragma once
 
+#include "../covariance.h"
 #include "../whitener.h"
 #include "square.cuh"
 
@@ -18,39 +19,45 @@ constexpr int kFactorSide = 16, kFactorCells = 8, kFactorPanel = kFactorSide * k
 template <class T>
 struct Whitening {
   Prior<T> prior;
-  double *k, *v;      // (M, M), saved: K, and W with L^T above it outside the panels' own squares
+  double* k;          // (M, M), saved: K below the diagonal, and variance * slope above it
+  double* v;          // (M, M), saved: W, with L^T above it outside the panels' own squares
   double *e, *other;  // (M, M), scratch
   double* sums;       // (kPriorSums, `terms`)
 
   static Index saved(const Shape& s) { return 2 * s.m * s.m * sizeof(double) / sizeof(T); }
 
   DCGP_INLINE Index moments() const { return squares(prior.m) * squares(prior.columns()); }
-  DCGP_INLINE Index terms() const { return greater(prior.m, moments()); }
+  DCGP_INLINE Index lower_squares() const { return triangle(squares(prior.m) + 1); }
+  DCGP_INLINE Index terms() const { return greater(greater(prior.m, lower_squares()), moments()); }
+  DCGP_INLINE Index terms_of(int sum) const {
+    return sum == kTrace ? prior.m : sum == kOffDiagonal ? lower_squares() : moments();
+  }
   DCGP_INLINE double w(Index i, Index j) const { return j <= i ? v[i * prior.m + j] : 0; }
 };
 
 template <class T>
 struct ScaledRows {
   const Prior<T>& prior;
-  const double per_length = 1 / prior.lengthscale(), per_reach = 1 / prior.reach();
+  const double per_length = 1 / prior.lengthscale(),
+               per_position = 1 / prior.position_lengthscale();
 
   __device__ __forceinline__ double operator()(Index i, Index d) const {
     return d < prior.depth ? prior.pixel(i * prior.depth + d) * per_length
-                           : prior.value.locations[2 * i + d - prior.depth] * per_reach;
+                           : prior.value.locations[2 * i + d - prior.depth] * per_position;
   }
 };
 
 // As many layers as a kernel's parameters have room for.
 template <class T>
 struct Whitenings {
-  static constexpr int kMost = 8;
-  Whitening<T> layers[kMost];
+  static constexpr int kMaxLayers = 8;
+  Whitening<T> layers[kMaxLayers];
   int count, m, columns;  // the largest sizes
 
   // Takes calls from the list.
   static Whitenings from(const Call<T>*& call) {
     Whitenings all{};
-    for (; call && all.count < kMost; call = call->next) {
+    for (; call && all.count < kMaxLayers; call = call->next) {
       Whitening<T>& layer = all.layers[all.count++];
       layer.prior = Prior<T>::of(*call);
       const Index size = call->shape.m * call->shape.m;
@@ -155,22 +162,34 @@ __global__ void __launch_bounds__(kFactorSide* kFactorSide, 1)
     }
 }
 
+// Writes E = K + jitter I, and what is saved, for a square of squared distances.
+template <class T>
+__device__ __forceinline__ void write_covariances(const Whitening<T>& l, Square<double>& s) {
+  const Index m = l.prior.m;
+  const double variance = l.prior.variance();
+  with_covariance(l.prior.kernel, [&](auto functor) {
+    const double scale = distance_scale(functor, 1.0);
+    s.for_each([&](Index i, Index j, double squared) {
+      const Correlation<double> correlation = functor(squared * scale);
+      const double k = variance * correlation.value;
+      l.e[i * m + j] = i == j ? k + l.prior.jitter() : k;
+      if (l.k && j < i) l.k[i * m + j] = k, l.k[j * m + i] = variance * correlation.slope;
+    });
+  });
+}
+
 template <class T>
 void whiten_layers(void* stream, const Whitenings<T>& all) {
   using Layer = Whitening<T>;
   // Differences are squared as they are, so nothing cancels and no centre is needed.
   for_each_square(stream, all, 0, all.m, all.m,
-                  [] __device__(const Layer& l, Square<double> s, Index m) {
+                  [] __device__(const Layer& l, Square<double> s, Index) {
                     if (s.left > s.top) return;
                     const ScaledRows<T> u{l.prior};
                     s.template multiply<kTerms, kTerms>(
                         0, l.prior.columns(), u, u,
                         [](double a, double b, double sum) { return fma(a - b, a - b, sum); });
-                    s.for_each([&](Index i, Index j, double squared) {
-                      const double k = l.prior.variance() * exp(-0.5 * squared);
-                      if (l.k) l.k[i * m + j] = k;
-                      l.e[i * m + j] = i == j ? k + l.prior.jitter() : k;
-                    });
+                    write_covariances(l, s);
                   });
 
   for (int top = 0; top < all.m; top += kFactorPanel) {
@@ -232,10 +251,17 @@ void unwhiten_layers(void* stream, const Whitenings<T>& all) {
                     s.template multiply<kSide, kSide>(
                         s.top, m, [&](Index i, Index k) { return l.w(k, i); },
                         [&](Index j, Index k) { return l.other[k * m + j]; });
+                    double off_diagonal = 0;  // each entry below the diagonal stands for two
                     s.for_each([&](Index i, Index j, double value) {
-                      if (j < i) l.e[i * m + j] = l.e[j * m + i] = -0.5 * value * l.k[i * m + j];
+                      if (j < i) {
+                        l.e[i * m + j] = l.e[j * m + i] = -0.5 * value * l.k[j * m + i];
+                        off_diagonal -= value * l.k[i * m + j];
+                      }
                       if (j == i) l.e[i * m + i] = 0, l.sums[kTrace * l.terms() + i] = -0.5 * value;
                     });
+                    off_diagonal = sum_threads(off_diagonal);
+                    const Index at = triangle(s.top / kSquare + 1) + s.left / kSquare;
+                    if (threadIdx.x == 0) l.sums[kOffDiagonal * l.terms() + at] = off_diagonal;
                   });
   for_each_square(
       stream, all, 0, all.m, all.columns, [] __device__(const Layer& l, Square<double> s, Index m) {
@@ -246,7 +272,6 @@ void unwhiten_layers(void* stream, const Whitenings<T>& all) {
         const auto g = [&](Index i, Index k) { return l.e[i * m + k]; };
         s.template multiply<kTerms, kSide>(0, m, g, [&](Index d, Index k) { return u(k, d); });
         const double sum = s.row_sum(m, g);
-        if (s.left == 0 && s.leads_row()) l.sums[kSumOfG * l.terms() + s.row()] = sum;
         double of_patches = 0, of_places = 0;
         s.for_each([&](Index i, Index d, double pull) {
           // du sums to zero over the rows, so any origin serves the moments.
@@ -257,7 +282,7 @@ void unwhiten_layers(void* stream, const Whitenings<T>& all) {
           } else {
             of_places += moment;
             if (prior.grad.locations)
-              prior.grad.locations[2 * i + d - prior.depth] = du * u.per_reach;
+              prior.grad.locations[2 * i + d - prior.depth] = du * u.per_position;
           }
         });
         of_patches = sum_threads(of_patches), of_places = sum_threads(of_places);
@@ -266,13 +291,12 @@ void unwhiten_layers(void* stream, const Whitenings<T>& all) {
         l.sums[kPatchMoment * l.terms() + at] = of_patches;
         l.sums[kPlaceMoment * l.terms() + at] = of_places;
       });
-  for_each_square(stream, all, 0, 1, 1, [] __device__(const Layer& l, Square<double>, Index m) {
+  for_each_square(stream, all, 0, 1, 1, [] __device__(const Layer& l, Square<double>, Index) {
     double totals[kPriorSums];
 #pragma unroll
     for (int row = 0; row < kPriorSums; ++row)
-      totals[row] =
-          sum_threads(sum_series(threadIdx.x, row < kPatchMoment ? m : l.moments(), kThreads,
-                                 [&](Index t) { return l.sums[row * l.terms() + t]; }));
+      totals[row] = sum_threads(sum_series(threadIdx.x, l.terms_of(row), kThreads,
+                                           [&](Index t) { return l.sums[row * l.terms() + t]; }));
     if (threadIdx.x == 0) l.prior.write_scalar_gradients(totals);
   });
 }

@@ -1,168 +1,103 @@
-"""The fused operators as torch sees them: two private torch operators, and their autograd.
+"""The route from a public operator to its kernel.
 
-Each takes the operands and the options of one call after another's, and makes one native call.
+    fused → Fused (autograd) → the torch operator `_forward` → native.run
+            Fused.backward → the torch operator `_backward` → native.run
+
+The two torch operators serve every fused operator, which their first argument names. They let
+`torch.compile`, `torch.export` and dispatch modes see a call. One call may hold several items of
+the same operator, such as the whiteners of all layers: their operands and options follow one
+another in flat lists.
 """
 
-from collections.abc import Iterable, Sequence
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
-from operator import and_
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.forward_ad import unpack_dual
 
-from . import native, shared
+from . import native
 from .operators import OPERATORS, Operator, Plan, Slot
 
 Inputs = Sequence[Tensor | None]
-Wanted = list[bool]  # for each operand, whether its gradient is
+Item = tuple[Inputs, Mapping[str, float]]  # checked operands, and options by name
 
-_ORDINARY = Tensor, torch.nn.Parameter
-_remembered_plan = lru_cache(maxsize=256)(Operator.plan)
-
-
-def _plan(op: str, inputs: Inputs, options: Sequence[int]) -> Plan:
-    shapes = tuple([None if t is None else t.shape for t in inputs])
-    try:
-        return _remembered_plan(OPERATORS[op], tuple(options), shapes)
-    except TypeError:  # symbolic sizes have no hash
-        return OPERATORS[op].plan(options, shapes)
-
-
-def _by_call(plan: Plan, slots: Iterable[Slot], tensors: Inputs) -> native.Calls:
-    """Each call's tensors by name, laid out as C++ reads them."""
-    calls: native.Calls = [{} for _ in plan.sizes]
-    for (call, name), t in zip(slots, tensors, strict=True):
-        if t is not None:
-            ready = t.is_contiguous() and not t.is_neg()
-            calls[call][name] = t if ready else t.resolve_neg().contiguous()
-    return calls
+_library = torch.library.Library("dcgp_cuda", "DEF")
+_library.define(
+    "_forward(str op, int[] options, float[] reals, Tensor?[] inputs, bool save) -> Tensor[]"
+)
+_library.define(
+    "_backward(str op, int[] options, float[] reals, Tensor?[] inputs, Tensor saved, "
+    "Tensor[] upstream, bool[] wanted) -> Tensor[]"
+)
+FORWARD, BACKWARD = torch.ops.dcgp_cuda._forward.default, torch.ops.dcgp_cuda._backward.default
 
 
-def _empty_results(op: str, plan: Plan, inputs: Sequence[Any], save: bool) -> list[Tensor]:
-    """The results, and last what is saved for the backward pass."""
-    like = inputs[plan.real]
-    results = [like.new_empty(shape) for shape in plan.results.values()]
-    return [*results, like.new_empty(native.saved(op, plan.sizes, like) if save else 0)]
+def fused(operator: Operator, *inputs: Tensor | None, **options: float) -> list[Tensor]:
+    """Run a fused operator, with gradients.
+
+    Args:
+        operator: Its record.
+        *inputs: Its operands, already checked, in the record's order. Those at the end may be
+            left out.
+        **options: Its options. The others are zero.
+
+    Returns:
+        Its results in the record's order, without those that an option turns off.
+    """
+    return fused_together(operator, [(inputs, options)])
 
 
-def _empty_gradients(wanted: Iterable[Any], upstream: Sequence[Tensor]) -> list[Tensor]:
-    """The kernels write every value, but are not run on an empty batch."""
-    new = torch.empty_like if upstream[0].numel() else torch.zeros_like
-    return [new(t, memory_format=torch.contiguous_format) for t in wanted]
+def fused_together(operator: Operator, items: Sequence[Item]) -> list[Tensor]:
+    """Run several items in one call of an operator whose kernels follow `Call::next`.
 
+    Args:
+        operator: Its record.
+        items: The operands and the options of each, as for `fused`.
 
-def _run_forward(op: str, plan: Plan, inputs: Inputs, save: bool) -> list[Tensor]:
-    results = _empty_results(op, plan, inputs, save)
-    if not results[0].numel():
-        return [result.zero_() for result in results]
-    values = _by_call(plan, (*plan.operands, *plan.results, (0, "saved")), (*inputs, *results))
-    native.run(op, results[-1], plan.sizes, values, [])
-    return results
-
-
-def _run_backward(
-    op: str, plan: Plan, inputs: Inputs, saved: Tensor, upstream: Sequence[Tensor], wanted: Wanted
-) -> list[Tensor]:
-    """`upstream` has the gradient of each result that has one, then the results that were kept."""
-    gradients = _empty_gradients(compress(inputs, wanted), upstream)
-    if upstream[0].numel():
-        count = len(plan.differentiable)
-        slots = *plan.operands, *plan.kept, (0, "saved")
-        values = _by_call(plan, slots, (*inputs, *upstream[count:], saved))
-        slots = *plan.differentiable, *compress(plan.operands, wanted)
-        grads = _by_call(plan, slots, (*upstream[:count], *gradients))
-        native.run(op, saved, plan.sizes, values, grads)
-    return gradients
-
-
-def _forward(op: str, inputs: Sequence[Any], options: list[int], save: bool) -> list[Tensor]:
-    """An exported graph comes here with whatever it was given, so the operands are checked."""
-    plan = _plan(op, inputs, options)
-    native.check(op, inputs[plan.real], _by_call(plan, plan.operands, inputs))
-    return _run_forward(op, plan, inputs, save)
-
-
-def _fake_forward(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
-    return _empty_results(op, _plan(op, inputs, options), inputs, save)
-
-
-def _backward(
-    op: str,
-    inputs: Inputs,
-    options: list[int],
-    saved: Tensor,
-    upstream: list[Tensor],
-    wanted: Wanted,
-) -> list[Tensor]:
-    plan = _plan(op, inputs, options)
-    if upstream[0].numel() and not saved.numel() and native.saved(op, plan.sizes, saved):
-        saved = _run_forward(op, plan, inputs, True)[-1]  # see `_apply`
-    return _run_backward(op, plan, inputs, saved, upstream, wanted)
-
-
-def _fake_backward(
-    op: str,
-    inputs: Inputs,
-    options: list[int],
-    saved: Tensor,
-    upstream: list[Tensor],
-    wanted: Wanted,
-) -> list[Tensor]:
-    return _empty_gradients(compress(inputs, wanted), upstream)
-
-
-def _unwatched(tensors: Inputs) -> bool:
-    """Whether these are ordinary tensors, and nothing traces or transforms torch's operators."""
-    for t in tensors:
-        if t is not None and (type(t) not in _ORDINARY or t.is_meta or t._is_zerotensor()):
-            return False
-    state = torch._C
-    return not (
-        state._are_functorch_transforms_active()
-        or state._len_torch_dispatch_stack()
-        or state._is_torch_function_mode_enabled()
-    )
+    Returns:
+        One item's results after another's.
+    """
+    inputs: list[Tensor | None] = []
+    options: list[Any] = []
+    reals: list[float] = []
+    for operands, named in items:
+        inputs += [*operands, *[None] * (len(operator.operands) - len(operands))]
+        options += [named.get(name, 0) for name in operator.options]
+        reals += [float(named.get(name, 0)) for name in operator.reals]
+    # A traced graph can hold only torch operators. Its `_forward` enters `Fused` as it runs.
+    enter = FORWARD if torch.compiler.is_compiling() else _with_gradients
+    return enter(operator.name, options, reals, inputs, False)[:-1]
 
 
 class _Call(NamedTuple):
-    """What a call has besides its tensors."""
+    """The arguments of a call that are not tensors."""
 
     op: str
     options: list[int]
-    save: bool
+    reals: list[float]
+    save: bool  # whether the kernels keep values for their backward pass
+    grad_enabled: bool
 
 
-def _keep(ctx: Any, call: _Call, plan: Plan, inputs: Inputs, output: Sequence[Tensor]) -> None:
-    ctx.call, ctx.plan = call, plan
-    ctx.aside = shared.aside.get() if OPERATORS[call.op].shares else None
-    results = dict(zip(plan.results, output, strict=False))
-    ctx.save_for_backward(output[-1], *inputs, *[results[slot] for slot in plan.kept])
-    fixed = [result for slot, result in results.items() if slot not in plan.differentiable]
-    ctx.mark_non_differentiable(output[-1], *fixed)
-    ctx.set_materialize_grads(False)  # it would fill a gradient as large as what is saved
+def _with_gradients(
+    op: str, options: list[int], reals: list[float], inputs: Inputs, save: bool
+) -> list[Tensor]:
+    """Run `_forward` through `Fused`.
 
-
-def _differentiate(ctx: Any, given: Inputs, direct: bool) -> tuple[Tensor | None, ...]:
-    plan, needs = ctx.plan, ctx.needs_input_grad[1:]
-    wanted = [*map(and_, needs, plan.variable)]
-    saved, *tensors = ctx.saved_tensors
-    inputs, kept = tensors[: len(wanted)], tensors[len(wanted) :]
-    upstream = [
-        saved.new_zeros(shape) if gradient is None else gradient
-        for (slot, shape), gradient in zip(plan.results.items(), given, strict=False)
-        if slot in plan.differentiable
-    ]
-    if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-        found = _Gradients.apply(ctx.call, wanted, saved, *inputs, *upstream, *kept)
-    elif direct:
-        found = _run_backward(ctx.call.op, plan, inputs, saved, upstream + kept, wanted)
-    else:
-        found = _Gradients.forward(ctx.call, wanted, saved, *inputs, *upstream, *kept)
-    each = iter(found) if ctx.aside is None else ctx.aside.take(compress(inputs, wanted), found)
-    return None, *[next(each) if want else None for want in wanted]
+    A back end says how much it saves only for real sizes. So with symbolic ones nothing is saved,
+    and the backward pass runs the forward pass again.
+    """
+    grad_enabled = torch.is_grad_enabled()
+    if grad_enabled and not save:
+        given = [t for t in inputs if t is not None]
+        if any(t.requires_grad for t in given):
+            save = not given[0].is_meta and type(sum(map(Tensor.numel, given))) is int
+    return list(Fused.apply(_Call(op, options, reals, save, grad_enabled), *inputs))
 
 
 def _refuse(ctx: Any, *_: Any) -> NoReturn:
@@ -173,7 +108,7 @@ def _refuse(ctx: Any, *_: Any) -> NoReturn:
 
 
 def _each_sample(function: Any, count: int, dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
-    """The rule for vmap: a loop."""
+    """Follow vmap's rule by a loop over the samples."""
     if not count:
         raise ValueError("vmap over a fused operator needs at least one sample; found none")
     columns = [
@@ -184,28 +119,56 @@ def _each_sample(function: Any, count: int, dims: Sequence[Any], arguments: Sequ
     return tuple(torch.stack(results) for results in zip(*samples, strict=True)), 0
 
 
+def _signed(function: Any) -> Any:
+    """Store a function's signature, which `Function.apply` would work out at every call."""
+    function.__signature__ = inspect.signature(function)
+    return function
+
+
 class Fused(Function):
-    """A native forward pass, and its hand-written backward pass."""
+    """The autograd function of every fused operator. It takes a `_Call` and then the operands."""
 
     @staticmethod
+    @_signed
     def forward(*arguments: Any) -> Any:
-        (op, options, save), *inputs = arguments
-        with torch._C._AutoDispatchBelowAutograd():
-            return tuple(torch.ops.dcgp_cuda._forward.default(op, inputs, options, save))
+        """Compute the results and, last, what the kernels save."""
+        call, *inputs = arguments
+        return tuple(FORWARD(call.op, call.options, call.reals, inputs, call.save))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        call, *tensors = inputs
-        _keep(ctx, call, _plan(call.op, tensors, call.options), tensors, output)
+        """Keep the operands, what the kernels saved, and the results that they will read."""
+        call, *operands = inputs
+        if not call.grad_enabled:
+            return
+        ctx.call, ctx.plan = call, _plan(call.op, call.options, call.reals, operands)
+        results = dict(zip(ctx.plan.results, output, strict=False))
+        ctx.save_for_backward(output[-1], *operands, *[results[slot] for slot in ctx.plan.kept])
+        constants = [t for slot, t in results.items() if slot not in ctx.plan.differentiable]
+        ctx.mark_non_differentiable(output[-1], *constants)
+        ctx.set_materialize_grads(False)  # it would fill a gradient as large as what is saved
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
-        return _differentiate(ctx, given, direct=False)
+        """Compute the operands' gradients from those of the results."""
+        plan, needs = ctx.plan, ctx.needs_input_grad[1:]
+        wanted = [need and variable for need, variable in zip(needs, plan.variable, strict=True)]
+        saved, *tensors = ctx.saved_tensors
+        inputs, kept = tensors[: len(wanted)], tensors[len(wanted) :]
+        upstream = [
+            saved.new_zeros(shape) if gradient is None else gradient
+            for (slot, shape), gradient in zip(plan.results.items(), given, strict=False)
+            if slot in plan.differentiable
+        ]
+        gradients = iter(_Gradients.apply(ctx.call, wanted, saved, *inputs, *upstream, *kept))
+        return None, *[next(gradients) if want else None for want in wanted]
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
+        """Make one call for each sample."""
+
         def one(call: _Call, *inputs: Tensor | None) -> Any:
-            return _apply(call.op, inputs, call.options, call.save)
+            return _with_gradients(call.op, call.options, call.reals, inputs, call.save)
 
         return _each_sample(one, info.batch_size, in_dims, arguments)
 
@@ -220,15 +183,15 @@ class _Gradients(Function):
     """
 
     @staticmethod
+    @_signed
     def forward(*arguments: Any) -> Any:
-        (op, options, _), wanted, saved, *tensors = arguments
+        call, wanted, saved, *tensors = arguments
         inputs, upstream = tensors[: len(wanted)], tensors[len(wanted) :]
-        backward = torch.ops.dcgp_cuda._backward.default
-        return tuple(backward(op, inputs, options, saved, upstream, wanted))
+        return tuple(BACKWARD(call.op, call.options, call.reals, inputs, saved, upstream, wanted))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """It keeps nothing."""
+        """Keep nothing."""
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *arguments: Any) -> Any:
@@ -237,83 +200,114 @@ class _Gradients(Function):
     backward = jvp = staticmethod(_refuse)
 
 
-class _Direct(Function):
-    """`Fused` where nothing watches. It spares the trip through torch's dispatcher, and the binding
-    of arguments that `setup_context` brings. Each costs as much as a small operator."""
+def _forward_under_autograd(
+    keys: Any, op: str, options: list[int], reals: list[float], inputs: Inputs, save: bool
+) -> list[Tensor]:
+    """Send a traced graph's call through `Fused`, which comes back with both modes of autograd off.
 
-    @staticmethod
-    def forward(ctx: Any, call: _Call, *inputs: Tensor | None) -> Any:
-        plan = _plan(call.op, inputs, call.options)
-        output = _run_forward(call.op, plan, inputs, call.save)
-        if call.save:
-            _keep(ctx, call, plan, inputs, output)
-        return tuple(output)
-
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> Any:
-        return _differentiate(ctx, given, direct=_unwatched(given))
-
-    jvp = staticmethod(_refuse)
-
-
-def _needs_gradients(inputs: Inputs) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-
-
-def _apply(op: str, inputs: Inputs, options: list[int], save: bool) -> list[Tensor]:
-    """`_forward` with gradients.
-
-    A back end says how much it saves only for real sizes. So with symbolic ones nothing is saved,
-    and the backward pass runs the forward pass again.
+    `keys` are the dispatcher's remaining stages, of which autograd is the first.
     """
-    if not save and _needs_gradients(inputs):
-        given = [t for t in inputs if t is not None]
-        save = not given[0].is_meta and type(sum(map(Tensor.numel, given))) is int
-    return list(Fused.apply(_Call(op, options, save), *inputs))
+    has_tangents = any(t is not None and unpack_dual(t).tangent is not None for t in inputs)
+    if has_tangents or torch.is_grad_enabled():
+        return _with_gradients(op, options, reals, inputs, save)
+    later = keys.remove(keys.highestPriorityTypeId())
+    return FORWARD.redispatch(later, op, options, reals, inputs, save)
 
 
-_library = torch.library.Library("dcgp_cuda", "DEF")
-_library.define("_forward(str op, Tensor?[] inputs, int[] options, bool save) -> Tensor[]")
-_library.define(
-    "_backward(str op, Tensor?[] inputs, int[] options, Tensor saved, Tensor[] upstream, "
-    "bool[] wanted) -> Tensor[]"
-)
+_cached_plan = lru_cache(maxsize=256)(Operator.plan)
+
+
+def _plan(op: str, options: Sequence[int], reals: Sequence[float], inputs: Inputs) -> Plan:
+    shapes = tuple([None if t is None else t.shape for t in inputs])
+    try:
+        return _cached_plan(OPERATORS[op], tuple(options), tuple(reals), shapes)
+    except TypeError:  # symbolic sizes have no hash
+        return OPERATORS[op].plan(options, reals, shapes)
+
+
+def _by_item(plan: Plan, slots: Iterable[Slot], tensors: Inputs) -> native.Tensors:
+    """Sort tensors by item and name, and lay them out as C++ reads them."""
+    items: native.Tensors = [{} for _ in plan.sizes]
+    for (item, name), t in zip(slots, tensors, strict=True):
+        if t is not None:
+            ready = t.is_contiguous() and not t.is_neg()
+            items[item][name] = t if ready else t.resolve_neg().contiguous()
+    return items
+
+
+def _empty_results(op: str, plan: Plan, like: Tensor, save: bool) -> list[Tensor]:
+    """Allocate the results and, last, what is saved for the backward pass."""
+    results = [like.new_empty(shape) for shape in plan.results.values()]
+    return [*results, like.new_empty(native.saved(op, plan.sizes, like) if save else 0)]
+
+
+def _empty_gradients(wanted: Iterable[Any], upstream: Sequence[Tensor]) -> list[Tensor]:
+    """Allocate gradients. The kernels write every value, but are not run on an empty batch."""
+    new = torch.empty_like if upstream[0].numel() else torch.zeros_like
+    return [new(t, memory_format=torch.contiguous_format) for t in wanted]
+
+
+def _forward(
+    op: str, options: list[int], reals: list[float], inputs: Sequence[Any], save: bool
+) -> list[Tensor]:
+    plan = _plan(op, options, reals, inputs)
+    like, values = inputs[plan.first_real], _by_item(plan, plan.operands, inputs)
+    native.check(op, like, values)  # an exported graph comes here with whatever it was given
+    results = _empty_results(op, plan, like, save)
+    if not results[0].numel():
+        return [result.zero_() for result in results]
+    for (item, name), result in zip((*plan.results, (0, "saved")), results, strict=True):
+        values[item][name] = result
+    native.run(op, results[-1], plan.sizes, values, [])
+    return results
+
+
+def _fake_forward(
+    op: str, options: list[int], reals: list[float], inputs: Sequence[Any], save: bool
+) -> list[Tensor]:
+    plan = _plan(op, options, reals, inputs)
+    return _empty_results(op, plan, inputs[plan.first_real], save)
+
+
+def _backward(
+    op: str,
+    options: list[int],
+    reals: list[float],
+    inputs: Inputs,
+    saved: Tensor,
+    upstream: list[Tensor],
+    wanted: list[bool],
+) -> list[Tensor]:
+    """`upstream` has the gradient of each result that has one, then the results that were kept."""
+    plan = _plan(op, options, reals, inputs)
+    gradients = _empty_gradients(compress(inputs, wanted), upstream)
+    if not upstream[0].numel():
+        return gradients
+    if not saved.numel() and native.saved(op, plan.sizes, saved):  # see `_with_gradients`
+        saved = _forward(op, options, reals, inputs, True)[-1]
+    count = len(plan.differentiable)
+    slots = *plan.operands, *plan.kept, (0, "saved")
+    values = _by_item(plan, slots, (*inputs, *upstream[count:], saved))
+    slots = *plan.differentiable, *compress(plan.operands, wanted)
+    grads = _by_item(plan, slots, (*upstream[:count], *gradients))
+    native.run(op, saved, plan.sizes, values, grads)
+    return gradients
+
+
+def _fake_backward(
+    op: str,
+    options: list[int],
+    reals: list[float],
+    inputs: Inputs,
+    saved: Tensor,
+    upstream: list[Tensor],
+    wanted: list[bool],
+) -> list[Tensor]:
+    return _empty_gradients(compress(inputs, wanted), upstream)
+
+
+_library.impl("_forward", _forward_under_autograd, "Autograd", with_keyset=True)
 _library.impl("_forward", _forward, "CompositeExplicitAutograd")
-_library.impl("_forward", _apply, "Autograd")
 _library.impl("_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("dcgp_cuda::_forward", _fake_forward, lib=_library)
 torch.library.register_fake("dcgp_cuda::_backward", _fake_backward, lib=_library)
-
-
-def opened(mode: Any, op: Any, args: Sequence[Any]) -> Any:
-    """Runs one of these two for a dispatch mode, which then sees what torch does inside it."""
-    with mode:
-        return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
-
-
-Calls = Sequence[tuple[Inputs, dict[str, int]]]  # the checked operands of each, and its options
-
-
-def _joined(operator: Operator, calls: Calls) -> tuple[list[Tensor | None], list[int]]:
-    inputs: list[Tensor | None] = []
-    options: list[int] = []
-    for operands, named in calls:
-        inputs += [*operands, *[None] * (len(operator.operands) - len(operands))]
-        options += [named.get(name, 0) for name in operator.options]
-    return inputs, options
-
-
-def together(operator: Operator, calls: Calls) -> list[Tensor]:
-    """The results of several calls, from an operator whose kernels follow `Call::next`."""
-    inputs, options = _joined(operator, calls)
-    # An exported graph keeps the gradients of torch operators alone; torch.func needs a Function.
-    if torch.compiler.is_compiling():
-        return torch.ops.dcgp_cuda._forward.default(operator.name, inputs, options, False)[:-1]
-    if not _unwatched(inputs):
-        return _apply(operator.name, inputs, options, False)[:-1]
-    return [*_Direct.apply(_Call(operator.name, options, _needs_gradients(inputs)), *inputs)[:-1]]
-
-
-def fused(operator: Operator, *inputs: Tensor | None, **options: int) -> list[Tensor]:
-    """The results that there are. Operands at the end may be left out."""
-    return together(operator, [(inputs, options)])

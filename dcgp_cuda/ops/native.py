@@ -1,6 +1,10 @@
-"""The only place where a tensor becomes a pointer."""
+"""The only place where a tensor becomes a pointer.
 
-from collections.abc import Callable
+The functions take an operator's name as `op`, a tensor `like` with the call's dtype and device, and
+lists with one entry for each item of the call.
+"""
+
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 
@@ -9,18 +13,18 @@ from torch import Tensor
 
 from .. import backends
 from . import variants
-from .operators import OPERATORS, Sizes
+from .operators import OPERATORS, Fields
 
-Calls = list[dict[str, Tensor]]
+Tensors = list[dict[str, Tensor]]
 Addresses = list[dict[str, int]]
 
 CHUNK_BYTES = 512 << 20  # the most that passes between a CUDA operator's kernels at a time
 _IS_DOUBLE = {torch.float32: False, torch.float64: True}
 # How much workspace a call took the last time, to give it in one piece. A larger block than this
 # would be mapped afresh by malloc at each call.
-_LARGEST_BLOCK, _MAX_REMEMBERED = 16 << 20, 1024
+_MAX_BLOCK, _MAX_REMEMBERED = 16 << 20, 1024
 _workspace_bytes: dict[tuple[object, ...], int] = {}
-# What makes each launch in our place, for a recording.
+# While a step is being recorded, the function that is handed each launch and runs it.
 listener: ContextVar[Callable[[Callable[[], None]], None] | None]
 listener = ContextVar("listener", default=None)
 
@@ -29,41 +33,46 @@ def _scratch(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def saved(op: str, sizes: list[Sizes], like: Tensor) -> int:
-    """How many values the current back end passes from an operator's forward to its backward."""
+def saved(op: str, sizes: Sequence[Fields], like: Tensor) -> int:
+    """Return how many values the current back end saves for an operator's backward pass."""
     return backends.KERNELS[backends.current(like.device)].saved(op, _IS_DOUBLE[like.dtype], sizes)
 
 
-def check(op: str, like: Tensor, calls: Calls) -> Calls:
+def check(op: str, like: Tensor, items: Tensors) -> None:
+    """Raise a ValueError unless C++ can read every tensor: by dtype, device and layout."""
     dtype, device, declared = like.dtype, like.device, OPERATORS[op].dtypes
-    for call in calls:
-        for name, t in call.items():
+    for item in items:
+        for name, t in item.items():
             if t.dtype != declared.get(name, dtype) or t.device != device or not t.is_contiguous():
                 raise ValueError(
                     f"{name} must be a contiguous {declared.get(name, dtype)} tensor on {device}; "
                     f"found {t.dtype} on {t.device} with strides {t.stride()}"
                 )
-    return calls
 
 
-def addresses(calls: Calls) -> Addresses:
-    """Of tensors that have been checked."""
-    return [{name: t.data_ptr() for name, t in call.items()} for call in calls]
+def addresses(items: Tensors) -> Addresses:
+    """Return the addresses of tensors that `check` has passed."""
+    return [{name: t.data_ptr() for name, t in item.items()} for item in items]
 
 
-def run(op: str, like: Tensor, sizes: list[Sizes], values: Calls, grads: Calls) -> None:
-    """Run calls of an operator: the forward pass or, given gradients, the backward pass."""
+def run(op: str, like: Tensor, sizes: Sequence[Fields], values: Tensors, grads: Tensors) -> None:
+    """Run an operator's forward pass or, if there are gradients, its backward pass."""
     launch(op, like, sizes, addresses(values), addresses(grads))
 
 
-def launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads: Addresses) -> None:
+def launch(
+    op: str, like: Tensor, sizes: Sequence[Fields], values: Addresses, grads: Addresses
+) -> None:
+    """Do what `run` does, on addresses. The caller keeps their tensors alive."""
     if hand_over := listener.get():
         hand_over(partial(_launch, op, like.detach(), sizes, values, grads))
     else:
         _launch(op, like, sizes, values, grads)
 
 
-def _launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads: Addresses) -> None:
+def _launch(
+    op: str, like: Tensor, sizes: Sequence[Fields], values: Addresses, grads: Addresses
+) -> None:
     dtype, device = like.dtype, like.device
     key = op, dtype, device, len(grads), *sizes[0].values()
     block = _workspace_bytes.get(key, 0)
@@ -72,7 +81,7 @@ def _launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads:
     def allocate(size: int) -> int:
         if len(_workspace_bytes) > _MAX_REMEMBERED:
             _workspace_bytes.clear()
-        if (total := _workspace_bytes.get(key, 0) + size) <= _LARGEST_BLOCK:
+        if (total := _workspace_bytes.get(key, 0) + size) <= _MAX_BLOCK:
             _workspace_bytes[key] = total
         workspace.append(_scratch(size, device))
         return workspace[-1].data_ptr()
@@ -82,7 +91,7 @@ def _launch(op: str, like: Tensor, sizes: list[Sizes], values: Addresses, grads:
         backends.KERNELS[backend].run(
             op,
             _IS_DOUBLE[dtype],
-            [variants.chosen(backend, op, bool(grads), like, call) for call in sizes],
+            [variants.chosen(backend, op, bool(grads), like, item) for item in sizes],
             values,
             grads,
             workspace[0].data_ptr(),

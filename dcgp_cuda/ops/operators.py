@@ -1,7 +1,6 @@
 """One record for each fused operator. Tensors and sizes are named as in csrc/params.h."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 from typing import NamedTuple
@@ -11,67 +10,95 @@ import torch
 Axes = tuple[str | int, ...]
 Shape = tuple[int, ...]
 Sizes = dict[str, int]
-Slot = tuple[int, str]  # which of the calls that go together, and which of its tensors
+Fields = Mapping[str, float]  # of the struct Shape in C++: sizes and options
+Slot = tuple[int, str]  # an item of a call, and the name of one of its tensors
 
-FLAT = ("...",)  # any shape; `n` is the number of elements
 OPERATORS: dict[str, "Operator"] = {}  # by name, which is how a traced graph refers to one
 
 
 class Plan(NamedTuple):
-    """All that follows from the options and the operands' shapes, for calls that go together."""
+    """All that follows from a call's options and the shapes of its operands.
 
-    sizes: list[Sizes]  # each call's, as C++ takes them
-    real: int  # the first operand that has the call's own dtype
-    operands: list[Slot]  # with those that are None
-    variable: list[bool]  # for each, whether it can have a gradient
+    Attributes:
+        sizes: Each item's sizes and options, as C++ takes them.
+        first_real: The index of the first operand that has the call's own dtype.
+        operands: Every operand, with those that are None.
+        variable: For each operand, whether it can have a gradient.
+        results: The shape of each result.
+        differentiable: The results that have a gradient.
+        kept: The results that the backward pass reads.
+    """
+
+    sizes: list[Fields]
+    first_real: int
+    operands: list[Slot]
+    variable: list[bool]
     results: dict[Slot, Shape]
-    differentiable: list[Slot]  # among the results
+    differentiable: list[Slot]
     kept: list[Slot]
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """The tensors that go in and come out, in order, each with the names of its axes.
+    """The record of a fused operator: what goes in and what comes out.
 
-    An operand may be None. Options are integers, zero by default, and go to C++ with the sizes.
-    But one that has a result's name only says whether there is that result.
+    Attributes:
+        name: Its name in the back ends' tables.
+        operands: The tensors that go in, in order, with the names of their axes. Any may be None.
+        results: The tensors that come out, in the same form.
+        options: Its integer options, which go to C++ with the sizes. One that has a result's name
+            only says whether that result is wanted.
+        derive: A function from the sizes to those further ones that C++ works out for itself.
+        reals: Its options that are real numbers.
+        constants: The operands and results that have no gradient.
+        dtypes: The dtypes of the operands that do not have the call's own.
+        kept: The results that the backward pass reads: always (None), or with the option named.
     """
 
     name: str
     operands: dict[str, Axes]
     results: dict[str, Axes]
     options: tuple[str, ...] = ()
-    derive: Callable[[Sizes], Sizes] = lambda sizes: {}  # axes that C++ works out for itself
-    constants: tuple[str, ...] = ()  # the operands and results that have no gradient
-    dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # an operand's, if not the call's
-    # The results that the backward pass reads: always, or only with the option named.
+    derive: Callable[[Sizes], Sizes] = lambda sizes: {}
+    reals: tuple[str, ...] = ()
+    constants: tuple[str, ...] = ()
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     kept: dict[str, str | None] = field(default_factory=dict)
-    shares: bool = False  # whether a layer's own operator reads the same parameters
 
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
 
-    def plan(self, options: Sequence[int], shapes: Sequence[Shape | None]) -> Plan:
-        """Both arguments hold one call's values after another's."""
+    def plan(
+        self, options: Sequence[int], reals: Sequence[float], shapes: Sequence[Shape | None]
+    ) -> Plan:
+        """Work out a call's sizes and results. Each argument has one item's values after another's.
+
+        Args:
+            options: The integer options.
+            reals: The real options.
+            shapes: The operands' shapes, with None for an operand that is left out.
+
+        Returns:
+            The call's plan.
+        """
         every = zip(cycle(self.operands), shapes, strict=False)
-        real = [shape is not None and name not in self.dtypes for name, shape in every].index(True)
-        plan = Plan([], real, [], [], {}, [], [])
-        next_option, next_shape = iter(options), iter(shapes)
-        for call in range(len(shapes) // len(self.operands)):
+        is_real = [shape is not None and name not in self.dtypes for name, shape in every]
+        plan = Plan([], is_real.index(True), [], [], {}, [], [])
+        next_option, next_real, next_shape = iter(options), iter(reals), iter(shapes)
+        for item in range(len(shapes) // len(self.operands)):
             sizes = dict(zip(self.options, next_option, strict=False))
             names = [name for name in self.results if sizes.pop(name, True)]
             for (name, axes), shape in zip(self.operands.items(), next_shape, strict=False):
-                plan.operands.append((call, name))
+                plan.operands.append((item, name))
                 plan.variable.append(name not in self.constants)
-                if shape is not None and axes == FLAT:
-                    sizes["n"] = math.prod(shape)
-                elif shape is not None:
+                if shape is not None:
                     sizes |= {a: n for a, n in zip(axes, shape, strict=True) if isinstance(a, str)}
             derived = self.derive(sizes)
-            plan.sizes.append({axis: n for axis, n in sizes.items() if axis not in derived})
+            given = {axis: n for axis, n in sizes.items() if axis not in derived}
+            plan.sizes.append(given | dict(zip(self.reals, next_real, strict=False)))
             sizes |= derived
             for name in names:
-                axes, slot = self.results[name], (call, name)
+                axes, slot = self.results[name], (item, name)
                 plan.results[slot] = tuple(sizes[a] if isinstance(a, str) else a for a in axes)
                 if name not in self.constants:
                     plan.differentiable.append(slot)
@@ -93,15 +120,15 @@ def _blocks(count: int, side: int) -> int:
 
 
 def _pooling(s: Sizes) -> Sizes:
-    found = _grid(s)
+    sizes = _grid(s)
     for a in "hw":
-        found[f"cells_{a}"] = _blocks(found[f"out_{a}"], s[f"pool_{a}"])
-        found[f"blocks_{a}"] = _blocks(found[f"cells_{a}"], s[f"max_{a}"])
-    return found | {"drawn": s["draws"] * s["n"]}
+        sizes[f"cells_{a}"] = _blocks(sizes[f"out_{a}"], s[f"pool_{a}"])
+        sizes[f"blocks_{a}"] = _blocks(sizes[f"cells_{a}"], s[f"max_{a}"])
+    return sizes | {"samples": s["draws"] * s["n"]}
 
 
-WINDOW = "patch_h", "patch_w", "stride_h", "stride_w"
-PADDED = *WINDOW, "pad_h", "pad_w"
+PATCH_OPTIONS = "patch_h", "patch_w", "stride_h", "stride_w", "kernel"
+PADDED_OPTIONS = *PATCH_OPTIONS, "pad_h", "pad_w"
 IMAGE, GRID = ("channels", "height", "width"), ("out_h", "out_w")
 CELLS, BLOCKS = ("cells_h", "cells_w"), ("blocks_h", "blocks_w")
 X: dict[str, Axes] = {"x": ("n", *IMAGE)}
@@ -114,34 +141,35 @@ S: dict[str, Axes] = {"q_diag": ("r", "m"), "q_lower": ("r", "lower")}
 STORED_KERNEL: dict[str, Axes] = {"log_lengthscale": (), "log_variance": ()}
 STORED_S: dict[str, Axes] = {"log_q_diag": ("r", "m"), "raw_q_lower": ("r", "lower")}
 
-RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)}, PADDED, _grid)
-SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")}, PADDED, _grid)
-DIAG = Operator("diag", X | W | KERNEL, {"out": ("n",)}, WINDOW, _grid)
-GRAM = Operator("gram", X | {"x2": ("m", *IMAGE)} | W | KERNEL, {"out": ("n", "m")}, WINDOW, _grid)
+RBF = Operator("rbf", X | Z | KERNEL, {"out": ("n", "m", *GRID)}, PADDED_OPTIONS, _grid)
+SUM = Operator("sum", X | Z | W | KERNEL, {"out": ("n", "m")}, PADDED_OPTIONS, _grid)
+DIAG = Operator("diag", X | W | KERNEL, {"out": ("n",)}, PATCH_OPTIONS, _grid)
+GRAM = Operator(
+    "gram", X | {"x2": ("m", *IMAGE)} | W | KERNEL, {"out": ("n", "m")}, PATCH_OPTIONS, _grid
+)
 CONDITIONAL = Operator(
     "conditional",
     X | Z | KERNEL | MEAN | S,
     {"out": ("n", "r", *GRID), "var": ("n", "r", *GRID)},
-    PADDED,
+    PADDED_OPTIONS,
     _grid,
     kept={"var": None},
 )
 
-PLACES: dict[str, Axes] = {"locations": ("m", "axes"), "log_reach": ()}
+POSITIONS: dict[str, Axes] = {"locations": ("m", "axes"), "log_position_lengthscale": ()}
 WHITENER = Operator(
     "whitener",
-    Z | {"jitter": ()} | STORED_KERNEL | PLACES | KERNEL,
+    Z | {"jitter": ()} | STORED_KERNEL | POSITIONS | KERNEL,
     {"out": ("m", "m")},
-    ("rounded",),
+    ("rounded", "kernel"),
     dtypes={"jitter": torch.float64},
-    shares=True,
 )
-KL = Operator("kl", {"q_mu": ("r", "m")} | STORED_S, {"out": ()}, ("out",), shares=True)
+KL = Operator("kl", {"q_mu": ("r", "m")} | STORED_S, {"out": ()}, ("out",))
 HEAD = Operator(
     "head",
-    X | Z | MEAN | STORED_S | STORED_KERNEL | {"raw_w": GRID} | PLACES,
+    X | Z | MEAN | STORED_S | STORED_KERNEL | {"raw_w": GRID} | POSITIONS,
     {"out": ("n", "r"), "var": ("n", "r")},
-    WINDOW,
+    PATCH_OPTIONS,
     _grid,
 )
 
@@ -156,8 +184,8 @@ _POOLS = "pool_h", "pool_w", "max_h", "max_w"
 LAYER = Operator(
     "layer",
     X | Z | MEAN | STORED_S | STORED_KERNEL | _FIXED,
-    {"out": ("drawn", "r", *BLOCKS), "statistics": (2, "r"), "level": ("n", *CELLS)},
-    (*PADDED, *_POOLS, "draws", "by_batch", "rounded", "statistics", "level"),
+    {"out": ("samples", "r", *BLOCKS), "statistics": (2, "r"), "level": ("n", *CELLS)},
+    (*PADDED_OPTIONS, *_POOLS, "draws", "by_batch", "rounded", "statistics", "level"),
     _pooling,
     constants=(*_FIXED, "statistics", "level"),
     kept={"out": "by_batch"},
@@ -190,7 +218,7 @@ def _likelihood(name: str, points: dict[str, Axes]) -> Operator:
         name,
         {"mean": ROWS, "var": ROWS, "labels": ("n",)} | points,
         {"out": ("draws", "n")},
-        ("share",),
+        reals=("smoothing",),
         constants=("labels", *points),
         dtypes={"labels": torch.int64},
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from .operators import Sizes
+from .operators import Fields, Sizes
 
 TUNED = "rbf", "sum", "conditional", "layer", "head"  # the operators that run on those kernels
 VARIANTS: list[Sizes] = [
@@ -27,7 +27,8 @@ WINNERS: dict[str, dict[str, Sizes]] = json.loads(TABLE.read_text())
 _forced: list[Sizes] = []
 
 
-def key(backend: str, op: str, backward: bool, is_double: bool, sizes: Sizes) -> str:
+def key(backend: str, op: str, backward: bool, is_double: bool, sizes: Fields) -> str:
+    """Return the text under which winners.json lists a call."""
     kind = f"{'backward' if backward else 'forward'} float{64 if is_double else 32}"
     return " ".join([backend, op, kind, *(f"{k}={n}" for k, n in sorted(sizes.items()) if n)])
 
@@ -42,11 +43,12 @@ def forced(variant: Sizes) -> Iterator[None]:
         _forced.pop()
 
 
-def chosen(backend: str, op: str, backward: bool, like: torch.Tensor, sizes: Sizes) -> Sizes:
-    """A call's sizes, with its variant."""
+def chosen(backend: str, op: str, backward: bool, like: torch.Tensor, sizes: Fields) -> Fields:
+    """Return a call's sizes, together with those of the variant that it is to run as."""
     if _forced:
-        return sizes | _forced[-1]
+        return {**sizes, **_forced[-1]}
     if not like.is_cuda or op not in TUNED:
         return sizes
     winners = WINNERS.get(torch.cuda.get_device_name(like.device), {})
-    return sizes | winners.get(key(backend, op, backward, like.dtype == torch.float64, sizes), {})
+    variant = winners.get(key(backend, op, backward, like.dtype == torch.float64, sizes), {})
+    return {**sizes, **variant}

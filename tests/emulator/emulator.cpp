@@ -16,12 +16,12 @@
 #include "tensor_core.h"
 #include "trace.h"
 
-constexpr size_t kMostThreads = 1024, kStackBytes = 128 * 1024;
+constexpr size_t kMaxThreads = 1024, kStackBytes = 128 * 1024;
 // What a kernel gets without asking, an H100's most, and the stretch after it that is watched.
-constexpr size_t kUsualShared = 48 * 1024, kMostShared = 227 * 1024, kSharedGuard = 48 * 1024;
+constexpr size_t kUsualShared = 48 * 1024, kMaxShared = 227 * 1024, kSharedGuard = 48 * 1024;
 
 namespace dcgp::cuda {
-alignas(16) char shared_memory[kMostShared + kSharedGuard];
+alignas(16) char shared_memory[kMaxShared + kSharedGuard];
 }
 
 namespace emulator {
@@ -45,13 +45,13 @@ struct Fibre {
   std::deque<Copy> copies;
 };
 
-Fibre fibres[kMostThreads];
+Fibre fibres[kMaxThreads];
 jmp_buf scheduler;
 const std::function<void()>* running;
 const char* first_fault;
 unsigned lanes_served;
 std::map<const void*, size_t> allowed_shared;
-Words offers[kMostThreads / kWarp][2][kWarp];  // a lane may be one exchange ahead of the others
+Words offers[kMaxThreads / kWarp][2][kWarp];  // a lane may be one exchange ahead of the others
 
 // swapcontext makes a system call on every switch, so it only serves to start a fibre.
 __attribute__((noinline)) void pause(State state) {
@@ -109,7 +109,7 @@ void fault(const char* message) { first_fault = first_fault ? first_fault : mess
 
 int shared_limit() {
   const char* bytes = std::getenv("DCGP_EMULATOR_SHARED");
-  return bytes ? min(std::atoi(bytes), int(kMostShared)) : kMostShared;
+  return bytes ? min(std::atoi(bytes), int(kMaxShared)) : kMaxShared;
 }
 
 cudaError_t allow_shared(const void* kernel, int bytes) {
@@ -176,7 +176,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* entry,
                    const std::function<void()>& kernel) {
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   const size_t bytes = config.dynamicSmemBytes;
-  if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > kMostThreads)
+  if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > kMaxThreads)
     return "invalid launch configuration";
   if (config.gridDim.y * config.gridDim.z * config.blockDim.y * config.blockDim.z != 1 ||
       threads % kWarp)

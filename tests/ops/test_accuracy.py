@@ -182,7 +182,7 @@ def test_whitener_and_its_gradients(backend, m):
 
 
 @pytest.mark.parametrize("full", [False, True])
-def test_the_whitened_conditional_matches_its_twin(each_kind, full):
+def test_the_whitened_conditional_matches_the_reference(each_kind, full):
     inputs = Problem("conditional-full").inputs(torch.float64, each_kind.device)
     x, z, q_mu, q_sqrt, *kernel = inputs.values()
     q_diag, q_lower = linalg.split_factor(q_sqrt)
@@ -195,12 +195,12 @@ def test_the_whitened_conditional_matches_its_twin(each_kind, full):
         q_lower if full else None,
         *kernel,
     )
-    found = []
+    actual = []
     for module in ops, reference:
         mean, var = module.whitened_conditional(*given, stride=(2, 1), padding=1)
         wanted = [tensor for tensor in given if tensor is not None]
-        found.append((mean, var, torch.autograd.grad((mean * var).sum(), wanted)))
-    assert_gradient(*found)
+        actual.append((mean, var, torch.autograd.grad((mean * var).sum(), wanted)))
+    assert_gradient(*actual)
 
 
 def test_a_variance_below_zero_is_clipped_and_has_no_gradient(backend):
@@ -209,12 +209,12 @@ def test_a_variance_below_zero_is_clipped_and_has_no_gradient(backend):
     squares = (ops.patch_rbf(x, z, *kernel).movedim(1, -1) @ factor.T).square().sum(-1)
     factor *= (kernel[1] / squares.quantile(0.501)).sqrt().detach()  # half of |a|² are too large
     given = x, z, factor.requires_grad_(), q_mu, torch.full_like(q_mu, 0.01), None, *kernel
-    found = []
+    actual = []
     for module in ops, reference:
         var = module.whitened_conditional(*given)[1]
-        found.append((var, torch.autograd.grad(var.sum(), (x, z, factor, *kernel))))
-    assert 0.4 < (found[0][0] == 0).double().mean() < 0.6
-    assert_gradient(*found)
+        actual.append((var, torch.autograd.grad(var.sum(), (x, z, factor, *kernel))))
+    assert 0.4 < (actual[0][0] == 0).double().mean() < 0.6
+    assert_gradient(*actual)
 
 
 def test_a_matrix_that_is_not_positive_definite_gives_nan(each_kind):

@@ -1,14 +1,13 @@
-"""All layers' whiteners, the KL and the last layer, against their twins under the accuracy rule."""
+"""All layers' whiteners, the KL and the last layer, against the reference, by the accuracy rule."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
 
-from dcgp_cuda import Architecture, initialise, ops, reference, selfcheck
-from dcgp_cuda.ops import shared
+from dcgp_cuda import ops, reference, selfcheck
 from dcgp_cuda.ops.arguments import Prior
+from dcgp_cuda.selfcheck.examples import kl_example, output_example, whiteners_example
 from tests.helpers import assert_same
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -20,9 +19,9 @@ def outcome(call, tensors, device, dtype, frozen=()):
 
 
 def assert_accurate(call, tensors, device, dtype):
-    inputs, found = outcome(call, tensors, device, dtype)
+    inputs, actual = outcome(call, tensors, device, dtype)
     rule = selfcheck.standard(call, inputs)
-    errors = {name: (found[name][0] - truth).abs().max() for name, (truth, _) in rule.items()}
+    errors = {name: (actual[name][0] - truth).abs().max() for name, (truth, _) in rule.items()}
     over = {name: float(e / rule[name][1]) for name, e in errors.items() if not e <= rule[name][1]}
     assert not over
 
@@ -30,11 +29,11 @@ def assert_accurate(call, tensors, device, dtype):
 @each_dtype
 @pytest.mark.parametrize("sizes", [(1, 16, 37), (128, 5), (129, 275, 20), (3,) * 9], ids=str)
 def test_the_whiteners_of_several_layers(each_kind, dtype, sizes):
-    assert_accurate(*selfcheck.whiteners_example(sizes), each_kind.device, dtype)
+    assert_accurate(*whiteners_example(sizes), each_kind.device, dtype)
 
 
 def test_whiteners_are_as_accurate_far_from_the_origin(each_kind):
-    call, tensors = selfcheck.whiteners_example((20, 9))
+    call, tensors = whiteners_example((20, 9))
     tensors["z 0"] += 1000
     assert_accurate(call, tensors, each_kind.device, torch.float32)
 
@@ -50,7 +49,7 @@ def test_a_layer_that_is_not_positive_definite_spoils_no_other(each_kind):
 @each_dtype
 @pytest.mark.parametrize("sizes", [(1, 1), (3, 150, 70), (2,) * 17], ids=str)
 def test_the_kl_of_several_layers(each_kind, dtype, sizes):
-    assert_accurate(*selfcheck.kl_example(sizes), each_kind.device, dtype)
+    assert_accurate(*kl_example(sizes), each_kind.device, dtype)
 
 
 @each_dtype
@@ -59,18 +58,18 @@ def test_the_kl_of_several_layers(each_kind, dtype, sizes):
     [(1, 2, 1, 5, True), (5, 70, 3, 6, False), (133, 19, 2, 1, True), (18, 33, 37, 3, True)],
 )
 def test_the_output_layer(backend, dtype, n, m, r, side, placed):
-    assert_accurate(*selfcheck.output_example(n, m, r, side, placed), backend.device, dtype)
+    assert_accurate(*output_example(n, m, r, side, placed), backend.device, dtype)
 
 
 def test_an_output_layer_too_large_to_save_its_products():
-    assert_accurate(*selfcheck.output_example(400, 16, 1000, 1, False), "cpu", torch.float64)
+    assert_accurate(*output_example(400, 16, 1000, 1, False), "cpu", torch.float64)
 
 
 EXAMPLES = {
-    "whiteners": lambda: selfcheck.whiteners_example((50, 30)),
-    "kl": lambda: selfcheck.kl_example((9, 150)),
-    "output": lambda: selfcheck.output_example(18, 20, 3, 3, True),
-    "output without positions": lambda: selfcheck.output_example(3, 20, 3, 3, False),
+    "whiteners": lambda: whiteners_example((50, 30)),
+    "kl": lambda: kl_example((9, 150)),
+    "output": lambda: output_example(18, 20, 3, 3, True),
+    "output without positions": lambda: output_example(3, 20, 3, 3, False),
 }
 
 
@@ -79,8 +78,8 @@ def test_a_gradient_does_not_depend_on_which_others_are_wanted(each_kind, name):
     call, tensors = EXAMPLES[name]()
     _, every = outcome(call, tensors, each_kind.device, torch.float64)
     for frozen in [*tensors][::2], [*tensors][1::2]:
-        _, found = outcome(call, tensors, each_kind.device, torch.float64, frozen)
-        torch.testing.assert_close(found, {key: every[key] for key in found})
+        _, actual = outcome(call, tensors, each_kind.device, torch.float64, frozen)
+        torch.testing.assert_close(actual, {key: every[key] for key in actual})
     with torch.no_grad():
         plain = call(ops, {k: t.to(each_kind.device, torch.float64) for k, t in tensors.items()})
     torch.testing.assert_close(plain[-1].cpu(), every[f"result {len(plain) - 1}"][0])
@@ -99,7 +98,7 @@ def test_threads_change_nothing_but_rounding(each_kind, threads, monkeypatch, na
 
 
 def test_what_the_output_layer_leaves_open_is_clipped(each_kind):
-    call, tensors = selfcheck.output_example(9, 20, 2, 3, True)
+    call, tensors = output_example(9, 20, 2, 3, True)
     quiet = {"log_q_diag": tensors["log_q_diag"] - 99, "raw_q_lower": 0 * tensors["raw_q_lower"]}
 
     def clipped(scale):
@@ -117,23 +116,7 @@ def test_operands_that_do_not_fit_are_refused():
         ops.whiteners([Prior(z, zero, zero), Prior(z.double(), zero, zero)])
     with pytest.raises(ValueError, match=r"locations must have shape \(3, 2\)"):
         ops.whiteners([Prior(z, zero, zero, None, q, zero)])
-    with pytest.raises(ValueError, match="locations and log_reach go together"):
+    with pytest.raises(ValueError, match="locations and log_position_lengthscale go together"):
         ops.whiteners([Prior(z, zero, zero, None, q.T)])
     with pytest.raises(ValueError, match=r"raw_q_lower must have shape \(2, 3\)"):
         ops.kl([(q, q, q[:, :2])])
-
-
-def test_gradients_that_are_summed_at_once_equal_those_of_autograd(each_kind):
-    x, y = torch.randn(6, 1, 8, 8), torch.arange(6) % 3
-    model = initialise.from_data(x, 3, Architecture("3:1,3:1", inducing=5, channels=2))
-    model.to(each_kind.device)
-    parameters, one = [*model.parameters()], torch.ones((), device=each_kind.device)
-
-    def elbo():
-        torch.manual_seed(0)  # the KL counts twice, so one of its gradients is left to autograd
-        return model.elbo(x.to(one.device), y.to(one.device), 6) - model.kl()
-
-    with mock.patch.object(torch, "_foreach_add_", wraps=torch._foreach_add_) as add:
-        _, found = shared.value_and_gradients(elbo, parameters, one)
-    assert len(add.call_args.args[0]) == len(parameters) - 1  # all but the patch weights
-    torch.testing.assert_close(found, [*torch.autograd.grad(elbo(), parameters)])

@@ -59,9 +59,9 @@ def test_expanded_upstream_gradient_and_a_second_backward(device, operator):
 @each_operator
 def test_empty_batch(device, operator):
     problem = Problem(operator, (0, 2, 9, 8))
-    found = evaluate(problem, ops, problem.inputs(torch.float32, device))
-    assert found["result 0"].shape[1] == 0
-    assert all((value == 0).all() for value in found.values())
+    actual = evaluate(problem, ops, problem.inputs(torch.float32, device))
+    assert actual["result 0"].shape[1] == 0
+    assert all((value == 0).all() for value in actual.values())
 
 
 @each_operator
@@ -105,9 +105,9 @@ def test_a_large_offset_costs_no_accuracy(backend, operator):
 
     def errors(inputs):
         exact = evaluate(problem, reference, changed(inputs, torch.Tensor.double, inputs), 4)
-        found = evaluate(problem, ops, inputs, 4)
+        actual = evaluate(problem, ops, inputs, 4)
         return {
-            name: (found[name] - exact[name]).abs().max() / exact[name].abs().max()
+            name: (actual[name] - exact[name]).abs().max() / exact[name].abs().max()
             for name in exact
         }
 
@@ -151,10 +151,10 @@ def test_repeated_inducing_patches_and_blank_images(backend, operator):
     problem = Problem(operator, inducing=20 if operator != "gram" else 2)
     inputs = changed(problem.inputs(torch.float32, backend.device), torch.zeros_like, ["x", "x2"])
     inputs = changed(inputs, lambda t: torch.zeros_like(t), ["z", "q_sqrt"])
-    found = evaluate(problem, ops, inputs)
-    assert all(value.isfinite().all() for value in found.values())
-    if "result 1" in found:
-        assert (found["result 1"] >= 0).all()
+    actual = evaluate(problem, ops, inputs)
+    assert all(value.isfinite().all() for value in actual.values())
+    if "result 1" in actual:
+        assert (actual["result 1"] >= 0).all()
 
 
 @each_operator

@@ -1,4 +1,4 @@
-"""`hidden_layer` against its plain twin, and the noise that it makes."""
+"""`hidden_layer` against the reference, and the noise that it makes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -31,6 +31,7 @@ class Layer:
     rounded: bool = False
     overshoot: float = 1.0  # of the whitener; above one, some variances are clipped
     seed: int = 0
+    kernel: str = "rbf"
 
     def normal(self, seed):
         generator = torch.Generator().manual_seed(2 * self.seed + seed)
@@ -40,11 +41,11 @@ class Layer:
         normal, m, r = self.normal(0), self.inducing, self.outputs
         z = normal(m, self.images[1], *self.patch) + 0.5
         lengthscale = 1.2 * z[0].numel() ** 0.5
-        factor = reference.whitener(z, lengthscale, 1.3, 0.02).float() * self.overshoot
+        factor = reference.whitener(z, lengthscale, 1.3, 0.02, kernel=self.kernel).float()
         tensors = {
             "x": normal(*self.images) + 0.5,
             "z": z,
-            "factor": factor,
+            "factor": factor * self.overshoot,
             "q_mu": normal(r, m),
             "log_q_diag": 0.2 * normal(r, m) - 1,
             "log_lengthscale": torch.tensor(math.log(lengthscale)),
@@ -70,6 +71,7 @@ class Layer:
             mean_filter=0.1 * normal(r, x.shape[1], *self.patch).to(x) if self.linear else None,
             normalise={"batch": True, "running": running, "": False}[self.normalise],
             level=True,
+            kernel=self.kernel,
             **{
                 name: getattr(self, name)
                 for name in ("stride", "padding", "pool", "max_pool", "draws", "rounded")
@@ -123,6 +125,8 @@ EDGES = {
     "a signal": Layer((2, 2, 1, 900), (1, 16), (1, 3), (0, 8), max_pool=(1, 4), outputs=3),
     "one patch an image": Layer((210, 2, 3, 3), outputs=3),
     "all at once": Layer(pool=(2, 1), draws=2, full=True, linear=True, padding=(1, 2)),
+    "Matérn 3/2, with saved distances": Layer((3, 9, 7, 7), inducing=35, kernel="matern32"),
+    "Matérn 5/2, with a saved": Layer((3, 1, 9, 8), inducing=40, full=True, kernel="matern52"),
 }
 
 
@@ -148,16 +152,17 @@ def test_a_clipped_variance_passes_no_gradient(each_kind, pool):
         Layer((3, 5, 9, 8), inducing=35),
         Layer((3, 32, 7, 7), padding=(1, 1), max_pool=(1, 1), inducing=64, linear=True),
         Layer((2, 2, 9, 12), stride=(1, 2), inducing=81, pool=(1, 2), full=True),
+        Layer((3, 5, 9, 8), inducing=35, kernel="matern32"),
     ],
 )
 def test_a_rounded_layer_is_exact_for_rounded_inputs_and_its_gradients_are_close(backend, layer):
     layer = replace(layer, rounded=True)
     assert_accurate(layer, layer.inputs(torch.float64, backend.device))
-    found = evaluate(layer, ops, layer.inputs(torch.float32, backend.device))
+    actual = evaluate(layer, ops, layer.inputs(torch.float32, backend.device))
     exact = evaluate(layer, reference, layer.inputs(torch.float64))
     for name, truth in exact.items():
-        share = 2**-6 if name in ("gradient of x", "gradient of z") else 2e-4
-        assert (found[name] - truth).norm() <= share * truth.norm(), name
+        tolerance = 2**-6 if name in ("gradient of x", "gradient of z") else 2e-4
+        assert (actual[name] - truth).norm() <= tolerance * truth.norm(), name
     plain = evaluate(replace(layer, rounded=False), reference, layer.inputs(torch.float64))
     assert (plain["result 0"] - exact["result 0"]).norm() > 1e-3 * exact["result 0"].norm()
 
@@ -178,17 +183,43 @@ def test_results_repeat_and_the_threads_may_change_between_the_passes(each_kind,
 def test_one_gradient_alone_is_the_same(each_kind, name):
     inputs = Layer().inputs(torch.float64, each_kind.device)
     alone = {key: tensor.detach().requires_grad_(key == name) for key, tensor in inputs.items()}
-    found, expected = (evaluate(Layer(), ops, each) for each in (alone, inputs))
-    torch.testing.assert_close(found[f"gradient of {name}"], expected[f"gradient of {name}"])
+    actual, expected = (evaluate(Layer(), ops, each) for each in (alone, inputs))
+    torch.testing.assert_close(actual[f"gradient of {name}"], expected[f"gradient of {name}"])
+
+
+@pytest.mark.parametrize("normalise", ["batch", "running"])
+@pytest.mark.parametrize("max_pool", [(1, 1), (2, 2)])
+def test_the_reference_normalises_one_image_with_the_right_gradients(normalise, max_pool):
+    layer = Layer((1, 2, 6, 5), inducing=3, outputs=2, max_pool=max_pool, normalise=normalise)
+    inputs = layer.inputs(torch.float64)
+
+    def samples(*tensors):
+        return layer.results(reference, dict(zip(inputs, tensors, strict=True)))[0]
+
+    assert torch.autograd.gradcheck(samples, tuple(inputs.values()))
+    assert_accurate(layer, inputs)
+
+
+@pytest.mark.parametrize("normalise", ["batch", "running", ""])
+@pytest.mark.parametrize("noise", ["key", "own", "shared"])
+@pytest.mark.parametrize("images", [(0, 2, 6, 5), (1, 2, 3, 3)], ids=["no image", "one value"])
+def test_the_reference_agrees_on_a_batch_without_a_spread(normalise, noise, images):
+    layer = Layer(images, pool=(2, 1), noise=noise, normalise=normalise, linear=True)
+    inputs = layer.inputs(torch.float64)
+    outcomes = []
+    for module in ops, reference:
+        results = layer.results(module, inputs)
+        outcomes.append((results, torch.autograd.grad(results[0].sum(), [*inputs.values()])))
+    torch.testing.assert_close(*outcomes, equal_nan=True)
 
 
 def test_a_nan_reaches_what_it_would_in_torch(backend):
     layer = Layer(normalise="")
     inputs = layer.inputs(torch.float32, backend.device)
     inputs["x"].data[1, 2, 3, 4] = torch.nan
-    found, expected = (layer.results(module, inputs)[0] for module in (ops, reference))
+    actual, expected = (layer.results(module, inputs)[0] for module in (ops, reference))
     assert 0 < expected.isnan().sum() < expected[1].numel()
-    assert torch.equal(found.isnan(), expected.isnan())
+    assert torch.equal(actual.isnan(), expected.isnan())
 
 
 def test_the_noise_is_standard_normal_and_independent():
@@ -212,5 +243,5 @@ def test_the_noise_comes_from_the_published_bits_of_threefry():
     a, b = 0x9D1C5EC6, 0x8BD50731
     radius = math.sqrt(-2 * math.log(((a >> 8) + 1) / 2**24))
     angle = ((b >> 8) - 2**24) * math.pi / 2**25
-    found = reference.normal(torch.zeros(2, dtype=torch.float64), 1, 2)[0]
-    assert found.tolist() == pytest.approx([radius * math.sin(angle), radius * math.cos(angle)])
+    actual = reference.normal(torch.zeros(2, dtype=torch.float64), 1, 2)[0]
+    assert actual.tolist() == pytest.approx([radius * math.sin(angle), radius * math.cos(angle)])

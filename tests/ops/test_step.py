@@ -12,11 +12,11 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 def assert_within_rule(call, inputs):
     inputs = {name: tensor.requires_grad_() for name, tensor in inputs.items()}
-    found = selfcheck.differentiate(partial(call, ops), inputs)
+    actual = selfcheck.differentiate(partial(call, ops), inputs)
     for name, (truth, allowed) in selfcheck.standard(call, inputs).items():
-        assert (found[name][0] - truth).abs().max() <= allowed, name
+        assert (actual[name][0] - truth).abs().max() <= allowed, name
     with torch.no_grad():
-        assert torch.equal(call(ops, inputs)[0].cpu().double(), found["result 0"][0])
+        assert torch.equal(call(ops, inputs)[0].cpu().double(), actual["result 0"][0])
 
 
 @each_dtype

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 from torch import func
+from torch.autograd import forward_ad
 
 from bench.speed.problems import OPERATORS, Problem
 from dcgp_cuda import HiddenLayer, OutputLayer, ops, reference
@@ -62,12 +63,12 @@ def exported(module, x, **options):
 
 
 def assert_same_gradients(program, module, x):
-    found = []
+    actual = []
     for each in program.module(), module:
         results, wanted = each(x), [x, *dict(sorted(each.named_parameters())).values()]
         loss = sum(result.square().sum() for result in results)
-        found.append((results, torch.autograd.grad(loss, wanted)))
-    assert_gradient(*found)
+        actual.append((results, torch.autograd.grad(loss, wanted)))
+    assert_gradient(*actual)
 
 
 @pytest.mark.parametrize("name", [*OPERATORS, *LAYERS])
@@ -104,6 +105,32 @@ def test_every_way_to_export_keeps_the_gradients(way):
     module = Call(Problem("conditional-full"))
     x = module.problem.inputs(torch.float64)["x"]
     assert_same_gradients(WAYS[way](module, x.detach()), module, x)
+
+
+class Scored(torch.nn.Module):
+    """A covariance function that is not the default, and a real option."""
+
+    def forward(self, x):
+        k = ops.patch_rbf(x, x.new_ones(3, 2, 6, 6), 9.0, 1.0, kernel="matern32").flatten(1)[None]
+        y = torch.zeros(x.shape[0], dtype=torch.long)
+        return [ops.softmax_log_prob(k.cumsum(2), k, y, k.detach()[None] * 0, smoothing=0.3)]
+
+
+@pytest.mark.parametrize("way", ["strict", "saved and loaded"])
+def test_an_exported_module_keeps_its_options(way):
+    x = torch.randn(4, 2, 6, 6, dtype=torch.float64)
+    assert_same_gradients(WAYS[way](Scored(), x), Scored(), x.requires_grad_())
+
+
+@pytest.mark.parametrize("grad_enabled", [False, True])
+def test_forward_mode_is_refused_and_not_dropped(grad_enabled):
+    module = Call(Problem("sum"))
+    x = module.problem.inputs(torch.float64)["x"].detach()
+    for function in module, exported(module, x).module():
+        with forward_ad.dual_level(), torch.set_grad_enabled(grad_enabled):
+            dual = forward_ad.make_dual(x, x)
+            with pytest.raises(RuntimeError, match="no forward mode"):
+                function(dual)
 
 
 @each_operator
@@ -155,7 +182,7 @@ def test_torch_func_through_a_layer_and_its_kl(each_kind):
     gradient = func.grad(lambda values, x: func.functional_call(layer, values, x))
     each = func.vmap(gradient, (None, 0))(parameters, x)
     expected = torch.autograd.grad(layer(x[1]), list(parameters.values()))
-    assert_gradient([found[1] for found in each.values()], expected)
+    assert_gradient([actual[1] for actual in each.values()], expected)
 
 
 @each_operator
@@ -187,8 +214,8 @@ def test_half_precision_is_cast_up_under_autocast(device, operator, half):
         expected = problem.call(ops, {name: t.float() for name, t in given.items()})
         with torch.autocast(device.type, half):
             actual = problem.call(ops, given)
-        found = [
+        actual = [
             (r, torch.autograd.grad(r[-1].sum(), [*given.values()], materialize_grads=True))
             for r in (actual, expected)
         ]
-        torch.testing.assert_close(*found, rtol=0, atol=0)
+        torch.testing.assert_close(*actual, rtol=0, atol=0)

@@ -1,21 +1,27 @@
-"""The update: against torch's Adam, against its plain twin, and steps that must change nothing."""
+"""The update: against torch's Adam, against the reference, and steps that must change nothing."""
 
 import pytest
 import torch
 
 from dcgp_cuda import ops, reference, selfcheck
-from dcgp_cuda.ops.update import Clock, ParameterGroup
-from dcgp_cuda.training.optimiser import Optimiser
+from dcgp_cuda.ops.update import Clock, ParameterGroup, ParameterState
 
 
-def start(module, gradients, paces, left=(0.9, -0.25), longest=0):
+def fresh_state(group, like):
+    value, first, second = (torch.zeros_like(like) for _ in range(3))
+    if group.muon:
+        return ParameterState(group, value, first, None, None)
+    return ParameterState(group, value, first, second, like.new_zeros((), dtype=torch.float32))
+
+
+def start(module, gradients, groups, left=(0.9, -0.25), max_grad_norm=0):
     """Parameters at zero, all that else may change, the clock and the update."""
-    values = {str(i): torch.zeros_like(g) for i, g in enumerate(gradients)}
-    optimiser = Optimiser(values, lambda name: paces[int(name)])
+    states = [fresh_state(*each) for each in zip(groups, gradients, strict=True)]
+    moments = [t for s in states for t in (s.first, s.second, s.age) if t is not None]
     left = torch.tensor(left, dtype=torch.float64, device=gradients[0].device)
     clock = Clock(left.new_zeros(1, dtype=torch.long), left, left.new_zeros(()))
-    update = module.updater(optimiser.moved, clock, 0.1, longest)
-    return [*values.values()], [*optimiser.state().values()], clock, update
+    update = module.updater(states, clock, 0.1, max_grad_norm)
+    return [state.value for state in states], moments, clock, update
 
 
 def normal(*shapes, device="cpu", dtype=torch.float32):
@@ -53,39 +59,39 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize(("shapes", "longest"), [*zip(SHAPES, (0, 5), strict=True)])
-def test_three_steps_meet_the_accuracy_rule(backend, threads, dtype, shapes, longest):
+@pytest.mark.parametrize(("shapes", "max_grad_norm"), [*zip(SHAPES, (0, 5), strict=True)])
+def test_three_steps_meet_the_accuracy_rule(backend, threads, dtype, shapes, max_grad_norm):
     threads(2)
 
     def call(module, inputs):
         gradients = [tensor.detach() for tensor in inputs.values()]
-        paces = [
+        groups = [
             ParameterGroup(
                 1 + i % 3, held=0.2 * (i % 2), warm_up=0.5 * (i % 4 < 2), muon=g.ndim > 1
             )
             for i, g in enumerate(gradients)
         ]
-        values, state, _, update = start(module, gradients, paces, longest=longest)
+        values, state, _, update = start(module, gradients, groups, max_grad_norm=max_grad_norm)
         for turn, size in enumerate((1, 0.01, 3)):  # the second is too short to be clipped
             update([size * g.flatten().roll(turn).view_as(g) for g in gradients], gradients[1][0])
         joined = [torch.cat([t.flatten() for t in tensors]) for tensors in (values, state)]
         return joined + [value for value in values if value.numel() > 100]
 
     inputs = dict(enumerate(normal(*SHAPES[shapes], device=backend.device, dtype=dtype)))
-    found = selfcheck.differentiate(lambda given: call(ops, given), inputs)
+    actual = selfcheck.differentiate(lambda given: call(ops, given), inputs)
     for name, (truth, allowed) in selfcheck.standard(call, inputs).items():
-        assert (found[name][0] - truth).abs().max() <= allowed, name
+        assert (actual[name][0] - truth).abs().max() <= allowed, name
 
 
 @pytest.mark.parametrize("muon", [False, True])
-@pytest.mark.parametrize(("left", "share"), [(0.95, 0.5), (0.85, 1), (0.2, 0.25)])
-def test_an_entry_moves_by_the_scheduled_rate(muon, left, share):
+@pytest.mark.parametrize(("left", "fraction"), [(0.95, 0.5), (0.85, 1), (0.2, 0.25)])
+def test_an_entry_moves_by_the_scheduled_rate(muon, left, fraction):
     gradients = normal((6, 2, 3, 3))
     (value,), *_, update = start(
         ops, gradients, [ParameterGroup(2, warm_up=0.1, muon=muon)], (left, 0)
     )
     update(gradients, torch.zeros(()))
-    assert float(value.square().mean().sqrt()) == pytest.approx(0.2 * share, rel=0.2)
+    assert float(value.square().mean().sqrt()) == pytest.approx(0.2 * fraction, rel=0.2)
     assert (value * gradients[0]).sum() < 0
 
 

@@ -50,9 +50,9 @@ class OnCard(torch.Tensor):
         return f"{_plain(self)} on {self.device}"
 
     def __deepcopy__(self, memo):
-        twin = self.detach().clone().requires_grad_(self.requires_grad)
-        twin.__dict__ = copy.deepcopy(self.__dict__, memo)
-        return twin
+        duplicate = self.detach().clone().requires_grad_(self.requires_grad)
+        duplicate.__dict__ = copy.deepcopy(self.__dict__, memo)
+        return duplicate
 
 
 @functools.cache

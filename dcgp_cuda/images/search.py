@@ -24,10 +24,12 @@ from .model import ImageModel
 from .settings import Settings
 
 _FOLDS = 3
-_FOLD_LENGTH, _MIN_FOLD_STEPS = 0.35, 200  # of the run itself, and the least
+_FOLD_STEPS = 2.0  # of all folds and candidates together, as a multiple of the run itself
+_MIN_FOLD_STEPS = 150
 _TIME_FRACTION, _MIN_MINUTES = 0.3, 0.1  # of a timed run, and the least that has a search
 _CLEARLY = 2.0  # standard errors
-_MIN_BAG_LENGTH, _MAX_BAG = 64, 200  # samples in a signal, and patches that are summed
+_MIN_BAG_LENGTH, _MAX_BAG_LENGTH = 64, 400  # samples; a longer signal is first taken with a stride
+_VARYING_BASELINE = 3.0
 _PREFIX = "folds."
 
 
@@ -108,13 +110,14 @@ def needs_folds(given: Settings, training: Images, held_out: Images | None) -> b
     return _has_time(given) and len(training) < MANY_IMAGES and (not held_out or has_rare_class)
 
 
-def _bag_layers(length: int, given: Settings) -> str:
-    """Spell layers that halve a signal a few times, and then sum over all of its patches."""
-    widths = [(24, 16), (48, 32), (64, 32)]
-    halvings = max(3, math.ceil(math.log2(length / _MAX_BAG)))
+def _bag_layers(length: int, halvings: int, given: Settings) -> str:
+    """Spell layers that halve a signal so many times, and then sum over all of its patches."""
+    stride = 2 ** max(0, math.ceil(math.log2(length / _MAX_BAG_LENGTH)))
+    first = f"1x{2 * stride}:1x{stride}" if stride > 2 else f"1x7:1x{stride}"
+    sizes = [(first, 24, 16), *[("1x7:1", 48, 32)] * (halvings - 1)]
     hidden = [
-        "1x7:1:same:max1x2" + f":m{m}" * (not given.inducing) + f":c{c}" * (not given.channels)
-        for m, c in (widths[min(depth, 2)] for depth in range(halvings))
+        f"{patches}:same:max1x2" + f":m{m}" * (not given.inducing) + f":c{c}" * (not given.channels)
+        for patches, m, c in sizes
     ]
     return ",".join([*hidden, "1x3:1:same" + ":m128" * (not given.inducing)])
 
@@ -127,9 +130,12 @@ def _variations(images: Images, given: Settings, usual: Settings) -> dict[str, d
         shift = recipe.usual_shift(images, recipe.epochs_of(usual, len(images)))
         variations = {f"shifts of {n}" if n else "no shifts": {"shift": n} for n in (shift, 0)}
     if is_signal(images.shape) and length >= _MIN_BAG_LENGTH and "layers" in open_options:
-        bag = {"layers": _bag_layers(length, given), "positions": False, "shift": 0}
-        variations["a sum over many patches"] = {k: bag[k] for k in bag.keys() & open_options}
-    if "centre" in open_options and recipe.baseline_ratio(images) > 1:
+        for width, halvings, shift in ("narrow", 3, 0), ("wide", 5, min(length // 14, 1000)):
+            bag = {"layers": _bag_layers(length, halvings, given), "positions": False}
+            bag |= {"shift": shift, "batch_size": 32}
+            name = f"a sum over {width} patches"
+            variations[name] = {option: bag[option] for option in bag.keys() & open_options}
+    if "centre" in open_options and recipe.baseline_ratio(images) > _VARYING_BASELINE:
         variations = {
             f"{name}, {'without' if centre else 'with'} the baseline": changes | {"centre": centre}
             for name, changes in variations.items()
@@ -191,7 +197,8 @@ def cross_validate(
         length = {"minutes": max(seconds / 60 / (len(folds) * len(candidates)), 0.001)}
     else:
         seconds = math.inf
-        length = {"steps": max(round(_FOLD_LENGTH * resolved(usual.steps)), _MIN_FOLD_STEPS)}
+        steps = _FOLD_STEPS * resolved(usual.steps) / (_FOLDS * len(candidates))
+        length = {"steps": max(round(steps), _MIN_FOLD_STEPS)}
     for fold in folds:
         for candidate in candidates:
             candidate.predict_fold(images, fold, length)

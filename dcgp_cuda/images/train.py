@@ -83,6 +83,9 @@ def _train(
         given = given.filled_from({"validation": 0.0})  # the folds take the place of a hold-out
     settings = recipe.resolve(given, images, backends.has_fast_bfloat16(device))
     images = recipe.labelled(images, settings.likelihood)
+    if earlier and given.learning_rate is None:
+        factor = transfer.rate_factor(earlier, images, settings)
+        settings = settings.updated(learning_rate=factor * resolved(settings.learning_rate))
     _require_room(images, settings, device)
     known_spec = known.input_spec if known else None
     training, aside = validation_split(images, resolved(settings.validation), known_spec)

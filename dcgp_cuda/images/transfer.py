@@ -1,10 +1,12 @@
 """Starts a run from a trained model: from its hidden layers, or from all that it knows."""
 
 import copy
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..data import Images
@@ -70,6 +72,19 @@ def settings_to_continue(earlier: ImageModel, settings: Settings) -> Settings:
             )
     # The variances that it has learnt, and so the learning rates, suit its KL weight.
     return settings.updated(**own).filled_from({"kl_weight": earlier.kl_weight})
+
+
+def rate_factor(earlier: ImageModel, images: Images, settings: Settings) -> float:
+    """Give the factor on the default learning rate of a run that continues a trained model.
+
+    At the full rate, a few new images would wipe out what many taught it. A new class or target
+    does need the full rate.
+    """
+    names = task_for(settings.likelihood).names_in(images)
+    if len(_shared_outputs(earlier, names, settings)) < len(names):
+        return 1.0
+    known = np.union1d(earlier.input_spec.seen.trained, images.all_hashes())
+    return min(1.0, math.sqrt(2 * len(images) / max(len(known), 1)))
 
 
 def _shared_outputs(

@@ -1,3 +1,5 @@
+"""`python -m dcgp_cuda` is the `dcgp` command."""
+
 from .cli import main
 
 main()

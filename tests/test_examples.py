@@ -42,3 +42,9 @@ def test_active_learning_draws_two_rising_curves(tmp_path, monkeypatch):
     curves = [line.get_ydata() for line in names["axes"].lines]
     assert [first < last for first, last in curves] == [True, True]
     assert imread("active_learning.png").std() > 0.02
+
+
+def test_the_poisson_example_is_short_and_counts_far_better_than_a_constant():
+    results = runpy.run_path(path := f"{EXAMPLES}/poisson.py")
+    assert results["error"] < 0.3 * results["constant_error"]
+    assert len(Path(path).read_text().splitlines()) < 40

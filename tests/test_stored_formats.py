@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.optimize import minimize_scalar
 
 from dcgp_cuda import (
     Classifier,
@@ -15,12 +16,30 @@ from dcgp_cuda import (
     train,
 )
 from dcgp_cuda.data import Images
-from dcgp_cuda.training import storage
-from dcgp_cuda.training.run_folder import RunFolder
+from dcgp_cuda.images.input_spec import validation_split
+from dcgp_cuda.runs import storage
+from dcgp_cuda.runs.folder import RunFolder
 from tests.helpers import draw_with_torch
 
 VERSIONS = sorted((Path(__file__).parent / "stored").iterdir())
 each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+
+
+def calibrate_as_format_2(model, data, settings):
+    """Its calibration was the most probable temperature alone, and its base rate was even."""
+    held_out = validation_split(data, settings.validation, model.input_spec)[1]
+    probs, y = model.raw_prediction(held_out).probs, model.task.encode(held_out)
+    if model.task.numeric:
+        probs, y = model.task.as_classes(probs, y)
+
+    def cost(log):
+        logs = (probs.log() / np.exp(log)).log_softmax(1)
+        return (log / (2.0 if log > 0 else 0.4)) ** 2 / 2 - float(logs.gather(1, y[:, None]).sum())
+
+    best = minimize_scalar(cost, bounds=(-1.5, 4), method="bounded").x
+    model.task.calibration.temperature.fill_(np.exp(best))
+    model.task.calibration.bias.zero_()
+    model.model.novelty.base_rate.fill_(1 / probs.shape[1])
 
 
 def test_todays_format_has_a_stored_sample():
@@ -47,7 +66,10 @@ def test_a_stored_checkpoint_resumes(folder, tmp_path, monkeypatch):
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
     settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)
     data = Images.of(expected["x"], expected["y"])
-    probs = train(data, tmp_path, settings, device="cpu", resume=True).predict(expected["x"]).probs
+    resumed = train(data, tmp_path, settings, device="cpu", resume=True)
+    if folder.name == "v2":
+        calibrate_as_format_2(resumed, data, settings)
+    probs = resumed.predict(expected["x"]).probs
     np.testing.assert_allclose(probs, expected["resumed_probs"], atol=1e-4)
 
 
@@ -88,4 +110,6 @@ def test_a_stored_model_of_another_task_predicts_the_same_and_resumes(name, tmp_
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
     settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)
     resumed = train((expected["x"], expected["y"]), tmp_path, settings, device="cpu", resume=True)
+    if name == "bernoulli":
+        calibrate_as_format_2(resumed, Images.of(expected["x"], expected["y"]), settings)
     np.testing.assert_allclose(resumed.predict(expected["x"])[0], expected["resumed"], 1e-2, 1e-2)

@@ -41,13 +41,13 @@ def products(launch: emulator.Launch) -> float:
 def useful_products(case: cases.Case) -> float:
     """The least for the patches of a step: no padding, no zeros of a triangle, nothing twice."""
     settings, total = case.settings, 0.0
-    plans = settings.architecture.plan(case.image, cases.CLASSES)
+    plans = settings.plan(case.image, cases.CLASSES)
     for depth, plan in enumerate(plans):
         m, r = plan.inducing, plan.outputs
         # Forward, and a gradient for each factor. The first layer's input takes none.
         each = m * plan.input_shape[0] * math.prod(plan.size) * (3 if depth else 2)
         if depth < len(plans) - 1:
-            spread = r * m * (m / 2 if settings.architecture.covariance == "full" else 1)
+            spread = r * m * (m / 2 if settings.covariance == "full" else 1)
             each += 3 * (m * m / 2 + r * m + spread)
         total += each * math.prod(plan.grid) * (settings.samples if depth else 1)
     return total * settings.batch_size
@@ -67,7 +67,7 @@ class Trace:
 
     def summary(self) -> dict[str, float]:
         return {
-            "layers": self.case.settings.architecture.layers.count(",") + 1,
+            "layers": self.case.settings.layers.count(",") + 1,
             "nodes": self.torch_nodes.total() + len(self.launches),
             "useful_share": round(useful_products(self.case) / self.issued, 4),
         }
@@ -167,7 +167,9 @@ def parts(traces: dict[str, Trace]) -> dict[str, str]:
 
 def recipe(name: str) -> cases.Case:
     case = cases.default() if name == "default" else cases.named(name)
-    return case.changed(batch_size=BATCH, precision=case.settings.usual_precision(True))
+    return case.changed(
+        batch_size=BATCH, precision="bfloat16" if case.settings.normalise else "float32"
+    )
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ import torch
 
 from dcgp_cuda import Classifier, Settings
 from dcgp_cuda.data import Images
+from dcgp_cuda.images import recipe
 from dcgp_cuda.images.presets import preset
 
 from .problems import Problem
@@ -51,7 +52,9 @@ class Case:
         """What `dcgp train` makes of the settings, for so many images of that shape, in float32."""
         blank = np.broadcast_to(np.uint8(0), (count, *image))
         data = Images(blank, labels=np.arange(count) % CLASSES)
-        return cls(name, image, settings.updated(precision="float32", **changes).suited_to(data))
+        return cls(
+            name, image, recipe.resolve(settings.updated(precision="float32", **changes), data)
+        )
 
     def changed(self, **changes: Any) -> "Case":
         return replace(self, settings=self.settings.updated(**changes))
@@ -65,13 +68,13 @@ class Case:
         return random_data(self.image, 4 * self.settings.batch_size)
 
     def record(self) -> dict[str, Any]:
-        layers, batch = self.settings.architecture.layers, self.settings.batch_size
+        layers, batch = self.settings.layers, self.settings.batch_size
         return {"name": self.name, "batch": batch, "image": self.image, "layers": layers}
 
     def operators(self) -> Iterator[tuple[int, Problem]]:
         """The public operators, at the shapes of each layer."""
-        settings, full = self.settings, self.settings.architecture.covariance == "full"
-        plans = settings.architecture.plan(self.image, CLASSES)
+        settings, full = self.settings, self.settings.covariance == "full"
+        plans = settings.plan(self.image, CLASSES)
         for depth, p in enumerate(plans, 1):
             images = settings.batch_size * (1 if depth == 1 else settings.samples), *p.input_shape
             problem = Problem("rbf", images, p.size, p.stride, p.padding, p.inducing, p.outputs)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dcgp_cuda import backends
+from dcgp_cuda.errors import NotReplayable
 from dcgp_cuda.training import cuda_graph
 
 from .baselines import FORMS
@@ -26,7 +27,7 @@ ROUNDS = 3, 15  # the least and the most
 _SECONDS, _SAMPLE_SECONDS = 2.0, 0.05
 _BEHIND = 1.25  # times the fastest baseline
 ROUNDED = "fused bfloat16"  # not the same maths, so it is held only to these, and roughly
-_ROUNDED_KEYS, _ROUNDED_TOLERANCE = ("elbo", "gradient of model.output.q_mu"), 0.1
+_ROUNDED_KEYS, _ROUNDED_TOLERANCE = ("elbo", "gradient of output.q_mu"), 0.1
 OURS = "fused", "1", "2"  # how the names of our contenders begin
 Record = dict[str, Any]
 T = TypeVar("T")
@@ -156,7 +157,7 @@ def race(
             continue
         try:  # a replay allocates nothing: the capture does
             graphed, peaks[f"{name} graph"] = peak_bytes(eager.graphed, device)
-        except cuda_graph.NoGraph as reason:
+        except NotReplayable as reason:
             print(f"No graph for {name}, because {reason}", flush=True)
             continue
         contenders = contenders | {f"{name} graph": graphed}

@@ -143,7 +143,7 @@ def _own_case(arguments: argparse.Namespace) -> cases.Case | None:
     image, count = given.pop("image", cases.MNIST), given.pop("count", 50_000)
     settings = preset(given.pop("preset")) if "preset" in given else Settings()
     case = cases.Case.of("", image, max(count, cases.CLASSES), settings, **given)
-    return replace(case, name=f"{case.settings.architecture.layers} on {'×'.join(map(str, image))}")
+    return replace(case, name=f"{case.settings.layers} on {'×'.join(map(str, image))}")
 
 
 def _start(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Whole training steps and prediction: ours as `dcgp train` runs them, beside the twin's."""
+"""Whole training steps and prediction: ours as `dcgp train` runs them, beside the baselines."""
 
 import functools
 import itertools
@@ -10,14 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcgp_cuda import Classifier, backends
 from dcgp_cuda.models.convolutional import PREDICTION_SAMPLES
-from dcgp_cuda.training.replay import record
+from dcgp_cuda.torch_internals import record
 from dcgp_cuda.training.step import Step
 
+from .baseline_model import BaselineModel, below_diagonal
+from .baseline_step import BaselineStep
 from .baselines import FORMS, Form
 from .cases import CLASSES, Case, Suite, random_data
 from .measure import MAX_POOL_TOLERANCE, ROUNDED, TOLERANCE, Contender, Record, captured, race
-from .twin import Twin, below_diagonal
-from .twin_step import TwinStep
 
 
 class _Drawn(TorchDispatchMode):
@@ -39,8 +39,8 @@ def _effects(state: dict[str, Tensor], start: dict[str, Tensor]) -> dict[str, Te
 
     Adam's first move is the gradient's sign, so a move counts in proportion to its gradient.
     """
-    found, scalars = {"elbo": state["elbo_sum"].clone()}, {"gradient": [], "move": []}
-    for name in sorted(name for name in state if name.startswith("model.")):
+    effects, scalars = {"elbo": state["elbo_sum"].clone()}, {"gradient": [], "move": []}
+    for name in sorted(name for name in state if name.startswith(("hidden.", "output."))):
         parts = {"move": state[name].detach() - start[name]}
         for prefix in "adam.first.", "muon.", "first.":
             if (first := state.get(prefix + name)) is not None:
@@ -51,11 +51,11 @@ def _effects(state: dict[str, Tensor], start: dict[str, Tensor]) -> dict[str, Te
             if t.numel() == 1:  # together, as some are zero
                 scalars[kind].append(t.flatten())
             else:
-                found[f"{kind} of {name}"] = t
-    return found | {f"{kind} of the scalars": torch.cat(each) for kind, each in scalars.items()}
+                effects[f"{kind} of {name}"] = t
+    return effects | {f"{kind} of the scalars": torch.cat(each) for kind, each in scalars.items()}
 
 
-def stepping(step: Step | TwinStep) -> Contender:
+def stepping(step: Step | BaselineStep) -> Contender:
     start = {name: tensor.detach().clone() for name, tensor in step.state().items()}
     numbers = itertools.count()
 
@@ -75,10 +75,10 @@ def stepping(step: Step | TwinStep) -> Contender:
 
     def graphed() -> Contender:
         replay = captured(step, step.device)
-        # The twin's timed graph draws its own noise, so the check takes a graph with ours.
+        # The baseline's timed graph draws its own noise, so the check takes a graph with ours.
         return taking(replay, replay if work is step else captured(work, step.device))
 
-    work = step.with_given_draws if isinstance(step, TwinStep) else step
+    work = step.with_given_draws if isinstance(step, BaselineStep) else step
     if work is not step or step.device.type == "cuda":
         return taking(step, work)._replace(graphed=graphed)
     step.prepare(0)
@@ -87,15 +87,15 @@ def stepping(step: Step | TwinStep) -> Contender:
 
 
 def our_step(case: Case, classifier: Classifier) -> Step:
-    step = Step(classifier, case.data(), case.settings)
-    step.plan(0, 1, 1 / case.settings.total_steps)
+    step = classifier.training_step(case.data(), case.settings)
+    step.plan(0, 1, 1 / case.settings.steps)
     return step
 
 
 def entrants(
     case: Case, device: torch.device, dtype: torch.dtype = torch.float32
 ) -> Callable[..., Contender]:
-    """Makes the contender of a name. The twins are checked with the draws that ours takes."""
+    """Makes the contender of a name. The baselines are checked with the draws that ours takes."""
     with _Drawn() as drawn:
         step = our_step(case, case.classifier().to(device, dtype))
         drawn.tensors.clear()
@@ -108,9 +108,9 @@ def entrants(
             return stepping(our_step(case, classifier))
         if form == ROUNDED:
             return stepping(our_step(case.changed(precision="bfloat16"), classifier))
-        twin = TwinStep(classifier, case.data(), case.settings, form, compiles)
-        twin.give(iter(drawn.tensors))
-        return stepping(twin)
+        baseline = BaselineStep(classifier, case.data(), case.settings, form, compiles)
+        baseline.give(iter(drawn.tensors))
+        return stepping(baseline)
 
     return entry
 
@@ -118,10 +118,9 @@ def entrants(
 def timed(case: Case, device: torch.device, compiles: bool) -> Record:
     entry = entrants(case, device)
     compiled = functools.partial(entry, compiles=True) if compiles else None
-    precision = case.settings.usual_precision(backends.has_fast_bfloat16(device))
-    rounded = [ROUNDED] * (precision == "bfloat16")
+    rounded = [ROUNDED] * (case.settings.normalise and backends.has_fast_bfloat16(device))
     contenders = {form: entry(form) for form in ("fused", *rounded, *FORMS)}
-    tolerance = MAX_POOL_TOLERANCE if ":max" in case.settings.architecture.layers else TOLERANCE
+    tolerance = MAX_POOL_TOLERANCE if ":max" in case.settings.layers else TOLERANCE
     return case.record() | {"results": race(contenders, device, compiled, tolerance)}
 
 
@@ -149,9 +148,9 @@ def prediction(suite: Suite, device: torch.device) -> Iterator[Record]:
 
     for case in suite.recipes:
         ours, images = case.classifier().to(device), random_data(case.image, suite.predicted).images
-        runs = {"fused": lambda c=ours, images=images: c.predict_quietly([images]).probs}
+        runs = {"fused": lambda c=ours, images=images: c.raw_batches([images])[0]}
         for form in FORMS:
-            predict = Twin(ours, Form(form)).probabilities
+            predict = BaselineModel(ours, Form(form)).probabilities
             runs[form] = functools.partial(predict, torch.from_numpy(images), PREDICTION_SAMPLES)
         results = race({name: contender(run) for name, run in runs.items()}, device)
         yield case.record() | {"batch": len(images), "results": results}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..errors import InputError
 from ..modules import noise_on
 from ..ops.arguments import cast_up
 from .base import Likelihood, require_shape
@@ -14,6 +15,12 @@ from .predictions import Prediction, entropy
 
 _VARIANCE_FLOOR = 1e-10
 _CHUNK_VALUES = 1 << 19  # in the integrals that are taken at a time
+
+
+def require_classes(y: Tensor, classes: int) -> None:
+    """Refuse observations that are not all indices of so many classes."""
+    if wrong := set(y.flatten().tolist()).difference(range(classes)):
+        raise InputError(f"y must hold classes from 0 to {classes - 1}; found {min(wrong)}")
 
 
 class Categorical(Likelihood):
@@ -27,9 +34,8 @@ class Categorical(Likelihood):
         """
         require_shape(y, mean.shape[-2:-1])
         (mean, var), classes = cast_up(mean, var), mean.shape[-1]
-        readable = y.is_cpu and not torch.compiler.is_compiling()
-        if readable and (wrong := set(y.tolist()).difference(range(classes))):
-            raise ValueError(f"y must hold classes from 0 to {classes - 1}; found {min(wrong)}")
+        if y.is_cpu and not torch.compiler.is_compiling():
+            require_classes(y, classes)
         if y.dtype != torch.long:
             y = y.long().where(y.long() == y, -1)
         if mean.ndim == 3:

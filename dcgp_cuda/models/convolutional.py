@@ -64,7 +64,7 @@ class HiddenLayer(SparseGP):
     """Applies R Gaussian processes to every patch of an image, which makes an image of R channels.
 
     `layer(x)` gives the mean and variance of that image, and `Sample(layer)(x)` a sample of it. A
-    subclass may override `forward` to change the moments. Its samples then follow from those.
+    subclass may override `forward(x)` to change the moments. Its samples then follow from those.
 
     Args:
         z: The inducing patches to start from, (M, C, h, w).
@@ -205,15 +205,15 @@ class HiddenLayer(SparseGP):
             by_batch = momentum is not None and self._has_several_values(x, draws)
             normalise = by_batch or (running[0], running[1])
         sampling = Sampling(noise.to(self.z), draws, normalise, level)
-        if type(self).forward is HiddenLayer.forward:
-            sample, (statistics, mean_var) = self(x, whitener, sampling)
-        else:
+        if _is_overridden(self):
             sample, statistics, mean_var = reference.sample_moments(
-                *self(x, whitener), max_pool=self.max_pool, **sampling._asdict()
+                *self(x), max_pool=self.max_pool, **sampling._asdict()
             )
+        else:
+            sample, (statistics, mean_var) = self(x, whitener, sampling)
         if running is not None and momentum is not None and statistics is not None:
             running.lerp_(statistics, momentum)
-        if mean_var is not None and sample.requires_grad:
+        if mean_var is not None and sample.requires_grad and not _is_overridden(self):
             # The operator's value has no gradient, and the moments' own differs in its rounding.
             again = self(x, whitener)[1].mean(1)
             mean_var = mean_var + (again - again.detach())
@@ -261,7 +261,7 @@ class Sample(nn.Module):
 class OutputLayer(SparseGP):
     """The last layer: R weighted sums over an image's patches, f_r(x) = Σ_p w_p g_r(patch p).
 
-    Its posterior covariance is always full.
+    Its posterior covariance is always full. A subclass may override `forward(x)`.
 
     Args:
         z: The inducing patches to start from, (M, C, h, w).
@@ -435,7 +435,8 @@ class DeepModel(FusedModule):
 class DeepConvGP(DeepModel):
     """A deep convolutional GP on standardised images of shape (N, C, H, W).
 
-    `initialise.from_data` builds one that is ready to train, and `fit` trains it.
+    `initialise.from_data` builds one that is ready to train, and `fit` trains it. A subclass may
+    override `forward`, and must then pass all of its arguments on.
 
     Args:
         hidden: Any number of hidden layers, from the input on.
@@ -485,7 +486,7 @@ class DeepConvGP(DeepModel):
             )
             if observer:
                 observer(x, mean_var)
-        mean, var = self.output(x, whiteners[-1])
+        mean, var = self.output(x) if _is_overridden(self.output) else self.output(x, whiteners[-1])
         return mean.unflatten(0, shape), var.unflatten(0, shape)
 
     def fresh_noise(self, x: Tensor, generator: torch.Generator | None = None) -> Noise:
@@ -566,7 +567,8 @@ class DeepConvGP(DeepModel):
 
         k is then the true kernel of slightly moved patches, so σ² − |a|² stays sound.
         """
-        rounded = [b for a, b in pairwise(self.layers[:-1]) if a.normalise] if wanted else []
+        pairs = pairwise(self.layers[:-1]) if wanted else ()
+        rounded = [layer for below, layer in pairs if below.normalise and not _is_overridden(layer)]
         try:
             for layer in rounded:
                 layer.rounded = True
@@ -574,6 +576,11 @@ class DeepConvGP(DeepModel):
         finally:
             for layer in rounded:
                 layer.rounded = False
+
+
+def _is_overridden(layer: SparseGP) -> bool:
+    """Whether a layer has a `forward` of the user's own, which is given x and nothing else."""
+    return type(layer).forward not in (HiddenLayer.forward, OutputLayer.forward)
 
 
 def _each(batches: Batches) -> Iterable[Tensor]:

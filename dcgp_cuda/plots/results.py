@@ -121,7 +121,7 @@ def confusion_matrix(probs: Tensor, y: Tensor, classes: Sequence[Any]) -> Figure
     """Show how often each of the (N,) true classes was predicted as each class."""
     from sklearn.metrics import confusion_matrix as count_pairs  # slow to import
 
-    counts = count_pairs(y, probs.argmax(1), labels=range(len(classes)))
+    counts = count_pairs(y.cpu(), probs.argmax(1).cpu(), labels=range(len(classes)))
     fractions = counts / counts.sum(1, keepdims=True).clip(1)
     side = 2.6 + 0.25 * min(len(classes), _MAX_NAMED)
     figure, ((axes,),) = panels(1, 1, side + 0.4, side)

@@ -41,22 +41,36 @@ class Predictor(nn.Module):
             path: The file, by custom ending in `.safetensors`. An earlier model file there is
                 replaced, and anything else is an `InputError`.
         """
-        rebuilt = self.described(self.description(), self.state_dict())
+        self._require_storable()
+        storage.check_destination(Path(path), None, "a model file", storage.is_model_file)
+        storage.write(self, Path(path))
+
+    def _require_storable(self) -> None:
+        """Refuse a model that has been changed in a way that its file would not bring back."""
+        advice, state = "Save the state_dict instead.", self.state_dict()
+        for name, tensor in state.items():
+            if not tensor.isfinite().all():
+                raise InputError(f"cannot save the model: {name} holds NaN or infinity")
         for name, part in self.named_modules():
             if not type(part).__module__.startswith(("dcgp_cuda.", "torch.")):
                 raise InputError(
                     f"a model file cannot describe {name or 'the model'}, which is of your own "
-                    f"class {type(part).__name__}. Save the state_dict instead."
+                    f"class {type(part).__name__}. {advice}"
                 )
         try:
-            rebuilt.load_state_dict(self.state_dict())
-        except RuntimeError as error:
+            (rebuilt := self.described(self.description(), state)).load_state_dict(state)
+        except (RuntimeError, InputError) as error:
             raise InputError(
                 "the model no longer has the shape that it was trained with, so its file would not "
-                f"open. Save the state_dict instead. {error}"
+                f"open. {advice} {error}"
             ) from error
-        storage.check_destination(Path(path), None, "a model file", storage.is_model_file)
-        storage.write(self, Path(path))
+        expected = {name: (type(part), part.extra_repr()) for name, part in rebuilt.named_modules()}
+        for name, part in self.named_modules():
+            if expected.get(name) != (type(part), part.extra_repr()):
+                raise InputError(
+                    f"{name or 'the model'} is no longer what it was trained as, and a model file "
+                    f"cannot describe the change. {advice}"
+                )
 
     def get_extra_state(self) -> Tensor:
         """Give what `state_dict` holds beside parameters and buffers."""

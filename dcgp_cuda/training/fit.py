@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..likelihoods.categorical import Categorical, require_classes
 from ..models.convolutional import DeepConvGP
 from ..models.preprocessing import Standardise
 from ..options import resolved
@@ -34,7 +35,12 @@ NORMALISING_IMAGES = 512  # that set the running statistics for a validation
 FINAL_NORMALISING_IMAGES = 3000
 
 
-def _check_data(x: Tensor, y: Tensor) -> None:
+def _check_arguments(model: DeepConvGP, x: Tensor, y: Tensor) -> None:
+    if not isinstance(model, DeepConvGP):
+        raise InputError(
+            f"fit takes a DeepConvGP; found {type(model).__name__}. That of a trained model of "
+            "images is its attribute `model`."
+        )
     if x.ndim != 4 or not len(x) or not x.is_floating_point():
         raise InputError(
             f"x must be standardised images, as (N, C, H, W) floats; found {x.dtype} of shape "
@@ -46,6 +52,8 @@ def _check_data(x: Tensor, y: Tensor) -> None:
         raise InputError(
             f"image {int(x.isfinite().flatten(1).all(1).int().argmin())} is not finite"
         )
+    if isinstance(model.likelihood, Categorical):  # a replayed step cannot look at its batch
+        require_classes(y, len(model.output.q_mu))
 
 
 def fit(
@@ -75,9 +83,9 @@ def fit(
         The model itself, in `eval()` mode, with its running statistics measured anew. A novelty
         score no longer fits it, and is removed.
     """
-    settings, like = (settings or FitSettings()).filled_from(_PLAIN), model.output.z
     x, y = torch.as_tensor(x), torch.as_tensor(y)
-    _check_data(x, y)
+    _check_arguments(model, x, y)
+    settings, like = (settings or FitSettings()).filled_from(_PLAIN), model.output.z
     x, size = x.to(like), resolved(settings.batch_size)
     y = y.to(like) if y.is_floating_point() else y.to(like.device)
 

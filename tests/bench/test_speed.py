@@ -10,6 +10,7 @@ from bench import markdown
 from bench.speed import anatomy, baselines, cases, measure, operators, report, run, steps
 from bench.speed.problems import OPERATORS, Problem
 from dcgp_cuda import backends, reference
+from dcgp_cuda.errors import NotReplayable
 
 CPU = torch.device("cpu")
 TINY = cases.miniature()
@@ -31,13 +32,13 @@ def test_a_baseline_operator_is_the_reference(operator, form):
 
 
 @pytest.mark.parametrize("name", FEATURES)
-def test_the_twin_takes_our_step_without_our_kernels(name):
+def test_the_baseline_takes_our_step_without_our_kernels(name):
     entry = steps.entrants(FEATURES[name], CPU, torch.float64)
-    expected, twins = entry("fused").outcome(), [entry(form) for form in baselines.FORMS]
+    expected, others = entry("fused").outcome(), [entry(form) for form in baselines.FORMS]
     assert all(tensor.any() for key, tensor in expected.items() if "mean_filter" not in key)
     with anatomy.around_kernels(backends.current(CPU), lambda *_: pytest.fail("ours ran")):
-        for twin in twins:
-            torch.testing.assert_close(twin.outcome(), expected, rtol=1e-5, atol=1e-9)
+        for other in others:
+            torch.testing.assert_close(other.outcome(), expected, rtol=1e-5, atol=1e-9)
 
 
 def test_the_recipes_are_those_of_the_trainer_and_none_is_timed_twice():
@@ -103,7 +104,7 @@ def test_a_failed_capture_leaves_the_eager_tables(
     machine, one_round, monkeypatch, tmp_path, capsys
 ):
     def refuse(work, device):
-        raise measure.cuda_graph.NoGraph("it waits")
+        raise NotReplayable("it waits")
 
     monkeypatch.setattr(measure.cuda_graph, "record", refuse)
     monkeypatch.setattr(report, "find_spec", lambda name: None)

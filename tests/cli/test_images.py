@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from dcgp_cuda import backends, load
-from dcgp_cuda.images import fit, presets
+from dcgp_cuda.images import presets
 from tests.helpers import assert_same, stripes
 
 SMALL = "--inducing", 12, "--channels", 3, "--device", "cpu"
@@ -111,7 +111,7 @@ def test_each_preset_trains(dcgp, tmp_path, name):
         8,
     )
     stored = json.loads((tmp_path / "settings.json").read_text())
-    asked = presets.preset(name).updated(steps=2, inducing=8).flat()
+    asked = presets.preset(name).updated(steps=2, inducing=8).as_dict()
     assert stored.items() >= {
         (key, value) for key, value in asked.items() if value not in (None, "")
     }
@@ -146,7 +146,7 @@ def test_missing_files_are_named(dcgp, tmp_path, npz):
 
 
 def test_running_out_of_memory_says_what_to_lower(dcgp, tmp_path, npz, monkeypatch):
-    monkeypatch.setattr(fit, "train", lambda *_, **__: torch.empty(1 << 55))
+    monkeypatch.setattr("dcgp_cuda.cli.train.train_model", lambda *_, **__: torch.empty(1 << 55))
     assert "Lower --batch-size" in dcgp("train", npz, "--out", tmp_path, status=1)
 
 

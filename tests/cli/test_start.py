@@ -1,8 +1,10 @@
 """The package imports lightly, so that Ctrl-C is quiet from the start."""
 
+import pydoc
 import signal
 import subprocess
 import sys
+from dataclasses import fields
 
 import pytest
 
@@ -39,3 +41,34 @@ def test_every_public_name_comes_on_demand():
         assert dcgp_cuda.__getattr__(name).__name__
     assert set(dcgp_cuda.__all__) <= set(dir(dcgp_cuda))
     assert not hasattr(dcgp_cuda, "nothing")
+
+
+IMPORT_THE_CORE_AND_THEN_THE_REST = """
+import sys
+from dcgp_cuda import (
+    Architecture, DeepConvGP, Likelihood, Sample, Settings, fit, initialise, ops, reference
+)
+print(sorted({"pandas", "PIL", "typer", "dcgp_cuda.torch_internals"} & sys.modules.keys()))
+from dcgp_cuda import *
+print(sorted({"gpytorch", "matplotlib", "onnx"} & sys.modules.keys()))
+"""
+
+
+def test_the_core_loads_no_reader_and_no_public_name_needs_an_extra():
+    command = [sys.executable, "-c", IMPORT_THE_CORE_AND_THEN_THE_REST]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.split() == ["[]", "[]"], done.stderr
+
+
+@pytest.mark.parametrize("name", ["export", "gpytorch", "plots"])
+def test_a_module_of_an_extra_comes_on_demand(name):
+    assert dcgp_cuda.__getattr__(name).__name__ == f"dcgp_cuda.{name}"
+
+
+@pytest.mark.parametrize("name", ["Settings", "RegressionSettings", "Architecture"])
+def test_help_explains_every_keyword(name):
+    kind = getattr(dcgp_cuda, name)
+    text = " ".join(pydoc.plain(pydoc.render_doc(kind)).replace("|", " ").split())
+    for declared in fields(kind):
+        assert f"{declared.name}: {declared.metadata['help'][:20]}" in text
+        assert kind(**{declared.name: declared.default}) == kind()

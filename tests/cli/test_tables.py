@@ -80,7 +80,8 @@ def test_it_says_what_it_understood_and_a_kept_counter_stays_on_resuming(dcgp):
     np.savetxt("t.csv", np.c_[np.arange(120), X, Y], delimiter=",", header="id,a,b,y")
     command = "regress", "t.csv", "--target", "y", *QUICK
     output = dcgp(*command, "--layers", 0)
-    assert "Inputs: a, b\nTargets: y\nRows: 120\nLeft out the column 'id'" in output
+    assert "Inputs: a, b\nTargets: y\nRows: 120\n" in output
+    assert "Left out the column 'id'" in dcgp.stderr
     assert dcgp(*command, "--keep", "id", "--out", "run").count("Inputs: id, a, b\n") == 1
     assert "Resuming" in dcgp(*command, "--out", "run", "--resume")
     assert load("run").inputs == ("id", "a", "b")

@@ -9,13 +9,13 @@ import pandas as pd
 import pytest
 import torch
 
-from dcgp_cuda import RegressionSettings, Table, ops, regress, train
+from dcgp_cuda import Prediction, RegressionSettings, Table, ops, regress, train
 from dcgp_cuda.data import Images
-from dcgp_cuda.images import presets
-from dcgp_cuda.models import metrics
+from dcgp_cuda.errors import Notice
+from dcgp_cuda.images import metrics, presets
+from dcgp_cuda.runs.run import Interrupted
 from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
-from dcgp_cuda.training.signals import Interrupted
 from tests.gpu.runs import DATA, GRAPHED, trained
 from tests.helpers import assert_same, small, stripes
 
@@ -44,7 +44,8 @@ def test_train_evaluate_and_predict(gpu, dcgp, tmp_path, npz):
     np.save(noise := tmp_path / "noise.npy", np.random.default_rng(0).integers(0, 256, (9, 8, 8)))
     scores = json.loads(dcgp("evaluate", run, npz, "--ood", noise, "--json"))
     assert scores["accuracy"] > 0.9
-    assert 0 <= scores["auroc"] <= 1
+    assert scores["auroc"] > 0.95
+    assert scores["ood_unfamiliar"] == 9
     assert_predicts_as_the_cpu_does(dcgp, run, npz)
 
 
@@ -70,12 +71,12 @@ def test_the_model_that_train_returns_can_be_scored_and_drawn(gpu, tmp_path):
     assert next(classifier.parameters()).device == gpu
     assert {"inducing", "weights", "patches"} <= dict(plots.figures(classifier, DATA)).keys()
 
-    probs, y = classifier.predict(DATA).probs, classifier.encode(DATA)
+    probs, y = classifier.predict(DATA).probs, classifier.task.encode(DATA)
     for score in (
         metrics.scores,
         lambda p, y: metrics.auroc(p[:30, 0], p[30:, 0]),
-        lambda p, y: metrics.confusion(p, y).tolist(),
-        lambda p, y: metrics.by_class(p, y, classifier.classes),
+        lambda p, y: [*map(str, plots.results.confusion_matrix(p, y, "abc").axes[0].texts)],
+        lambda p, y: classifier.task.scores(Prediction(p, None, None), DATA),
         lambda p, y: plots.results.reliability_diagram(p, y).axes[0].get_title(),
     ):
         assert score(probs.to(gpu), y) == score(probs.to(gpu), y.to(gpu)) == score(probs, y)
@@ -96,7 +97,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(machine, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
     whole = train(DATA, tmp_path / "whole", small())
 
-    def interrupt(share, record):
+    def interrupt(fraction, record):
         if record["step"] == 3:
             signal.raise_signal(signal.SIGINT)
 
@@ -115,9 +116,9 @@ def test_a_failed_capture_leaves_the_run_as_it_would_have_been(machine, tmp_path
 
     kl = ops.kl
     monkeypatch.setattr(ops, "kl", lambda posteriors: (torch.cuda.synchronize(), kl(posteriors))[1])
-    eager, notes = trained(tmp_path / "eager", small())
-    assert "without a CUDA graph" in notes
-    assert "synchronize is not permitted" in notes
+    with pytest.warns(Notice, match="without a CUDA graph.*synchronize is not permitted"):
+        eager, notes = trained(tmp_path / "eager", small())
+    assert GRAPHED not in notes
     assert_same(eager.state_dict(), graphed.state_dict())
 
 

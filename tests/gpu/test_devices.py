@@ -6,7 +6,7 @@ import torch
 from dcgp_cuda import backends, load, ops, train
 from dcgp_cuda.cli import doctor
 from dcgp_cuda.errors import TrainingError
-from dcgp_cuda.models.layers import PatchGP
+from dcgp_cuda.models.sparse import SparseGP
 from dcgp_cuda.training import distributed, step
 from dcgp_cuda.training.reporting import Reporter
 from tests.gpu.runs import DATA, GRAPHED, trained
@@ -64,14 +64,15 @@ def test_under_torchrun_a_process_touches_only_its_own_card(machine, monkeypatch
     monkeypatch.setenv("LOCAL_RANK", "1")
     for name, answer in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
         monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
-    with distributed.joined(None) as team:
-        assert (team.device, machine.current) == (torch.device("cuda:1"), 1)
+    with distributed.joined(None) as group:
+        assert (group.device, machine.current) == (torch.device("cuda:1"), 1)
     assert machine.contexts == {1}
 
 
+@pytest.mark.filterwarnings("error:Going on without")
 @pytest.mark.parametrize("first_bad_step", [0, 1])
 def test_an_early_nan_is_not_blamed_on_the_graph(machine, tmp_path, monkeypatch, first_bad_step):
-    prepare, prior = step.Step.prepare, PatchGP.prior
+    prepare, prior = step.Step.prepare, SparseGP.prior
     jitter, notes = torch.ones((), device="cuda"), []
 
     def spoil(self, index):
@@ -80,7 +81,7 @@ def test_an_early_nan_is_not_blamed_on_the_graph(machine, tmp_path, monkeypatch,
 
     monkeypatch.setattr(step.Step, "prepare", spoil)
     monkeypatch.setattr(
-        PatchGP, "prior", lambda layer: prior(layer)._replace(jitter=jitter.to(layer.z))
+        SparseGP, "prior", lambda layer: prior(layer)._replace(jitter=jitter.to(layer.z))
     )
     with pytest.raises(TrainingError, match="Cholesky factorisation of layer 1 failed"):
         train(DATA, tmp_path, small(), reporter=Reporter(notes.append))

@@ -7,7 +7,8 @@ import torch
 from dcgp_cuda import Architecture, Settings, initialise, train
 from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError, Notice
-from dcgp_cuda.images.architecture import unread_pixels
+from dcgp_cuda.images import recipe
+from dcgp_cuda.models.architecture import unread_pixels
 from dcgp_cuda.training.reporting import Reporter
 from tests.helpers import small, stripes
 
@@ -67,7 +68,7 @@ def test_a_class_at_the_far_edge_is_learnt(tmp_path, shape):
     ],
 )
 def test_only_scarce_images_of_few_classes_have_rates_of_their_own(count, classes, changes, rates):
-    suited = Settings().updated(**changes).suited_to(Images.of(*stripes(count, classes)))
+    suited = recipe.resolve(Settings(**changes), Images.of(*stripes(count, classes)))
     assert (suited.learning_rate, suited.mean_rate) == rates
 
 
@@ -81,8 +82,8 @@ def test_the_mean_rate_slows_the_means_alone(optimiser):
     usual, slow = (after_a_step(learning_rate=0.1, mean_rate=rate) for rate in (1, 0.25))
     assert (usual["model.output.q_mu"] - start["model.output.q_mu"]).abs().max() > 0.01
     for name, first in start.items():
-        share = 0.25 if name.endswith("q_mu") else 1
-        expected = first + share * (usual[name] - first)
+        fraction = 0.25 if name.endswith("q_mu") else 1
+        expected = first + fraction * (usual[name] - first)
         torch.testing.assert_close(slow[name], expected, rtol=1e-5, atol=1e-5)
 
 

@@ -7,8 +7,8 @@ import torch
 from dcgp_cuda import Classifier, load, train
 from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
-from dcgp_cuda.images.preprocessing import Standardise
-from dcgp_cuda.models import metrics
+from dcgp_cuda.images import metrics
+from dcgp_cuda.models.preprocessing import Standardise
 from tests.helpers import small, stripes
 
 
@@ -90,8 +90,8 @@ def test_predictions_use_the_users_labels(tmp_path, names):
     images, indices = stripes(classes=len(names))
     labels = np.array(names)[indices]
     classifier = trained(tmp_path, images, labels, steps=60)
-    guesses = [classifier.classes[i] for i in classifier.predict(images).probs.argmax(1)]
-    assert guesses == labels.tolist()
+    predicted = [classifier.classes[i] for i in classifier.predict(images).probs.argmax(1)]
+    assert predicted == labels.tolist()
     some = indices > 0  # a class that is missing from the test set shifts no other
     assert accuracy(classifier, images[some], labels[some]) == 1
     with pytest.raises(InputError, match="not trained on"):
@@ -186,12 +186,10 @@ def test_training_with_flips_predicts_an_image_and_its_mirror_alike(tmp_path):
     images, labels = stripes()
     for flip in False, True:
         trained(tmp_path / str(flip), images, labels, flip=flip)
-        model = load(tmp_path / str(flip), "cpu").model
-        model.novelty, x = None, torch.randn(5, 1, 8, 8)
-        assert (
-            torch.allclose(model.predict(x).probs, model.predict(x.flip(3)).probs, atol=1e-3)
-            == flip
-        )
+        model = load(tmp_path / str(flip), "cpu")
+        x = torch.randint(256, (5, 1, 8, 8), generator=torch.manual_seed(0), dtype=torch.uint8)
+        both = (model.predict(each, novelty=False).probs for each in (x, x.flip(3)))
+        assert torch.allclose(*both, atol=1e-3) == flip
 
 
 def test_a_rare_class_is_not_given_up(tmp_path):

@@ -48,8 +48,8 @@ def test_targets_are_kept_by_name_with_their_units():
     values = values.assign(area=values["mass"] ** 2)[["area", "time"]]
     second = train((images, values), settings=STILL, start_from=first, device="cpu")
     assert second.targets == ["area", "time"]
-    assert second.model.likelihood.centre[1] == first.model.likelihood.centre[1]
-    assert second.model.likelihood.centre[0] == pytest.approx(values["area"].mean(), rel=0.2)
+    assert second.task.centre[1] == first.task.centre[1]
+    assert second.task.centre[0] == pytest.approx(values["area"].mean(), rel=0.2)
     torch.testing.assert_close(second.model.output.q_mu[2:], first.model.output.q_mu[2:])
 
 
@@ -72,14 +72,14 @@ def test_what_cannot_change_is_refused(first):
         train(named("ab"), start_from=first, grow_from=first)
 
 
-def test_images_keep_their_sides_when_more_are_added(dcgp, tmp_path, monkeypatch):
+def test_images_stay_in_their_splits_when_more_are_added(dcgp, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     images, labels = stripes(200, 4)
     np.savez("few.npz", x=images[:160][labels[:160] < 3], y=labels[:160][labels[:160] < 3])
     np.savez("more.npz", x=images[::-1], y=labels[::-1])
     dcgp("train", "few.npz", "--out", "a", "--steps", 2, "--layers", "3:1,3:1", "--inducing", 4)
-    said = dcgp("train", "more.npz", "--out", "b", "--steps", 2, "--start-from", "a")
-    assert "It keeps 0, 1, 2; adds 3" in said
+    dcgp("train", "more.npz", "--out", "b", "--steps", 2, "--start-from", "a")
+    assert "It keeps 0, 1, 2; adds 3" in dcgp.stderr
     seen = [load(run, "cpu").input_spec.seen for run in "ab"]
     old, new = ((each.trained, each.validated, each.tested) for each in seen)
     assert all({*before} < {*after} for before, after in zip(old, new, strict=True))
@@ -87,3 +87,14 @@ def test_images_keep_their_sides_when_more_are_added(dcgp, tmp_path, monkeypatch
     assert json.loads(dcgp("evaluate", "b", "more.npz", "--json"))["count"] == len(new[2]) == 40
     dcgp("train", "more.npz", "--out", "b", "--steps", 4, "--resume")
     assert json.loads(Path("b/metrics.jsonl").read_text().split("\n")[-2])["step"] == 4
+
+
+@pytest.mark.parametrize("option", ["--start-from", "--grow-from"])
+def test_a_run_resumes_after_the_model_that_it_began_from_has_moved(first, dcgp, tmp_path, option):
+    first.save(earlier := tmp_path / "first.safetensors")
+    data = named("abcd", seed=1)
+    np.savez(tmp_path / "data.npz", x=data.images, y=data.labels)
+    command = "train", tmp_path / "data.npz", "--out", tmp_path / "run", option, earlier
+    dcgp(*command, "--steps", 2, "--layers", "3:1,3:1", "--inducing", 12, "--channels", 3)
+    earlier.unlink()
+    assert "Resuming at step 2" in dcgp(*command, "--steps", 4, "--resume")

@@ -6,12 +6,10 @@ import pytest
 import torch
 from scipy import stats
 
-from dcgp_cuda import load, train
+from dcgp_cuda import Bernoulli, Estimate, Heteroscedastic, load, train
 from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
-from dcgp_cuda.models.bernoulli import Bernoulli
-from dcgp_cuda.models.heteroscedastic import Heteroscedastic
-from dcgp_cuda.models.predictions import Forecast
+from dcgp_cuda.images.tasks import MultiLabel, Regression
 from tests.helpers import assert_same, small, stripes
 
 
@@ -76,22 +74,27 @@ def test_several_labels_are_learnt_each_by_itself():
     assert model.scores(Images.of(images[single], truth[single]))["auc"] > 0.99
     noise = model.predict(np.random.default_rng(0).integers(0, 256, (20, 8, 8), np.uint8))
     assert noise.unfamiliar.all()
-    assert (noise.probs - 0.5).abs().max() < 0.05
+    assert abs(noise.probs.numpy() - tagged(200)[1].mean().to_numpy()).max() < 0.05
 
 
-@pytest.mark.parametrize("kind", [Bernoulli, Heteroscedastic])
-def test_the_expected_log_probability_is_the_mean_over_draws(kind):
+@pytest.mark.parametrize(
+    ("likelihood", "kind", "outputs"),
+    [(Bernoulli(2), MultiLabel, 2), (Heteroscedastic(), Regression, 4)],
+    ids=["bernoulli", "gaussian"],
+)
+def test_the_expected_log_probability_is_the_mean_over_samples(likelihood, kind, outputs):
     torch.manual_seed(0)
-    likelihood, y = kind("ab"), torch.tensor([[0.0, 1], [1, 1], [0, 0]])
-    likelihood.start(y.double().numpy())
-    mean, var = torch.randn(3, 2 * kind.latents), 2 * torch.rand(3, 2 * kind.latents)
+    task, y = kind("ab"), torch.tensor([[0.0, 1], [1, 1], [0, 0]])
+    images = Images.of(stripes(3)[0], pandas.DataFrame(y.numpy(), columns=[*"ab"]))
+    task.start(images, small(), likelihood)
+    mean, var = torch.randn(3, outputs), 2 * torch.rand(3, outputs)
     draws = mean + var.sqrt() * torch.randn(50_000, *mean.shape)
     sampled = likelihood.expected_log_prob(draws, 0 * var, y).mean(0)
     found = likelihood.expected_log_prob(mean, var, y)
     torch.testing.assert_close(found, sampled, rtol=0, atol=0.02)
     # Where f is known, it is the log of the predictive distribution.
-    losses = likelihood.losses(likelihood.predictive(mean[None].double(), 0 * var[None]), y)
-    units = likelihood.scale.log().sum() if kind is Heteroscedastic else 0
+    losses = task.losses(likelihood.predictive(mean[None].double(), 0 * var[None]), y)
+    units = task.scale.log().sum() if kind is Regression else 0
     torch.testing.assert_close(
         likelihood.expected_log_prob(mean, 0 * var, y), (units - losses).float()
     )
@@ -99,10 +102,11 @@ def test_the_expected_log_probability_is_the_mean_over_draws(kind):
 
 def test_calibration_finds_a_factor_and_an_addend_for_each_target():
     torch.manual_seed(0)
-    likelihood, claimed = Heteroscedastic("ab"), torch.rand(20_000, 2).double() ** 2
+    task, claimed = Regression("ab"), torch.rand(20_000, 2).double() ** 2
     y = (claimed * torch.tensor([4, 0.5]) + torch.tensor([0.2, 1])).sqrt() * torch.randn(20_000, 2)
-    likelihood.calibrate(Forecast(0 * claimed, claimed), y)
-    np.testing.assert_allclose(likelihood.temperature, [[4, 0.2], [0.5, 1]], rtol=0.15)
+    task.calibrate(Estimate(0 * claimed, claimed), y)
+    fitted = torch.stack([task.calibration.factor, task.calibration.addend], 1)
+    np.testing.assert_allclose(fitted, [[4, 0.2], [0.5, 1]], rtol=0.15)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +129,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path, data, monkeypatch):
     settings = SETTINGS.updated(steps=8)
     whole = train(data(60), settings=settings, device="cpu")
     with monkeypatch.context() as patch:
-        patch.setattr("dcgp_cuda.training.loop.Loop.share_done", lambda loop: loop.done / 4)
+        patch.setattr("dcgp_cuda.training.loop.Loop.fraction_done", lambda loop: loop.done / 4)
         train(data(60), tmp_path, settings, device="cpu")
     resumed = train(data(60), tmp_path, settings, device="cpu", resume=True)
     assert_same(resumed.state_dict(), whole.state_dict())

@@ -1,12 +1,14 @@
 """The likelihoods of classes, and their scores."""
 
+import numpy as np
 import pytest
 import torch
 from sklearn.metrics import precision_score, recall_score, roc_auc_score
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dcgp_cuda import RobustMax, Softmax, reference
-from dcgp_cuda.models import metrics
+from dcgp_cuda import Prediction, RobustMax, Softmax, reference
+from dcgp_cuda.data import Images
+from dcgp_cuda.images.tasks import Classification
 
 each_likelihood = pytest.mark.parametrize("kind", [Softmax, RobustMax])
 
@@ -62,10 +64,15 @@ def test_many_classes_take_bounded_memory_and_linear_work(kind):
     assert work[1] < 5 * work[0]
 
 
+def scores_of(probs, y, names):
+    images = Images(np.zeros((len(y), 1, 1, 1), np.uint8), labels=np.array([*names])[y.numpy()])
+    return Classification(names).scores(Prediction(probs, None, None), images)
+
+
 def test_the_scores_for_each_class_are_scikit_learns():
     probs = moments(200, 3)[0].round().softmax(1)  # with ties
     y = torch.multinomial(probs, 1)[:, 0]
-    found = metrics.by_class(probs, y, ["a", "b", "c"])
+    found = scores_of(probs, y, ["a", "b", "c"])
     assert found["auc"] == pytest.approx(roc_auc_score(y, probs, multi_class="ovr"))
     for name, score in ("precision", precision_score), ("recall", recall_score):
         ours = [each[name] for each in found["per_class"].values()]
@@ -73,7 +80,7 @@ def test_the_scores_for_each_class_are_scikit_learns():
 
 
 def test_a_score_that_is_undefined_is_none():
-    found = metrics.by_class(torch.tensor([[0.9, 0.1]]), torch.tensor([0]), "ab")
+    found = scores_of(torch.tensor([[0.9, 0.1]]), torch.tensor([0]), "ab")
     assert found["auc"] is None
     assert found["per_class"]["b"] == {"precision": None, "recall": None, "count": 0}
 

@@ -18,7 +18,7 @@ from dcgp_cuda import (
     reference,
 )
 from dcgp_cuda.errors import InputError
-from dcgp_cuda.models import layers
+from dcgp_cuda.models.sparse import OFF_DIAGONAL_SCALE
 from dcgp_cuda.ops import linalg
 from tests.helpers import assert_gradient, assert_value, oracle, stripes, whitened
 
@@ -32,11 +32,11 @@ def stored_values(case):
     diagonal, lower = linalg.split_factor(q_sqrt)
     values = {
         "z": case["z"],
-        "log_lengthscale": case["lengthscale"].log(),
-        "log_variance": case["variance"].log(),
+        "kernel.log_lengthscale": case["lengthscale"].log(),
+        "kernel.log_variance": case["variance"].log(),
         "q_mu": q_mu,
         "log_q_diag": diagonal.log(),
-        "raw_q_lower": lower / layers.OFF_DIAGONAL_SCALE,
+        "raw_q_lower": lower / OFF_DIAGONAL_SCALE,
     }
     return values | ({"raw_w": case["w"] * case["w"].numel()} if "w" in case else {})
 
@@ -91,13 +91,13 @@ def test_the_one_layer_model_matches_gpflow(backend, form):
     elbo.backward()
     leaves = [case[name].requires_grad_() for name in names]
     values = stored_values(case)
-    upstream = [getattr(model.output, name).grad for name in values]
+    upstream = [model.output.get_parameter(name).grad for name in values]
     for name, found in zip(
         names, torch.autograd.grad([*values.values()], leaves, upstream), strict=True
     ):
         assert_gradient(found, case[f"grad_{name}"])
 
-    assert_value(model.likelihood.predict(*model(case["x"]))[0][0], case["probs"])
+    assert_value(model.likelihood.expected_probs(*model(case["x"]))[0][0], case["probs"])
     normalised = case["probs"] / case["probs"].sum(1, keepdim=True)
     assert_value(model.predict(case["x"]).probs, normalised)
 
@@ -164,7 +164,7 @@ def test_positions_multiply_the_patch_kernel_by_a_kernel_on_positions(device):
     patches = functional.unfold(x, 3, stride=2).mT
 
     def joined(values, places):
-        places = places.to(x).expand(*values.shape[:-1], 2) / layer.log_reach.exp()
+        places = places.to(x).expand(*values.shape[:-1], 2) / layer.log_position_lengthscale.exp()
         return torch.cat([values / layer.lengthscale, places], -1)
 
     def kernel(a, b):
@@ -206,7 +206,7 @@ def test_softmax_expectations_match_quadrature():
     likelihood = Softmax(100_000, 100_000)
     expected = likelihood.expected_log_prob(mean, var, torch.tensor([0]))
     assert float(expected) == pytest.approx(float(weights @ chance.log()), abs=3e-3)
-    assert float(likelihood.predict(mean, var)[0][0, 0]) == pytest.approx(
+    assert float(likelihood.expected_probs(mean, var)[0][0, 0]) == pytest.approx(
         float(weights @ chance), abs=3e-3
     )
 
@@ -224,7 +224,7 @@ def test_a_prediction_does_not_depend_on_its_batch(device, likelihood):
 
 def test_the_variance_of_a_prediction_is_the_mixtures():
     model, x, _ = model_and_data()
-    means, variances = model(x, 5, seed=0)
+    means, variances = model(x, 5, noise=model.shared_noise(5))
     mean, var = model.predict_f(x, 5)
     assert means.var(0).min() > 0
     assert_value(mean, means.mean(0))
@@ -284,7 +284,9 @@ def test_a_fitted_normalisation_suits_the_present_parameters():
     x = x.repeat(20, 1, 1, 1)
 
     def worst_mean():
-        return max(h.mean((0, 2, 3)).abs().max() for h in model.eval().representations(x, 1))
+        means = []
+        model.eval()(x, observer=lambda sample, _: means.append(sample.mean((0, 2, 3))))
+        return torch.cat(means).abs().max()
 
     assert worst_mean() > 0.3
     model.fit_normalisation(x.split(144))

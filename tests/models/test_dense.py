@@ -7,19 +7,26 @@ import pytest
 import torch
 from threadpoolctl import ThreadpoolController
 
-from dcgp_cuda import BayesianGPLVM, DeepGP, DenseLayer, ExactGP, priors
+from dcgp_cuda import BayesianGPLVM, DeepGP, DenseLayer, ExactGP, ops, priors
 from dcgp_cuda.errors import InputError
-from dcgp_cuda.models import layers, lbfgs
+from dcgp_cuda.likelihoods import Mixture
+from dcgp_cuda.models import lbfgs
 from dcgp_cuda.models.dense_layers import MIN_NOISE
-from dcgp_cuda.models.gaussian import Mixture
-from dcgp_cuda.models.kernel import ard_rbf
+from dcgp_cuda.models.sparse import OFF_DIAGONAL_SCALE
 from dcgp_cuda.ops import linalg
 from tests.helpers import assert_gradient, assert_value, oracle, whitened
 
 
+def ard_rbf(a, b, lengthscale, variance):
+    a, b = ((rows / lengthscale)[:, :, None, None] for rows in (a, b))
+    return ops.patch_rbf(a, b, 1.0, variance).flatten(1)
+
+
 def assert_log_gradients(model, case, **names):
-    for ours, theirs in ({"lengthscale": "lengthscale", "variance": "variance"} | names).items():
-        assert_gradient(getattr(model, f"log_{ours}").grad / case[theirs], case[f"grad_{theirs}"])
+    logs = {name: getattr(model.kernel, f"log_{name}") for name in ("lengthscale", "variance")}
+    logs |= {theirs: getattr(model, f"log_{ours}") for ours, theirs in names.items()}
+    for name, log in logs.items():
+        assert_gradient(log.grad / case[name], case[f"grad_{name}"])
 
 
 def test_the_exact_gp_matches_gpflow(device):
@@ -74,12 +81,12 @@ def test_one_layer_is_gpflows_svgp(each_kind, form):
     diagonal, lower = linalg.split_factor(q_sqrt)
     values = {
         "z": z[:, :, None, None],
-        "log_lengthscale": lengthscale.log(),
-        "log_variance": variance.log(),
+        "kernel.log_lengthscale": lengthscale.log(),
+        "kernel.log_variance": variance.log(),
         "log_noise": (noise - MIN_NOISE).log().expand(len(q_mu)),
         "q_mu": q_mu,
         "log_q_diag": diagonal.log(),
-        "raw_q_lower": lower / layers.OFF_DIAGONAL_SCALE,
+        "raw_q_lower": lower / OFF_DIAGONAL_SCALE,
     }
     layer = DenseLayer(z, len(q_mu), jitter=float(case["jitter"]))
     layer.load_state_dict(values)
@@ -88,7 +95,7 @@ def test_one_layer_is_gpflows_svgp(each_kind, form):
     elbo = DeepGP([], layer).elbo(case["x"], case["y"], int(case["num_data"]))
     assert_value(elbo, case["elbo"])
     elbo.backward()
-    upstream = [getattr(layer, name).grad for name in values]
+    upstream = [layer.get_parameter(name).grad for name in values]
     gradients = torch.autograd.grad(list(values.values()), leaves, upstream)
     for name, gradient in zip(names, gradients, strict=True):
         assert_gradient(gradient, case[f"grad_{name}"])

@@ -10,7 +10,7 @@ from matplotlib.image import imread
 from dcgp_cuda import Classifier, plots, train
 from dcgp_cuda.data import Images
 from dcgp_cuda.plots import layers, results
-from dcgp_cuda.training.run_folder import RunFolder
+from dcgp_cuda.runs.folder import RunFolder
 from tests.helpers import small, stripes
 
 

@@ -11,10 +11,10 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dcgp_cuda import DeepGPRegressor, RegressionSettings, Table, load, regress
 from dcgp_cuda.errors import InputError, Notice
+from dcgp_cuda.runs.run import Interrupted
 from dcgp_cuda.tables import seen
 from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
-from dcgp_cuda.training.signals import Interrupted
 from tests.helpers import assert_same
 
 each_depth = pytest.mark.parametrize("layers", [0, 1, 2, 3])
@@ -112,9 +112,8 @@ def test_a_side_node_shapes_its_hidden_layer():
 
     def gradients(targets):
         torch.manual_seed(0)
-        elbo = regressor.objective(
-            torch.tensor(x), torch.tensor(targets), 80, RegressionSettings(samples=1, kl_weight=1)
-        )
+        rows = regressor.x_units(torch.tensor(x)), regressor.y_units(torch.tensor(targets))
+        elbo = regressor.model.elbo(*rows, 80, samples=1) / 80
         return torch.autograd.grad(elbo, [layer.q_mu for layer in regressor.model.hidden])
 
     (first, second), (other_first, other_second) = (
@@ -148,7 +147,7 @@ def test_the_noise_is_held_at_first_and_a_run_resumes_to_the_same_bits(tmp_path,
             )
         states[last] = load(tmp_path).model.output
     assert states[1].log_noise == states[5].log_noise != states[10].log_noise
-    assert states[1].log_variance != states[5].log_variance
+    assert states[1].variance != states[5].variance
     resumed = regress(table, tmp_path, settings, device="cpu", resume=True)
     assert_same(resumed.state_dict(), regress(table, None, settings, device="cpu").state_dict())
 
@@ -224,13 +223,13 @@ def test_scoring_on_training_rows_is_said(tmp_path, changes):
 
 def test_a_large_table_is_known_by_a_sample(monkeypatch):
     monkeypatch.setattr(seen, "MAX_HASHES", 1000)
-    marks = Table.of(np.arange(20_000), np.zeros(20_000)).hashes()
-    known = seen.Seen.described(seen.Seen.of(marks[:10_000]).description())
+    hashes = Table.of(np.arange(20_000), np.zeros(20_000)).hashes()
+    known = seen.Seen.described(seen.Seen.of(hashes[:10_000]).description())
     assert len(known.hashes) == 1000
     with warnings.catch_warnings(action="error", category=Notice):
-        known.warn_of(marks[10_000:])
+        known.warn_of(hashes[10_000:])
     with pytest.warns(Notice, match=r"About (4,[6-9]|5,[0-3])\d\d of these 10,000"):
-        known.warn_of(marks[5000:15_000])
+        known.warn_of(hashes[5000:15_000])
 
 
 def test_columns_are_never_swapped():

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dcgp_cuda.training.run_folder import RunFolder
+from dcgp_cuda.runs.folder import RunFolder
 
 
 def torchrun(*arguments):

@@ -10,12 +10,14 @@ import torch
 
 from dcgp_cuda import Classifier, Settings, backends, load, train
 from dcgp_cuda.data import Images
-from dcgp_cuda.errors import InputError, TrainingError
+from dcgp_cuda.errors import InputError, NotReplayable, TrainingError
+from dcgp_cuda.images import recipe, search, transfer
 from dcgp_cuda.ops.update import ParameterState
-from dcgp_cuda.training import cuda_graph, loop, step, storage
+from dcgp_cuda.runs import storage
+from dcgp_cuda.runs.folder import RunFolder
+from dcgp_cuda.runs.run import Interrupted
+from dcgp_cuda.training import cuda_graph, loop, step
 from dcgp_cuda.training.reporting import Reporter
-from dcgp_cuda.training.run_folder import RunFolder
-from dcgp_cuda.training.signals import Interrupted
 from tests.helpers import assert_same, small, stripes
 
 DATA = Images.of(*stripes())
@@ -34,10 +36,10 @@ def rates(monkeypatch):
     """The learning rates of each step: how far Adam moves a number whose gradient is always one."""
     seen, updater = [], step.updater
 
-    def with_probes(moved, *others):
-        paces = {each.pace for each in moved}
-        probes = [ParameterState(pace, *(torch.zeros(()) for _ in range(4))) for pace in paces]
-        update = updater([*moved, *probes], *others)
+    def with_probes(states, *others):
+        groups = {group for group, *_ in states}
+        probes = [ParameterState(group, *(torch.zeros(()) for _ in range(4))) for group in groups]
+        update = updater([*states, *probes], *others)
 
         def probed(gradients, elbo):
             update([*gradients, *[torch.ones(())] * len(probes)], elbo)
@@ -48,8 +50,14 @@ def rates(monkeypatch):
         return probed
 
     monkeypatch.setattr(step, "updater", with_probes)
-    monkeypatch.setattr("dcgp_cuda.training.job.Replayed", lambda step, _: step)  # it skips Python
+    monkeypatch.setattr(loop, "fastest_way", lambda step, _: step)  # a replay skips Python
     return seen
+
+
+@pytest.fixture
+def no_search(monkeypatch):
+    """A timed run on few images would spend some of its time on cross-validation."""
+    monkeypatch.setattr(search, "is_wanted", lambda *_: False)
 
 
 def at_step(number, action):
@@ -71,6 +79,7 @@ def test_tempered_hidden_layers_start_with_less_noise_and_the_same_mean(tmp_path
     assert sorted(rates) == pytest.approx([0.04, 0.08])
 
 
+@pytest.mark.usefixtures("no_search")
 def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, rates, monkeypatch):
     monkeypatch.setattr(loop.time, "monotonic", lambda: 1.0 * len(rates))  # a second a step
     stop = at_step(20, lambda: signal.raise_signal(signal.SIGTERM))
@@ -107,7 +116,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, single_steps):
         fill = at_step(4, lambda: patch.setattr(os, "fsync", full))
         with pytest.raises(OSError, match="No space"):
             train(DATA, tmp_path / "b", small(), device="cpu", reporter=fill)
-    assert storage.read(tmp_path / "b" / "checkpoint.safetensors", [Classifier])[2]["count"] == 3
+    assert (
+        storage.read(tmp_path / "b" / "checkpoint.safetensors", [Classifier]).tensors["count"] == 3
+    )
     resumed = train(DATA, tmp_path / "b", small(), device="cpu", resume=True)
     assert_same(resumed.state_dict(), unbroken.state_dict())
     assert [record["step"] for record in RunFolder(tmp_path / "b").records()] == [*range(1, 7)]
@@ -116,16 +127,17 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, single_steps):
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(
     tmp_path, single_steps, monkeypatch
 ):
-    prepare = step.Step.prepare
+    prepare, started = step.Step.prepare, Classifier.from_data(DATA, small())
 
     def spoil(self, index):
         prepare(self, index)
         if index == 3:
-            self.learner.standardise.std.fill_(torch.nan)
+            started.standardise.std.fill_(torch.nan)
 
+    monkeypatch.setattr(Classifier, "from_data", lambda *_: started)
     monkeypatch.setattr(step.Step, "prepare", spoil)
     with pytest.raises(
-        TrainingError, match=r"NaN or infinite by step 4\. The checkpoint from step 3"
+        TrainingError, match=r"NaN or infinite by step 4\. Try .*The checkpoint from step 3"
     ):
         train(DATA, tmp_path, small(), device="cpu")
     assert load(tmp_path).predict(DATA.images).probs.isfinite().all()
@@ -156,8 +168,9 @@ def test_the_folder_holds_settings_and_a_log(tmp_path, device):
     )
     assert notes[0].startswith("Back end: ")
     rounds = backends.has_fast_bfloat16(device)
-    chosen = small(validation=0.2, precision="bfloat16" if rounds else "float32").suited_to(DATA)
-    assert json.loads((tmp_path / "settings.json").read_text()) == chosen.flat()
+    chosen = recipe.resolve(small(validation=0.2), DATA, rounds)
+    assert chosen.precision == ("bfloat16" if rounds else "float32")
+    assert json.loads((tmp_path / "settings.json").read_text()) == chosen.as_dict()
     assert any("bfloat16" in note for note in notes) == rounds
     last = RunFolder(tmp_path).records()[-1]
     assert last["step"] == 6
@@ -174,15 +187,16 @@ def test_a_seed_decides_a_run_and_the_callers_generator_is_left_alone(tmp_path):
 
 def test_a_grown_model_starts_from_the_trained_hidden_layers(tmp_path):
     shallow = train(DATA, tmp_path, small(layers="3:1,3:1"), device="cpu")
-    grown = Classifier.from_data(DATA, small(layers="3:1,3:1,3:1"), shallow)
+    grown = transfer.grown(shallow, DATA, recipe.resolve(small(layers="3:1,3:1,3:1"), DATA))
     assert_same(grown.model.hidden[0].state_dict(), shallow.model.hidden[0].state_dict())
     with pytest.raises(InputError, match="same hidden layers"):
-        Classifier.from_data(DATA, small(layers="2:1,3:1,3:1"), shallow)
+        train(DATA, None, small(layers="2:1,3:1,3:1"), grow_from=shallow)
 
 
 def new_step(device):
-    settings = small(flip=True, shift=1, whiten=True, mean="linear", positions=True).suited_to(DATA)
-    return step.Step(Classifier.from_data(DATA, settings).to(device), DATA, settings)
+    settings = small(flip=True, shift=1, whiten=True, mean="linear", positions=True)
+    settings = recipe.resolve(settings, DATA)
+    return Classifier.from_data(DATA, settings).to(device).training_step(DATA, settings)
 
 
 def test_a_replay_is_accepted_only_if_it_matches_an_eager_step(monkeypatch):
@@ -197,7 +211,7 @@ def test_a_replay_is_accepted_only_if_it_matches_an_eager_step(monkeypatch):
         eager()
 
     monkeypatch.setattr(cuda_graph, "record", lambda work, device: with_stale_draws)
-    with pytest.raises(cuda_graph.NoGraph, match="disagree"):
+    with pytest.raises(NotReplayable, match="disagree"):
         cuda_graph.checked_replay(eager)
     assert_same(eager.state(), before)
 
@@ -229,7 +243,7 @@ def test_a_failed_cholesky_names_its_layer_and_keeps_the_checkpoint(
 
     def make_singular(self, index):
         prepare(self, index)
-        layer = self.learner.model.hidden[1]
+        layer = self.model.hidden[1]
         if index == 0:
             layer.jitter = torch.tensor(1e-4)
         if index == 3:
@@ -252,6 +266,7 @@ def test_tensorboard_gets_the_log(tmp_path, single_steps):
     assert {event.step: event.value for event in events} == pytest.approx(expected)
 
 
+@pytest.mark.usefixtures("no_search")
 def test_minutes_count_training_alone(tmp_path, rates, monkeypatch):
     set_up, start = [], Classifier.from_data
     monkeypatch.setattr(loop.time, "monotonic", lambda: 1000.0 * len(set_up) + len(rates))
@@ -279,10 +294,10 @@ def test_a_step_restores_its_buffers():
     before = {name: tensor.clone() for name, tensor in eager.state().items()}
     eager.prepare(0)
     eager()
-    name = "model.hidden.0.normalise.mean"
-    assert not torch.equal(eager.learner.state_dict()[name], before[name])
+    name = "hidden.0.running_statistics"
+    assert not torch.equal(eager.model.state_dict()[name], before[name])
     eager.state()[name].copy_(before[name])
-    assert torch.equal(eager.learner.state_dict()[name], before[name])
+    assert torch.equal(eager.model.state_dict()[name], before[name])
 
 
 def test_open_settings_are_those_of_the_run_that_is_resumed(tmp_path):
@@ -290,3 +305,25 @@ def test_open_settings_are_those_of_the_run_that_is_resumed(tmp_path):
     train(DATA, tmp_path, Settings(steps=8), resume=True)
     stored = json.loads((tmp_path / "settings.json").read_text())
     assert (stored["optimiser"], stored["inducing"], stored["steps"]) == ("adam", 12, 8)
+
+
+def test_a_finished_model_stays_when_a_resumed_run_is_killed(tmp_path, single_steps):
+    def kill():
+        raise SystemExit
+
+    train(DATA, tmp_path, small())
+    finished = (tmp_path / storage.MODEL_FILE).read_bytes()
+    with pytest.raises(SystemExit):
+        train(DATA, tmp_path, small(steps=12), resume=True, reporter=at_step(9, kill))
+    assert RunFolder(tmp_path).read_checkpoint(Classifier).tensors["count"] == 8
+    assert (tmp_path / storage.MODEL_FILE).read_bytes() == finished
+    resumed = train(DATA, tmp_path, small(steps=12), resume=True)
+    assert (tmp_path / storage.MODEL_FILE).read_bytes() != finished
+    assert_same(load(tmp_path).state_dict(), resumed.state_dict())
+
+
+def test_a_run_is_replayed(monkeypatch):
+    steps, take = [], step.Step.__call__
+    monkeypatch.setattr(step.Step, "__call__", lambda self: (steps.append(1), take(self))[1])
+    train(DATA, None, small(steps=20), device="cpu")
+    assert len(steps) == 2  # a plain step, and the recording that is compared with it

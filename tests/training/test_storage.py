@@ -12,8 +12,8 @@ import torch
 from dcgp_cuda import Classifier, Regressor, load, train
 from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
-from dcgp_cuda.training import storage
-from dcgp_cuda.training.run_folder import RunFolder
+from dcgp_cuda.runs import storage
+from dcgp_cuda.runs.folder import RunFolder
 from tests.helpers import small, stripes
 
 IMAGES, LABELS = stripes(shape=(3, 9, 8))
@@ -70,8 +70,8 @@ def test_a_bad_model_file_is_named(tmp_path, damage, cause):
     assert storage.MODEL_FILE in str(error.value)
 
 
-def test_format_2_needs_its_checksum(tmp_path):
-    storage.save(load(FORMAT_1), path := tmp_path / storage.MODEL_FILE)
+def test_a_later_format_needs_its_checksum(tmp_path):
+    load(FORMAT_1).save(path := tmp_path / storage.MODEL_FILE)
     assert load(path).classes == ["a", "b", "c"]
     rewrite(path, lambda d, _: d.pop("checksum"))
     with pytest.raises(InputError, match="damaged: it lacks 'checksum'"):

@@ -9,13 +9,13 @@ import torch
 
 from dcgp_cuda import load, train
 from dcgp_cuda.data import Images
-from dcgp_cuda.images import fit
-from dcgp_cuda.models import calibration
+from dcgp_cuda.images import finishing
+from dcgp_cuda.images.calibration import ProbabilityCalibration
+from dcgp_cuda.runs.folder import RunFolder
+from dcgp_cuda.runs.run import Interrupted
 from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
-from dcgp_cuda.training.run_folder import RunFolder
-from dcgp_cuda.training.signals import Interrupted
-from dcgp_cuda.training.validation import Validation, Verdict
+from dcgp_cuda.training.validation import Score, Validation
 from tests.helpers import assert_same, small, stripes
 
 DATA = Images.of(*stripes())
@@ -24,10 +24,10 @@ DATA = Images.of(*stripes())
 def test_a_later_model_is_kept_unless_it_is_clearly_worse_than_the_best():
     noise, model = torch.tensor([-1.0, 1.0] * 8).double(), torch.nn.Linear(1, 1)
     levels = [2 + 0 * noise, 1 + 0 * noise, 1.2 + noise, 1.4 + noise, 3 + 0 * noise]
-    validation = Validation(DATA[:16], lambda *_: Verdict({}, levels.pop(0)), small(batch_size=1))
+    validation = Validation(model, lambda: Score({}, levels.pop(0)), 16, small(batch_size=1))
     kept = []
     for step in range(1, 6):
-        validation.score(model, step)
+        validation.score(step)
         kept.append(int(validation.kept_step))
     assert kept == [1, 2, 3, 3, 3]  # the standard error is 0.25
 
@@ -36,14 +36,14 @@ def test_the_kept_model_is_saved_and_outlives_an_interruption(tmp_path, monkeypa
     monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
     states = []
 
-    def best_at_first(classifier, held_out, **_):
+    def best_at_first(classifier, training, held_out, settings):
         states.append({name: p.detach().clone() for name, p in classifier.named_parameters()})
-        return Verdict({"nll": len(states)}, torch.full((len(held_out),), len(states)).double())
+        return Score({"nll": len(states)}, torch.full((len(held_out),), len(states)).double())
 
     def stop(_, record):
         return record["step"] == 4 and signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(fit, "_judge", best_at_first)
+    monkeypatch.setattr(finishing, "validate", best_at_first)
     settings = small(validation=0.2)
     with pytest.raises(Interrupted):
         train(DATA, tmp_path, settings, device="cpu", reporter=Reporter(progress=stop))
@@ -61,21 +61,26 @@ def test_a_model_of_random_labels_is_calibrated_to_chance(tmp_path):
     assert train(data[:120], tmp_path, settings).scores(data[120:])["nll"] < np.log(2) + 0.08
 
 
+def best_temperature(probs, y):
+    calibration = ProbabilityCalibration(probs.shape[1:])
+    calibration.fit(probs, torch.nn.functional.one_hot(y, probs.shape[1]))
+    return float(calibration.temperature)
+
+
 @pytest.mark.parametrize("truth", [0.6, 1, 3])
 def test_the_temperature_is_recovered(truth):
     logits = 3 * torch.randn(4000, 5, generator=torch.manual_seed(0)).double()
     y = torch.multinomial((logits / truth).softmax(1), 1)[:, 0]
-    assert calibration.best_temperature(logits.softmax(1), y) == pytest.approx(truth, rel=0.07)
+    assert best_temperature(logits.softmax(1), y) == pytest.approx(truth, rel=0.07)
 
 
 def test_a_few_right_answers_do_not_make_it_certain():
     probs = torch.tensor([[0.9, 0.1]] * 5).double()
-    assert 0.7 < calibration.best_temperature(probs, torch.zeros(5).long()) < 1
+    assert 0.7 < best_temperature(probs, torch.zeros(5).long()) < 1
 
 
 def test_a_dark_validation_part_is_on_the_training_scale(tmp_path):
     data = Images.of(DATA.images / 10, DATA.labels)
     dark = replace(data[:6], images=data.images[:6] / 100)
-    assert (
-        train(replace(data, validation=dark), tmp_path, small()).model.likelihood.temperature != 1
-    )
+    classifier = train(replace(data, validation=dark), tmp_path, small())
+    assert classifier.task.calibration.temperature != 1

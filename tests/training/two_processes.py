@@ -11,8 +11,10 @@ import torch
 from dcgp_cuda import Classifier, RegressionSettings, Table, regress, train
 from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError
-from dcgp_cuda.training import distributed, loop, storage
-from dcgp_cuda.training.signals import Interrupted
+from dcgp_cuda.images import recipe
+from dcgp_cuda.runs import storage
+from dcgp_cuda.runs.run import Interrupted
+from dcgp_cuda.training import distributed, loop
 from dcgp_cuda.training.step import Step
 from tests.helpers import assert_same, draw_with_torch, small, stripes
 
@@ -26,11 +28,12 @@ def gathered(tensor):
 
 
 def gradients_equal_those_of_the_joint_batch(pair):
-    settings = small(kl_weight=1.0, normalise=False).suited_to(DATA)
+    settings = recipe.resolve(small(kl_weight=1.0, normalise=False), DATA)
     start = Classifier.from_data(DATA, settings).double()
 
     def first_step(processes, batch_size):
-        step = Step(copy.deepcopy(start), DATA, settings.updated(batch_size=batch_size), processes)
+        sized = settings.updated(batch_size=batch_size)
+        step = copy.deepcopy(start).training_step(DATA, sized, processes)
         step.prepare(0)
         step()
         return step
@@ -54,11 +57,12 @@ def gradients_equal_those_of_the_joint_batch(pair):
         patch.setattr(
             torch, "randn", lambda *s, **o: next(joint) if "device" in o else randn(*s, **o)
         )
-        alone = first_step(distributed.Team(pair.device), 16)
+        alone = first_step(distributed.ProcessGroup(pair.device), 16)
     assert torch.equal(alone.batches.x, torch.cat(batches))
-    # A first moment is a share of the gradient.
-    torch.testing.assert_close(shared.optimiser.first, alone.optimiser.first)
-    assert pair.mean(shared.elbo_sum) == pytest.approx(float(alone.elbo_sum))
+    # A first moment is a fraction of the gradient.
+    moments = ({name: s.first for name, s in step.states.items()} for step in (shared, alone))
+    torch.testing.assert_close(*moments)
+    assert float(shared.elbo_sum) == pytest.approx(float(alone.elbo_sum))
 
 
 def a_signal_to_one_stops_both_and_the_run_resumes(pair, folder):

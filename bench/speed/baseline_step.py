@@ -1,4 +1,4 @@
-"""A training step of the twin: the batch, the gradient, and torch's fused Adam beside Muon."""
+"""A training step of the baseline: the batch, the gradient, and torch's fused Adam beside Muon."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from torch.optim.adam import adam
 from dcgp_cuda import Classifier, Settings, reference
 from dcgp_cuda.data import Images
 
+from .baseline_model import BaselineModel
 from .baselines import Form, compiled
-from .twin import Twin
 
 _SOFTMAX_PAIRS = 4
 
@@ -60,32 +60,32 @@ def _muon(parameter: Tensor, gradient: Tensor, momentum: Tensor, rate: Tensor) -
     parameter.addcmul_(direction, rate, value=-(max(x.shape) ** 0.5))
 
 
-class TwinStep:
+class BaselineStep:
     """It is driven like our `Step`. With `compiles`, torch.compile has all but the fused Adam."""
 
     def __init__(
         self, classifier: Classifier, data: Images, settings: Settings, form: str, compiles: bool
     ) -> None:
-        self.twin, self.settings = Twin(classifier, Form(form)), settings
-        self.parameters = parameters = self.twin.parameters
-        self.device = device = self.twin.layers[0].z.device
+        self.model, self.settings = BaselineModel(classifier, Form(form)), settings
+        self.parameters = parameters = self.model.parameters
+        self.device = device = self.model.layers[0].z.device
         self.images = torch.from_numpy(data.images).to(device)
         self.labels = torch.from_numpy(data.labels).to(device)
         order = np.random.default_rng([settings.seed, 0, 0]).permutation(len(data))
         self.order = torch.from_numpy(order).to(device).view(-1, settings.batch_size)
         self.rows = self.order[0].clone()
 
-        paces = {name: classifier.pace(name, settings) for name in parameters}
+        groups = classifier.model.parameter_groups(settings.rates)
         self.groups = {
-            pace: [name for name in paces if paces[name] == pace] for pace in paces.values()
+            group: [name for name in groups if groups[name] == group] for group in groups.values()
         }
         self.peaks, self.warm_ups = torch.tensor(
-            [(settings.learning_rate * pace.scale, pace.warm_up) for pace in self.groups]
+            [(settings.learning_rate * group.scale, group.warm_up) for group in self.groups]
         ).T.to(device)
         self.first = {name: torch.zeros_like(p) for name, p in parameters.items()}
         self.second = {name: torch.zeros_like(p) for name, p in parameters.items()}
         self.ages = {name: torch.zeros((), device=device) for name in parameters}
-        self.done = torch.zeros((), device=device)  # the share of the run
+        self.done = torch.zeros((), device=device)  # the fraction of the run
         self.elbo_sum = torch.zeros((), dtype=torch.float64, device=device)
         if compiles:
             self._elbo, self._muons = compiled(self._elbo), compiled(self._muons)
@@ -95,7 +95,7 @@ class TwinStep:
     def state(self) -> dict[str, Tensor]:
         kinds = {"first": self.first, "second": self.second, "age": self.ages}
         moments = {f"{kind}.{name}": t for kind in kinds for name, t in kinds[kind].items()}
-        return self.twin.tensors | moments | {"done": self.done, "elbo_sum": self.elbo_sum}
+        return self.model.tensors | moments | {"done": self.done, "elbo_sum": self.elbo_sum}
 
     def prepare(self, step: int) -> None:
         self.rows.copy_(self.order[step % len(self.order)])
@@ -107,11 +107,11 @@ class TwinStep:
             moves = torch.randint(-shift, shift + 1, (2, n, 1), **on)
             coins = torch.rand(n, 1, **on) if settings.flip else None
         cuts = torch.rand(2, n, **on) if settings.cutout else None
-        shapes = [(settings.samples, n, *cell) for cell in self.twin.cells()]
-        if self.twin.architecture.likelihood == "softmax":
-            classes = self.twin.layers[-1].plan.outputs
+        shapes = [(settings.samples, n, *cell) for cell in self.model.cells()]
+        if self.model.architecture.likelihood == "softmax":
+            classes = self.model.layers[-1].plan.outputs
             shapes.append((_SOFTMAX_PAIRS, settings.samples if shapes else 1, n, classes))
-        dtype = self.twin.layers[0].z.dtype
+        dtype = self.model.layers[0].z.dtype
         return Draws(
             moves, coins, cuts, [torch.randn(shape, dtype=dtype, **on) for shape in shapes]
         )
@@ -132,10 +132,10 @@ class TwinStep:
         return _augmented(self.images.index_select(0, self.rows), draws)
 
     def _elbo(self, images: Tensor, draws: Draws) -> Tensor:
-        x = self.twin.standardised(images)
+        x = self.model.standardised(images)
         x = x if draws.cuts is None else _cut(x, draws.cuts, self.settings.cutout)
-        kl_share = self.settings.kl_weight / len(self.images)
-        return self.twin.elbo(x, self.labels[self.rows], draws.noises, kl_share)
+        kl_weight = self.settings.kl_weight / len(self.images)
+        return self.model.elbo(x, self.labels[self.rows], draws.noises, kl_weight)
 
     def _muons(self, gradients: dict[str, Tensor], rates: dict[str, Tensor]) -> None:
         for name, rate in rates.items():
@@ -147,21 +147,21 @@ class TwinStep:
     def __call__(self, draws: Draws | None = None) -> None:
         draws = draws or self.draw()
         elbo = self._elbo(self._batch(draws), draws)
-        found = torch.autograd.grad(-elbo, [*self.parameters.values()])
-        gradients = {name: g.contiguous() for name, g in zip(self.parameters, found, strict=True)}
+        slopes = torch.autograd.grad(-elbo, [*self.parameters.values()])
+        gradients = {name: g.contiguous() for name, g in zip(self.parameters, slopes, strict=True)}
         with torch.no_grad():
             warm = (self.done / self.warm_ups).nan_to_num(1).clamp(0.1, 1)
             rates, muons = self.peaks * warm * ((1 - self.done) / 0.8).clamp(0, 1), {}
-            for (pace, names), rate in zip(self.groups.items(), rates, strict=True):
-                if pace.muon:
+            for (group, names), rate in zip(self.groups.items(), rates, strict=True):
+                if group.muon:
                     muons |= dict.fromkeys(names, rate)
                     continue
                 kinds = self.parameters, gradients, self.first, self.second, self.ages
                 *tensors, ages = ([kind[name] for name in names] for kind in kinds)
-                options = {"beta1": 0.9, "beta2": pace.beta2, "eps": 1e-8, "weight_decay": 0.0}
+                options = {"beta1": 0.9, "beta2": group.beta2, "eps": 1e-8, "weight_decay": 0.0}
                 options |= {"amsgrad": False, "maximize": False, "capturable": rate.is_cuda}
                 adam(*tensors, [], ages, fused=True, lr=rate, **options)
             if muons:
                 self._muons(gradients, muons)
             self.elbo_sum += elbo
-            self.done += 1 / self.settings.total_steps
+            self.done += 1 / self.settings.steps

@@ -23,7 +23,7 @@ def below_diagonal(like: Tensor, m: int) -> Tensor:
     return rows * m + columns
 
 
-def _own(name: str, tensor: Tensor, m: int) -> Tensor:
+def _copied(name: str, tensor: Tensor, m: int) -> Tensor:
     """A copy. S is kept dense, which saves a scatter and a gather in each step."""
     if not name.endswith("raw_q_lower"):
         return tensor.detach().clone()
@@ -34,29 +34,30 @@ def _own(name: str, tensor: Tensor, m: int) -> Tensor:
 def _fixed(layer: Layer) -> Fixed:
     rows = layer.z.flatten(1).double() / layer.log_lengthscale.exp()
     if hasattr(layer, "locations"):
-        rows = torch.cat([rows, layer.locations.double() / layer.log_reach.exp()], 1)
+        rows = torch.cat([rows, layer.locations.double() / layer.log_position_lengthscale.exp()], 1)
     q_sqrt = layer.log_q_diag.exp()
     if hasattr(layer, "raw_q_lower"):
         q_sqrt = q_sqrt.diag_embed().add(layer.raw_q_lower.tril(-1), alpha=OFF_DIAGONAL_SCALE)
     return whitener(rows, layer.log_variance.exp()), q_sqrt
 
 
-class Twin:
+class BaselineModel:
     """It copies the classifier's tensors into `tensors`, and has its `parameters` among them."""
 
     def __init__(self, classifier: Classifier, form: Form) -> None:
         self.form, self.architecture = form, classifier.architecture
-        self.mirror, stored = classifier.model.mirror, classifier.state_dict()
+        self.mirror, stored = classifier.mirror, classifier.model.state_dict()
         plans = self.architecture.plan(classifier.image_shape, len(classifier.classes))
-        self.tensors = {name: t.clone() for name, t in stored.items() if "standardise" in name}
+        self.tensors = {name: t.clone() for name, t in classifier.standardise.state_dict().items()}
         self.layers = [Layer(plan=plan) for plan in plans]
         for depth, layer in enumerate(self.layers):
-            prefix = "model.output." if depth == len(plans) - 1 else f"model.hidden.{depth}."
+            prefix = "output." if depth == len(plans) - 1 else f"hidden.{depth}."
             for name in (name for name in stored if name.startswith(prefix)):
-                self.tensors[name] = _own(name, stored[name], layer.plan.inducing)
+                self.tensors[name] = _copied(name, stored[name], layer.plan.inducing)
                 setattr(layer, name.rpartition(".")[2], self.tensors[name])
         self.parameters = {
-            name: self.tensors[name].requires_grad_() for name, _ in classifier.named_parameters()
+            name: self.tensors[name].requires_grad_()
+            for name, _ in classifier.model.named_parameters()
         }
         like = self.layers[0].z
         axes = [torch.linspace(-1, 1, n, dtype=torch.float64) for n in plans[-1].grid]
@@ -69,7 +70,7 @@ class Twin:
         return [(*(-(-p.grid[i] // p.pool[i]) for i in (0, 1)), p.outputs) for p in plans]
 
     def standardised(self, images: Tensor) -> Tensor:
-        mean, std, zca = (self.tensors.get(f"standardise.{k}") for k in ("mean", "std", "zca"))
+        mean, std, zca = (self.tensors.get(k) for k in ("mean", "std", "zca"))
         x = (images - mean) / std
         if zca is None:
             return x
@@ -98,8 +99,8 @@ class Twin:
         x = x.permute(0, 3, 1, 2)
         if plan.max_pool != (1, 1):
             x = functional.max_pool2d(x, plan.max_pool, ceil_mode=True)
-        if hasattr(layer, "mean"):
-            x = functional.batch_norm(x, layer.mean, layer.var, None, None, train, 0.1, 1e-8)
+        if hasattr(layer, "running_statistics"):
+            x = functional.batch_norm(x, *layer.running_statistics, None, None, train, 0.1, 1e-8)
         return x
 
     def _output(self, fixed: Fixed, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,8 +109,8 @@ class Twin:
         rows = patches(x / layer.log_lengthscale.exp(), plan.size, plan.stride, plan.padding)
         pairs = w[:, None] * w
         if hasattr(layer, "locations"):
-            reach = layer.log_reach.exp()
-            here, there = self.positions / reach, layer.locations / reach
+            lengthscale = layer.log_position_lengthscale.exp()
+            here, there = self.positions / lengthscale, layer.locations / lengthscale
             k = (k.flatten(1, 2) * (w[:, None] * correlation(here, there))).sum(1)
             pairs = pairs * correlation(here, here)
         else:
@@ -139,7 +140,7 @@ class Twin:
         chance = ((below.log() * ~own).sum(-2).exp() @ weights).mean() / math.pi**0.5
         return chance * math.log(1 - 1e-3) + (1 - chance) * math.log(1e-3 / (classes - 1))
 
-    def elbo(self, x: Tensor, y: Tensor, noises: list[Tensor], kl_share: float) -> Tensor:
+    def elbo(self, x: Tensor, y: Tensor, noises: list[Tensor], kl_weight: float) -> Tensor:
         """For each datum. `noises` has each hidden layer's, and then the softmax's."""
         fixed = [_fixed(layer) for layer in self.layers]
         mean, sd = self._f(x, fixed, noises, train=True)
@@ -148,8 +149,8 @@ class Twin:
             for layer, (_, q_sqrt) in zip(self.layers, fixed, strict=True)
         )
         if self.architecture.likelihood == "softmax":
-            return self._softmax(mean, sd, y, noises[-1]) - 0.5 * kl_share * twice_kl
-        return self._robust_max(mean, sd, y) - 0.5 * kl_share * twice_kl
+            return self._softmax(mean, sd, y, noises[-1]) - 0.5 * kl_weight * twice_kl
+        return self._robust_max(mean, sd, y) - 0.5 * kl_weight * twice_kl
 
     @torch.no_grad()
     def probabilities(self, images: Tensor, samples: int) -> Tensor:
@@ -161,11 +162,11 @@ class Twin:
             for h, w, r in self.cells()
         ]
         shape = 32, samples, 1, self.layers[-1].plan.outputs
-        noise, found = torch.randn(shape, generator=generator.manual_seed(1)).to(like), []
+        noise, probs = torch.randn(shape, generator=generator.manual_seed(1)).to(like), []
         for batch in images.split(256 if like.is_cuda else 32):  # a CPU gains from its cache
             x = self.standardised(batch.to(like.device))
             both = torch.cat([x, x.flip(3)]) if self.mirror else x
             mean, sd = (t.reshape(samples, len(x), -1) for t in self._f(both, fixed, noises, False))
             f = torch.addcmul(mean, sd, torch.cat([noise, -noise]))
-            found.append(f.softmax(-1).mean((0, 1)).cpu())
-        return torch.cat(found)
+            probs.append(f.softmax(-1).mean((0, 1)).cpu())
+        return torch.cat(probs)

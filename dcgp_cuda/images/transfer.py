@@ -15,7 +15,7 @@ from ..models.architecture import Architecture, Shape
 from ..runs import storage
 from .model import ImageModel
 from .settings import Settings
-from .tasks import task_for
+from .tasks import Regression, task_for
 
 
 def opened(model: ImageModel | str | Path | None) -> ImageModel | None:
@@ -125,4 +125,9 @@ def continued(earlier: ImageModel, images: Images, settings: Settings) -> ImageM
     if shared:  # the outputs were learnt beside these offsets
         for name, tensor in model.likelihood.state_dict().items():
             keep_shared(tensor, trained_likelihood.state_dict()[name])
+    if isinstance(task := predictor.task, Regression) and isinstance(earlier.task, Regression):
+        for place, before in shared.items():  # and in these units
+            if bool(task.is_log[place]) == bool(earlier.task.is_log[before]):
+                task.centre[place] = float(earlier.task.centre[before])
+                task.scale[place] = float(earlier.task.scale[before])
     return predictor

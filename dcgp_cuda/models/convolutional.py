@@ -24,7 +24,6 @@ a = L⁻¹ Σ_p w_p k(Z, x_p), and K = k(x_p, x_q) over one image's patches,
 Each of these steps is one fused operator. `dcgp_cuda.reference` has them in plain PyTorch.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -221,8 +220,8 @@ class HiddenLayer(SparseGP):
 
     def _has_several_values(self, x: Tensor, draws: int) -> bool:
         """Whether each channel of the batch has more than one value, and so a variance."""
-        cells = zip(self.noise_shape(x)[1:], self.max_pool, strict=True)
-        return draws * x.shape[0] * math.prod(-(-count // side) for count, side in cells) > 1
+        _, rows, columns = self.noise_shape(x)
+        return rows > self.max_pool[0] or columns > self.max_pool[1] or draws * x.shape[0] > 1
 
     def parameter_groups(self, rates: Rates) -> dict[nn.Parameter, ParameterGroup]:
         """A tempered layer starts with less variance, so its means must move further."""

@@ -129,6 +129,7 @@ class Regressor(Predictor):
             regressor.model = initialise.build(len(inputs), len(targets), regressor.shape, sides)
         else:
             regressor.model = ExactGP(tensors["model.x"], tensors["model.y"])
+        regressor.adopt(description)
         return regressor
 
     @torch.no_grad()

@@ -49,6 +49,7 @@ def test_targets_are_kept_by_name_with_their_units():
     second = train((images, values), settings=STILL, start_from=first, device="cpu")
     assert second.targets == ["area", "time"]
     assert second.task.centre[1] == first.task.centre[1]
+    assert second.task.scale[1] == first.task.scale[1]
     assert second.task.centre[0] == pytest.approx(values["area"].mean(), rel=0.2)
     torch.testing.assert_close(second.model.output.q_mu[2:], first.model.output.q_mu[2:])
 

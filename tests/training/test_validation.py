@@ -81,6 +81,6 @@ def test_a_few_right_answers_do_not_make_it_certain():
 
 def test_a_dark_validation_part_is_on_the_training_scale(tmp_path):
     data = Images.of(DATA.images / 10, DATA.labels)
-    dark = replace(data[:6], images=data.images[:6] / 100)
+    dark = Images.of(data.images[:6] / 100, data.labels[:6])
     classifier = train(replace(data, validation=dark), tmp_path, small())
     assert classifier.task.calibration.temperature != 1

@@ -2,7 +2,7 @@
 
 import torch
 
-from dcgp_cuda import Likelihood, Settings, fit, initialise
+from dcgp_cuda import Architecture, Likelihood, Settings, fit, initialise
 
 
 class Poisson(Likelihood):
@@ -27,8 +27,9 @@ def blobs(count):
 
 torch.manual_seed(0)
 (x, y), (test_x, test_y) = blobs(2000), blobs(500)
-model = initialise.from_data(x, 1, likelihood=Poisson())
-fit(model, x, y, Settings(steps=500))
+layers = Architecture("3:1,3:1", inducing=32, channels=4)
+model = initialise.from_data(x, 1, layers, likelihood=Poisson())
+fit(model, x, y, Settings(steps=300))
 
 error = (model.predict(test_x) - test_y).abs().mean()
 constant_error = (y.median() - test_y).abs().mean()

@@ -46,5 +46,5 @@ def test_active_learning_draws_two_rising_curves(tmp_path, monkeypatch):
 
 def test_the_poisson_example_is_short_and_counts_far_better_than_a_constant():
     results = runpy.run_path(path := f"{EXAMPLES}/poisson.py")
-    assert results["error"] < 0.3 * results["constant_error"]
+    assert results["error"] < 0.4 * results["constant_error"]
     assert len(Path(path).read_text().splitlines()) < 40

@@ -49,9 +49,9 @@ def run(chosen: dict[str, Stage], report: Report, seconds: float) -> bool:
     report.forget(chosen)
     for name, stage in chosen.items():
         report.note(name, Outcome("started, and not finished"))
-        share = stage.weight / sum(each.weight for each in waiting.values()) if stage.weight else 1
+        part = stage.weight / sum(each.weight for each in waiting.values()) if stage.weight else 1
         began = time.monotonic()
-        outcome = _run_stage(waiting.pop(name), report.log(name), began + share * (end - began))
+        outcome = _run_stage(waiting.pop(name), report.log(name), began + part * (end - began))
         if not report.rehearsal:
             outcome = replace(outcome, seconds=round(time.monotonic() - began))
         report.note(name, outcome)

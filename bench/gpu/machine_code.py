@@ -63,7 +63,7 @@ def describe(cubin: Path) -> str:
     rows = []
     for kind, variants in sorted(groups.items()):
         registers, *loops = zip(*variants, strict=True)
-        ratios = (_range([ratio for each in found for ratio in each]) for found in loops)
+        ratios = (_range([ratio for each in kernels for ratio in each]) for kernels in loops)
         rows.append([*kind, len(variants), max(registers), *ratios])
     columns = "|".join(f"Instructions for each {name} HMMA" for name in PRODUCTS)
     version = re.search(r"release (\S+),", _output("nvcc", "--version"))[1]

@@ -48,15 +48,15 @@ def _doctor(output: str) -> list[str]:
 
 def _training(data: str, least: float) -> Callable[[str], list[str]]:
     def findings(output: str) -> list[str]:
-        found = _lines(r"Back end: .*|^[^$\n].*CUDA graph.*|Going on with .*", output)
+        lines = _lines(r"Back end: .*|^[^$\n].*CUDA graph.*|Going on with .*", output)
         if not (scores := _lines(r"^\{.*\}$", output)):
-            raise Failed("No test accuracy was reported", *found)
+            raise Failed("No test accuracy was reported", *lines)
         accuracy = json.loads(scores[-1])["accuracy"]
         bound = f", and must reach {least:.0%}" * bool(least)
-        found.append(f"The test accuracy on {data} is {accuracy:.1%}{bound}")
+        lines.append(f"The test accuracy on {data} is {accuracy:.1%}{bound}")
         if not accuracy >= least:
-            raise Failed(*found)
-        return found
+            raise Failed(*lines)
+        return lines
 
     return findings
 

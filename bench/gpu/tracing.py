@@ -125,17 +125,17 @@ def _extra_passes(launches: list[emulator.Launch]) -> str:
 
 def parts(traces: dict[str, Trace]) -> dict[str, str]:
     overview, details = [], []
-    for name, found in traces.items():
-        summary, launches = found.summary(), [each for _, each in found.launches]
+    for name, traced in traces.items():
+        summary, launches = traced.summary(), [each for _, each in traced.launches]
         overview.append(
             [
                 name,
                 summary["layers"],
-                f"{found.torch_nodes.total()} + {len(launches)}",
+                f"{traced.torch_nodes.total()} + {len(launches)}",
                 f"{summary['nodes'] / summary['layers']:.1f}",
                 f"{summary['useful_share']:.0%}",
-                min((each.blocks for _, each in found.large()), default="–"),
-                found.conflict(max(launches, key=lambda each: each.ways)),
+                min((each.blocks for _, each in traced.large()), default="–"),
+                traced.conflict(max(launches, key=lambda each: each.ways)),
                 _extra_passes(launches),
             ]
         )
@@ -143,14 +143,14 @@ def parts(traces: dict[str, Trace]) -> dict[str, str]:
             [
                 name,
                 call,
-                f"`{found.kernel(each)}`",
-                f"{products(each) / found.issued:.0%}",
+                f"`{traced.kernel(each)}`",
+                f"{products(each) / traced.issued:.0%}",
                 f"{each.blocks:,} × {each.threads}",
                 f"{each.shared_bytes / 1024:.0f}",
-                found.conflict(each),
+                traced.conflict(each),
                 _extra_passes([each]),
             ]
-            for call, each in found.large()
+            for call, each in traced.large()
         ]
     conflicts = "Worst bank conflict|Passes lost to conflicts"
     nodes = "Graph nodes: torch's + ours|For each layer"
@@ -183,10 +183,10 @@ def main() -> None:
     chosen = [replace(recipe(name), name=name) for name in arguments.recipes or RECIPES]
     traces = {case.name: trace(case, not arguments.json) for case in cases.distinct(chosen)}
     if arguments.json:
-        each = ((name, found) for names, found in traces.items() for name in names.split(" = "))
-        print(json.dumps({name: found.summary() for name, found in each}))
+        each = ((name, traced) for names, traced in traces.items() for name in names.split(" = "))
+        print(json.dumps({name: traced.summary() for name, traced in each}))
         return
-    print(*(f"Nodes of {name}: {found.nodes()}" for name, found in traces.items()), "", sep="\n")
+    print(*(f"Nodes of {name}: {traced.nodes()}" for name, traced in traces.items()), "", sep="\n")
     print(*(made := parts(traces)).values(), sep="\n\n")
     if arguments.page:
         publish(arguments.page, made)

@@ -17,7 +17,7 @@ from .baselines import Form, compiled
 _SOFTMAX_PAIRS = 4
 
 
-class Draws(NamedTuple):
+class Randomness(NamedTuple):
     """All that is random in a step."""
 
     moves: Tensor | None  # (2, N, 1)
@@ -26,16 +26,16 @@ class Draws(NamedTuple):
     noises: list[Tensor]
 
 
-def _augmented(images: Tensor, draws: Draws) -> Tensor:
-    if draws.moves is None:
+def _augmented(images: Tensor, random: Randomness) -> Tensor:
+    if random.moves is None:
         return images
     n, channels, height, width = images.shape
     rows, columns = (
         (torch.arange(side, device=images.device) + move).clamp(0, side - 1)
-        for side, move in zip((height, width), draws.moves, strict=True)
+        for side, move in zip((height, width), random.moves, strict=True)
     )
-    if draws.coins is not None:
-        columns = columns.where(draws.coins >= 0.5, width - 1 - columns)
+    if random.coins is not None:
+        columns = columns.where(random.coins >= 0.5, width - 1 - columns)
     sources = (rows[:, :, None] * width + columns[:, None]).view(n, 1, -1).expand(-1, channels, -1)
     return images.flatten(2).gather(2, sources).view_as(images)
 
@@ -100,7 +100,7 @@ class BaselineStep:
     def prepare(self, step: int) -> None:
         self.rows.copy_(self.order[step % len(self.order)])
 
-    def draw(self) -> Draws:
+    def draw(self) -> Randomness:
         settings, n, on = self.settings, len(self.rows), {"device": self.device}
         shift, moves, coins = settings.shift, None, None
         if shift or settings.flip:
@@ -112,7 +112,7 @@ class BaselineStep:
             classes = self.model.layers[-1].plan.outputs
             shapes.append((_SOFTMAX_PAIRS, settings.samples if shapes else 1, n, classes))
         dtype = self.model.layers[0].z.dtype
-        return Draws(
+        return Randomness(
             moves, coins, cuts, [torch.randn(shape, dtype=dtype, **on) for shape in shapes]
         )
 
@@ -126,27 +126,27 @@ class BaselineStep:
             noise.copy_(ours.reshape(noise.shape))
         for noise in own.noises[len(keys) :]:
             noise.copy_(next(drawn).reshape(noise.shape))
-        self.given = Draws(*changes, own.noises)
+        self.given = Randomness(*changes, own.noises)
 
-    def _batch(self, draws: Draws) -> Tensor:
-        return _augmented(self.images.index_select(0, self.rows), draws)
+    def _batch(self, random: Randomness) -> Tensor:
+        return _augmented(self.images.index_select(0, self.rows), random)
 
-    def _elbo(self, images: Tensor, draws: Draws) -> Tensor:
+    def _elbo(self, images: Tensor, random: Randomness) -> Tensor:
         x = self.model.standardised(images)
-        x = x if draws.cuts is None else _cut(x, draws.cuts, self.settings.cutout)
+        x = x if random.cuts is None else _cut(x, random.cuts, self.settings.cutout)
         kl_weight = self.settings.kl_weight / len(self.images)
-        return self.model.elbo(x, self.labels[self.rows], draws.noises, kl_weight)
+        return self.model.elbo(x, self.labels[self.rows], random.noises, kl_weight)
 
     def _muons(self, gradients: dict[str, Tensor], rates: dict[str, Tensor]) -> None:
         for name, rate in rates.items():
             _muon(self.parameters[name], gradients[name], self.first[name], rate)
 
-    def with_given_draws(self) -> None:
+    def with_given_noise(self) -> None:
         self(self.given)
 
-    def __call__(self, draws: Draws | None = None) -> None:
-        draws = draws or self.draw()
-        elbo = self._elbo(self._batch(draws), draws)
+    def __call__(self, random: Randomness | None = None) -> None:
+        random = random or self.draw()
+        elbo = self._elbo(self._batch(random), random)
         slopes = torch.autograd.grad(-elbo, [*self.parameters.values()])
         gradients = {name: g.contiguous() for name, g in zip(self.parameters, slopes, strict=True)}
         with torch.no_grad():

@@ -93,14 +93,14 @@ def named(name: str) -> Case:
 
 def distinct(cases: Iterable[Case]) -> list[Case]:
     """Cases whose steps do the same work become one, with both names."""
-    found: dict[object, Case] = {}
+    by_work: dict[object, Case] = {}
     for case in cases:
         s = case.settings
         work = case.image, s.architecture, s.whiten, s.flip, s.shift > 0, s.cutout > 0
         work += s.optimiser, s.samples
-        same = found.get(work)
-        found[work] = replace(same, name=f"{same.name} = {case.name}") if same else case
-    return list(found.values())
+        same = by_work.get(work)
+        by_work[work] = replace(same, name=f"{same.name} = {case.name}") if same else case
+    return list(by_work.values())
 
 
 @dataclass(frozen=True)

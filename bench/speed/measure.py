@@ -76,10 +76,10 @@ def captured(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
 
 
 def require_agreement(
-    name: str, found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float = TOLERANCE
+    name: str, actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float = TOLERANCE
 ) -> None:
     for key, truth in expected.items():
-        error = (found[key].to(truth) - truth).norm() / truth.norm().clamp_min(1e-30)
+        error = (actual[key].to(truth) - truth).norm() / truth.norm().clamp_min(1e-30)
         if not error <= tolerance:
             raise AssertionError(f"{name} is wrong: its {key} is off by {error:.2g} of the norm")
 
@@ -130,15 +130,15 @@ def race(
     peaks, first_seconds = {}, {}
 
     def check(name: str) -> None:
-        began, found = time.perf_counter(), contenders[name].outcome()
+        began, actual = time.perf_counter(), contenders[name].outcome()
         first_seconds[name] = time.perf_counter() - began
-        expected.update(expected or found)
+        expected.update(expected or actual)
         if name.startswith(ROUNDED):
             require_agreement(
-                name, found, {key: expected[key] for key in _ROUNDED_KEYS}, _ROUNDED_TOLERANCE
+                name, actual, {key: expected[key] for key in _ROUNDED_KEYS}, _ROUNDED_TOLERANCE
             )
         else:
-            require_agreement(name, found, expected, tolerance)
+            require_agreement(name, actual, expected, tolerance)
 
     def rough_seconds(name: str) -> float:
         if first_seconds[name] > 1 and device.type == "cpu":

@@ -28,8 +28,8 @@ def contender(problem: Problem, module: Any, inputs: dict[str, Tensor]) -> Conte
                 torch.empty_like(r).copy_(torch.rand(r.shape, generator=generator)) for r in results
             )
         gradients = torch.autograd.grad(results, [*wanted.values()], upstream)
-        found = {f"result {i}": result.detach() for i, result in enumerate(results)}
-        return found | dict(zip(wanted, gradients, strict=True))
+        actual = {f"result {i}": result.detach() for i, result in enumerate(results)}
+        return actual | dict(zip(wanted, gradients, strict=True))
 
     def graphed() -> Contender:
         replay = captured(run, inputs["x"].device)
@@ -75,8 +75,8 @@ def workspace(suite: Suite, device: torch.device) -> Iterator[Record]:
         (results, gradients), peak = peak_bytes(run, device)
         last = inputs | {"x": inputs["x"][-2:]}
         expected = replace(problem, images=tuple(last["x"].shape)).call(reference, last)
-        found = {"result": results[-1][-2:].detach()}
-        require_agreement(operator, found, {"result": expected[-1].detach()})
+        actual = {"result": results[-1][-2:].detach()}
+        require_agreement(operator, actual, {"result": expected[-1].detach()})
         if backward:
             (dx,) = torch.autograd.grad(expected[0].sum(), last["x"])
             require_agreement(operator, {"dx": gradients[0][-2:]}, {"dx": dx})

@@ -37,7 +37,7 @@ def _gain(record: Record) -> float:
     return _rival(record)["ms"] / _ours(record)["ms"]
 
 
-def _memory_share(record: Record) -> float:
+def _memory_ratio(record: Record) -> float:
     return _ours(record)["mb"] / _rival(record)["mb"]
 
 
@@ -105,16 +105,16 @@ def _summary(values: list[float], form: str) -> str:
     return (form + f" ({form} to {form})" * (len(values) > 1)).format(*figures)
 
 
-def _headline(found: Record) -> Iterator[tuple[str, str]]:
+def _headline(measured: Record) -> Iterator[tuple[str, str]]:
     """The rows for which there are cases so far."""
-    recipes, paper = found.get("recipes", []), found.get("training", [])
-    three = [r for r in found.get("anatomy", []) if r["name"] == THREE]
-    anatomy = [r for r in found.get("anatomy", []) if r["name"] != THREE]
+    recipes, paper = measured.get("recipes", []), measured.get("training", [])
+    three = [r for r in measured.get("anatomy", []) if r["name"] == THREE]
+    anatomy = [r for r in measured.get("anatomy", []) if r["name"] != THREE]
     compiled = [r for r in recipes if "compiled" in r["results"]]
-    times, share = "{:.1f}×", "{:.0%}"
+    times, percent = "{:.1f}×", "{:.0%}"
     rows = [
         ("A step of the recipes, against the fastest baseline", _gain, recipes, times),
-        ("The same with AVX2 alone, on both sides", _gain, found.get("avx2", []), times),
+        ("The same with AVX2 alone, on both sides", _gain, measured.get("avx2", []), times),
         (
             f"Against the compiled whole step, in {len(compiled)} of those {len(recipes)} cases",
             lambda r: _ours(r, "compiled")["ms"] / _ours(r)["ms"],
@@ -128,9 +128,9 @@ def _headline(found: Record) -> Iterator[tuple[str, str]]:
             "{:.2f}×",
         ),
         ("A step of the paper's models, against the fastest baseline", _gain, paper, times),
-        ("Prediction, against the fastest baseline", _gain, found.get("prediction", []), times),
-        ("Peak memory of the recipes, of the fastest baseline's", _memory_share, recipes, share),
-        *((f"The same for {r['name']}", _memory_share, [r], "{:.1%}") for r in paper[-1:]),
+        ("Prediction, against the fastest baseline", _gain, measured.get("prediction", []), times),
+        ("Peak memory of the recipes, of the fastest baseline's", _memory_ratio, recipes, percent),
+        *((f"The same for {r['name']}", _memory_ratio, [r], "{:.1%}") for r in paper[-1:]),
         ("Torch operators in a step", lambda r: r["torch_operators"], anatomy, "{:.0f}"),
         (
             "The same for three layers",
@@ -139,20 +139,25 @@ def _headline(found: Record) -> Iterator[tuple[str, str]]:
             "{:.0f}",
         ),
         ("Share of a step inside our kernels", lambda r: r["native_share"], anatomy, share),
-        ("A step on two threads, against one", _thread_gain, found.get("threads", []), "{:.2f}×"),
+        (
+            "A step on two threads, against one",
+            _thread_gain,
+            measured.get("threads", []),
+            "{:.2f}×",
+        ),
     ]
     for what, figure, records, form in rows:
         if records:
             yield what, _summary([figure(record) for record in records], form)
 
 
-def parts(found: Record) -> dict[str, str]:
+def parts(measured: Record) -> dict[str, str]:
     text = "Measured on {device}: {cpu}, {backend} kernels, torch {torch}."
-    made = {"machine": text.format(**found["machine"])}
-    if headline := list(_headline(found)):
+    made = {"machine": text.format(**measured["machine"])}
+    if headline := list(_headline(measured)):
         made["headline"] = table("What|Geometric mean (range)", headline)
     for name, row in _ROWS.items():
-        if rows := [row(record) for record in found.get(name, [])]:
+        if rows := [row(record) for record in measured.get(name, [])]:
             columns = dict.fromkeys(column for each in rows for column in each)
             made[name] = table("|".join(columns), ([r.get(c, "–") for c in columns] for r in rows))
     return made
@@ -163,15 +168,15 @@ def chart(steps: list[Record], path: Path) -> None:
 
     figure = Figure((10, 1.3 + 0.4 * len(steps)), layout="constrained")
     panels, rows = figure.subplots(1, 2, sharey=True), range(len(steps))
-    sides = ("fastest baseline", _rival, "0.65", -0.2), ("fused", _ours, "C0", 0.2)
+    contenders = ("fastest baseline", _rival, "0.65", -0.2), ("fused", _ours, "C0", 0.2)
     measures = ("ms", "ms", "Time of a step"), ("mb", "MB", "Peak memory")
     for axes, (key, unit, title) in zip(panels, measures, strict=True):
-        for name, pick, colour, offset in sides:
+        for name, pick, colour, offset in contenders:
             shares = [pick(r)[key] / _rival(r)[key] for r in steps]
             bars = axes.barh([row + offset for row in rows], shares, 0.4, color=colour, label=name)
             labels = [f"{pick(r)[key]:,.{int(pick(r)[key] < 10)}f} {unit}" for r in steps]
             axes.bar_label(bars, labels, fontsize=7, padding=2)
-        axes.set(title=title, xlabel="as a share of the baseline's")
+        axes.set(title=title, xlabel="as a fraction of the baseline's")
         axes.margins(x=0.2, y=0.02)
     panels[0].set_yticks(rows, [f"{r['name']}, batch {r['batch']}" for r in steps])
     panels[0].invert_yaxis()
@@ -179,14 +184,14 @@ def chart(steps: list[Record], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def write_tables(found: Record, page: Path) -> None:
+def write_tables(measured: Record, page: Path) -> None:
     """A part of the page that has no results says so, rather than keep another run's."""
     absent = {name: f"Not measured. `python -m bench.run {name}` does that." for name in _ROWS}
-    publish(page, absent | parts(found) if page.exists() else parts(found))
+    publish(page, absent | parts(measured) if page.exists() else parts(measured))
 
 
-def write_chart(found: Record, page: Path) -> None:
-    steps = found.get("recipes", []) + found.get("training", [])
+def write_chart(measured: Record, page: Path) -> None:
+    steps = measured.get("recipes", []) + measured.get("training", [])
     if steps and find_spec("matplotlib"):
         chart(steps, page.with_suffix(".png"))
     elif steps:
@@ -201,7 +206,7 @@ def main() -> None:
     if not arguments.results.is_file():
         parser.error(f"there is no {arguments.results}; `python -m bench.run` makes one")
     text, page = arguments.results.read_text(), arguments.page or Path("docs/speed.md")
-    write_tables(found := json.loads(text), page)
-    write_chart(found, page)
+    write_tables(measured := json.loads(text), page)
+    write_chart(measured, page)
     if not arguments.page:
         KEPT.write_text(text)

@@ -31,8 +31,8 @@ _ONLY_AVX2 = {  # torch's own kernels, and its two libraries. Each reads this on
 
 def _on_avx2(suite: cases.Suite) -> list[measure.Record]:
     _fair_settings()
-    if (found := torch.backends.cpu.get_cpu_capability()) != "AVX2":
-        raise BackendError(f"the section avx2 needs a torch that runs on AVX2; found {found}")
+    if (capability := torch.backends.cpu.get_cpu_capability()) != "AVX2":
+        raise BackendError(f"the section avx2 needs a torch that runs on AVX2; found {capability}")
     with backends.use("avx2"):
         return list(steps.recipes(suite, torch.device("cpu")))
 
@@ -69,39 +69,39 @@ OPTIONAL = {
 
 
 def _fill(
-    found: measure.Record, names: list[str], suite: cases.Suite, device: torch.device
+    measured: measure.Record, names: list[str], suite: cases.Suite, device: torch.device
 ) -> Iterator[tuple[str, measure.Record]]:
-    """Adds the sections to `found`, and yields after each of their records."""
+    """Adds the sections to `measured`, and yields after each of their records."""
     for name in names:
-        found[name] = []
+        measured[name] = []
         for record in (SECTIONS | OPTIONAL)[name](suite, device):
-            found[name].append(record)
+            measured[name].append(record)
             yield name, record
 
 
 def rehearse(names: list[str], device: torch.device) -> None:
     """Everything is checked, timed and tabulated as usual, but the figures mean nothing."""
-    found = {"machine": measure.machine(device)}
-    for name, record in _fill(found, names, cases.miniature(), device):
-        report.parts(found)
+    measured = {"machine": measure.machine(device)}
+    for name, record in _fill(measured, names, cases.miniature(), device):
+        report.parts(measured)
         print(f"{name}: checked {', '.join(record.get('results', ['fused']))}", flush=True)
 
 
 def run(names: list[str], suite: cases.Suite, device: torch.device, out: Path) -> None:
     began, page = time.monotonic(), out.with_suffix(".md")
-    found = {"machine": measure.machine(device)}
+    measured = {"machine": measure.machine(device)}
     if set(names) != set(SECTIONS) and out.exists():  # keep this machine's other sections
         earlier = json.loads(out.read_text())
-        found = earlier if earlier["machine"] == found["machine"] else found
+        measured = earlier if earlier["machine"] == measured["machine"] else measured
     out.parent.mkdir(parents=True, exist_ok=True)
-    for name, record in _fill(found, names, suite, device):
+    for name, record in _fill(measured, names, suite, device):
         times = (f"{who} {each['ms']:.4g} ms" for who, each in record.get("results", {}).items())
         case = f"{record['name']}, batch {record['batch']}" if "batch" in record else record["name"]
         print(f"{time.monotonic() - began:4.0f} s {name}: {case}", *times, sep="; ", flush=True)
-        out.write_text(json.dumps(found, indent=1) + "\n")
+        out.write_text(json.dumps(measured, indent=1) + "\n")
         page.unlink(missing_ok=True)
-        report.write_tables(found, page)
-    report.write_chart(found, page)
+        report.write_tables(measured, page)
+    report.write_chart(measured, page)
     print(f"The tables are in {page}")
 
 

@@ -78,7 +78,7 @@ def stepping(step: Step | BaselineStep) -> Contender:
         # The baseline's timed graph draws its own noise, so the check takes a graph with ours.
         return taking(replay, replay if work is step else captured(work, step.device))
 
-    work = step.with_given_draws if isinstance(step, BaselineStep) else step
+    work = step.with_given_noise if isinstance(step, BaselineStep) else step
     if work is not step or step.device.type == "cuda":
         return taking(step, work)._replace(graphed=graphed)
     step.prepare(0)
@@ -95,7 +95,7 @@ def our_step(case: Case, classifier: Classifier) -> Step:
 def entrants(
     case: Case, device: torch.device, dtype: torch.dtype = torch.float32
 ) -> Callable[..., Contender]:
-    """Makes the contender of a name. The baselines are checked with the draws that ours takes."""
+    """Makes the contender of a name. The baselines are checked with the noise that ours takes."""
     with _Drawn() as drawn:
         step = our_step(case, case.classifier().to(device, dtype))
         drawn.tensors.clear()

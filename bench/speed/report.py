@@ -138,7 +138,7 @@ def _headline(measured: Record) -> Iterator[tuple[str, str]]:
             three,
             "{:.0f}",
         ),
-        ("Share of a step inside our kernels", lambda r: r["native_share"], anatomy, share),
+        ("Share of a step inside our kernels", lambda r: r["native_share"], anatomy, percent),
         (
             "A step on two threads, against one",
             _thread_gain,
@@ -172,8 +172,8 @@ def chart(steps: list[Record], path: Path) -> None:
     measures = ("ms", "ms", "Time of a step"), ("mb", "MB", "Peak memory")
     for axes, (key, unit, title) in zip(panels, measures, strict=True):
         for name, pick, colour, offset in contenders:
-            shares = [pick(r)[key] / _rival(r)[key] for r in steps]
-            bars = axes.barh([row + offset for row in rows], shares, 0.4, color=colour, label=name)
+            ratios = [pick(r)[key] / _rival(r)[key] for r in steps]
+            bars = axes.barh([row + offset for row in rows], ratios, 0.4, color=colour, label=name)
             labels = [f"{pick(r)[key]:,.{int(pick(r)[key] < 10)}f} {unit}" for r in steps]
             axes.bar_label(bars, labels, fontsize=7, padding=2)
         axes.set(title=title, xlabel="as a fraction of the baseline's")

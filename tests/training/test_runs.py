@@ -57,7 +57,7 @@ def rates(monkeypatch):
 @pytest.fixture
 def no_search(monkeypatch):
     """A timed run on few images would spend some of its time on cross-validation."""
-    monkeypatch.setattr(search, "is_wanted", lambda *_: False)
+    monkeypatch.setattr(search, "cross_validate", lambda _, given, usual, *__: search.Result(usual))
 
 
 def at_step(number, action):

@@ -172,7 +172,8 @@ class Classification(Task):
 
     def scores(self, prediction: Prediction, images: Images) -> dict[str, Any]:
         """Give the scores over all images, and those of each class."""
-        probs, y, indices = prediction.probs, self.encode(images), torch.arange(len(self.names))
+        probs, y = prediction.probs.cpu(), self.encode(images)
+        indices = torch.arange(len(self.names))
         predicted, present = probs.argmax(1, True) == indices, y[:, None] == indices
         by_class = metrics.by_label(probs, predicted, present, ~present, self.names)
         return metrics.scores(probs, y) | by_class

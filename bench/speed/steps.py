@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcgp_cuda import Classifier, backends
 from dcgp_cuda.models.convolutional import PREDICTION_SAMPLES
-from dcgp_cuda.torch_internals import record
+from dcgp_cuda.torch_internals import add_all, record
 from dcgp_cuda.training.step import Step
 
 from .baseline_model import BaselineModel, below_diagonal
@@ -88,6 +88,7 @@ def stepping(step: Step | BaselineStep) -> Contender:
 
 def our_step(case: Case, classifier: Classifier) -> Step:
     step = classifier.training_step(case.data(), case.settings)
+    step.add_all = add_all  # as the trainer has it
     step.plan(0, 1, 1 / case.settings.steps)
     return step
 

@@ -239,13 +239,12 @@ def test_a_step_replays_as_one_graph(gpu):
 def test_a_failed_cholesky_names_its_layer_and_keeps_the_checkpoint(
     tmp_path, single_steps, monkeypatch
 ):
-    prepare = step.Step.prepare
+    prepare, jitter = step.Step.prepare, torch.tensor(1e-4)  # a replay reads a tensor anew
 
     def make_singular(self, index):
         prepare(self, index)
         layer = self.model.hidden[1]
-        if index == 0:
-            layer.jitter = torch.tensor(1e-4)
+        layer.jitter = jitter
         if index == 3:
             layer.jitter.zero_(), layer.z.data.zero_()
 

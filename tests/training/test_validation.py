@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dcgp_cuda import load, train
-from dcgp_cuda.data import Images
+from dcgp_cuda.data import Images, Splits
 from dcgp_cuda.images import finishing
 from dcgp_cuda.images.calibration import ProbabilityCalibration
 from dcgp_cuda.runs.folder import RunFolder
@@ -82,5 +82,5 @@ def test_a_few_right_answers_do_not_make_it_certain():
 def test_a_dark_validation_part_is_on_the_training_scale(tmp_path):
     data = Images.of(DATA.images / 10, DATA.labels)
     dark = Images.of(data.images[:6] / 100, data.labels[:6])
-    classifier = train(replace(data, validation=dark), tmp_path, small())
+    classifier = train(replace(data, splits=Splits(validation=dark)), tmp_path, small())
     assert classifier.task.calibration.temperature != 1

@@ -45,8 +45,7 @@ def calls_of(case: cases.Case, device: torch.device) -> list[Call]:
     step = our_step(case, case.classifier().to(device))
     step.prepare(0)
     with mock.patch.object(native, "run", wraps=native.run) as run:
-        objective = step.objective(step.batches.x, step.batches.y)
-        torch.autograd.grad(objective, step.parameters)
+        step.elbo_and_gradients()
     calls = [Call(*each.args) for each in run.call_args_list]
     return [call for call in calls if call.op in variants.TUNED]
 

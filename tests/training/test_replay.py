@@ -63,7 +63,7 @@ def test_work_that_reads_a_value_fails_aloud():
 
 
 def test_a_faulty_replay_is_seen_and_leaves_no_trace(monkeypatch):
-    monkeypatch.setattr(torch_internals, "_into", lambda results, call: None)
+    monkeypatch.setattr(torch_internals, "_refill", lambda results, call: None)
     settings = recipe.resolve(small(), data := Images.of(*stripes(40)))
     (note,) = notices_of_equal_runs(Classifier.from_data(data, settings), data, settings)
     assert "without replays" in note

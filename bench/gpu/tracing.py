@@ -41,13 +41,13 @@ def products(launch: emulator.Launch) -> float:
 def useful_products(case: cases.Case) -> float:
     """The least for the patches of a step: no padding, no zeros of a triangle, nothing twice."""
     settings, total = case.settings, 0.0
-    plans = settings.architecture.plan(case.image, cases.CLASSES)
+    plans = settings.plan(case.image, cases.CLASSES)
     for depth, plan in enumerate(plans):
         m, r = plan.inducing, plan.outputs
         # Forward, and a gradient for each factor. The first layer's input takes none.
         each = m * plan.input_shape[0] * math.prod(plan.size) * (3 if depth else 2)
         if depth < len(plans) - 1:
-            spread = r * m * (m / 2 if settings.architecture.covariance == "full" else 1)
+            spread = r * m * (m / 2 if settings.covariance == "full" else 1)
             each += 3 * (m * m / 2 + r * m + spread)
         total += each * math.prod(plan.grid) * (settings.samples if depth else 1)
     return total * settings.batch_size
@@ -67,7 +67,7 @@ class Trace:
 
     def summary(self) -> dict[str, float]:
         return {
-            "layers": self.case.settings.architecture.layers.count(",") + 1,
+            "layers": self.case.settings.layers.count(",") + 1,
             "nodes": self.torch_nodes.total() + len(self.launches),
             "useful_share": round(useful_products(self.case) / self.issued, 4),
         }
@@ -125,17 +125,17 @@ def _extra_passes(launches: list[emulator.Launch]) -> str:
 
 def parts(traces: dict[str, Trace]) -> dict[str, str]:
     overview, details = [], []
-    for name, found in traces.items():
-        summary, launches = found.summary(), [each for _, each in found.launches]
+    for name, traced in traces.items():
+        summary, launches = traced.summary(), [each for _, each in traced.launches]
         overview.append(
             [
                 name,
                 summary["layers"],
-                f"{found.torch_nodes.total()} + {len(launches)}",
+                f"{traced.torch_nodes.total()} + {len(launches)}",
                 f"{summary['nodes'] / summary['layers']:.1f}",
                 f"{summary['useful_share']:.0%}",
-                min((each.blocks for _, each in found.large()), default="–"),
-                found.conflict(max(launches, key=lambda each: each.ways)),
+                min((each.blocks for _, each in traced.large()), default="–"),
+                traced.conflict(max(launches, key=lambda each: each.ways)),
                 _extra_passes(launches),
             ]
         )
@@ -143,14 +143,14 @@ def parts(traces: dict[str, Trace]) -> dict[str, str]:
             [
                 name,
                 call,
-                f"`{found.kernel(each)}`",
-                f"{products(each) / found.issued:.0%}",
+                f"`{traced.kernel(each)}`",
+                f"{products(each) / traced.issued:.0%}",
                 f"{each.blocks:,} × {each.threads}",
                 f"{each.shared_bytes / 1024:.0f}",
-                found.conflict(each),
+                traced.conflict(each),
                 _extra_passes([each]),
             ]
-            for call, each in found.large()
+            for call, each in traced.large()
         ]
     conflicts = "Worst bank conflict|Passes lost to conflicts"
     nodes = "Graph nodes: torch's + ours|For each layer"
@@ -167,7 +167,9 @@ def parts(traces: dict[str, Trace]) -> dict[str, str]:
 
 def recipe(name: str) -> cases.Case:
     case = cases.default() if name == "default" else cases.named(name)
-    return case.changed(batch_size=BATCH, precision=case.settings.usual_precision(True))
+    return case.changed(
+        batch_size=BATCH, precision="bfloat16" if case.settings.normalise else "float32"
+    )
 
 
 def main() -> None:
@@ -181,10 +183,10 @@ def main() -> None:
     chosen = [replace(recipe(name), name=name) for name in arguments.recipes or RECIPES]
     traces = {case.name: trace(case, not arguments.json) for case in cases.distinct(chosen)}
     if arguments.json:
-        each = ((name, found) for names, found in traces.items() for name in names.split(" = "))
-        print(json.dumps({name: found.summary() for name, found in each}))
+        each = ((name, traced) for names, traced in traces.items() for name in names.split(" = "))
+        print(json.dumps({name: traced.summary() for name, traced in each}))
         return
-    print(*(f"Nodes of {name}: {found.nodes()}" for name, found in traces.items()), "", sep="\n")
+    print(*(f"Nodes of {name}: {traced.nodes()}" for name, traced in traces.items()), "", sep="\n")
     print(*(made := parts(traces)).values(), sep="\n\n")
     if arguments.page:
         publish(arguments.page, made)

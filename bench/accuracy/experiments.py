@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from dcgp_cuda.training.run_folder import RunFolder
 
 from dcgp_cuda import Classifier, Settings, backends, data, train
 from dcgp_cuda.images import presets
 from dcgp_cuda.models import metrics
 from dcgp_cuda.training.reporting import Reporter
-from dcgp_cuda.training.run_folder import RunFolder
 
 from ..speed.measure import Record, machine
 from . import unfamiliar

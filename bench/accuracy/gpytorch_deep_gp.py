@@ -9,12 +9,12 @@ import math
 
 import gpytorch
 import torch
+from dcgp_cuda.models.clustering import cluster_centres
 from gpytorch import variational
 from gpytorch.models.deep_gps import DeepGP, DeepGPLayer
 from torch import Tensor
 
 from dcgp_cuda import RegressionSettings, Table
-from dcgp_cuda.models.clustering import cluster_centres
 from dcgp_cuda.ops.update import DECAY_SHARE
 from dcgp_cuda.tables.regressor import DRAWS
 

@@ -2,11 +2,10 @@
 
 import gpytorch
 import torch
+from dcgp_cuda.models.task import Task
 from gpytorch import variational
 from torch import Tensor, nn
 from torch.nn import functional
-
-from dcgp_cuda.models.task import Task
 
 Shape = tuple[int, int, int]
 FEATURES, INDUCING, KL_WEIGHT = 16, 64, 0.03  # of deep kernel learning

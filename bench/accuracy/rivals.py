@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from dcgp_cuda.images.learner import names_in
+from dcgp_cuda.images.preprocessing import Standardise
 from torch import Tensor
 
 from dcgp_cuda import Settings
 from dcgp_cuda.data import Images
 from dcgp_cuda.images import fit
-from dcgp_cuda.images.learner import names_in
-from dcgp_cuda.images.preprocessing import Standardise
 from dcgp_cuda.models import metrics
 from dcgp_cuda.ops.update import DECAY_SHARE
 from dcgp_cuda.training.validation import Validation, Verdict

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from dcgp_cuda.training.run_folder import RunFolder
 from PIL import Image
 
 from dcgp_cuda import Settings, data, plots
 from dcgp_cuda.data import Images
-from dcgp_cuda.training.run_folder import RunFolder
 
 from ..markdown import publish, table
 from ..speed.measure import Record, machine

@@ -21,6 +21,8 @@ from . import metrics
 from .calibration import ProbabilityCalibration, VarianceCalibration
 from .settings import Settings
 
+# Copies are partly learnt by heart, so they sway a model less than new images of their class would.
+_WORTH_OF_COPIES = 0.7
 _LOG_GAIN = 0.3  # nats for each image, by which a log-normal must fit a target better than a normal
 
 
@@ -136,7 +138,8 @@ class Classification(Task):
         self.calibration.floor.fill_((settings.smoothing or 0) / len(self.names))
         if settings.balance:
             repeated = y[balanced_rows(y.numpy())]
-            self.calibration.bias.copy_((self.base_rate(y) / self.base_rate(repeated)).log())
+            ratios = self.base_rate(y) / self.base_rate(repeated)
+            self.calibration.bias.copy_(_WORTH_OF_COPIES * ratios.log())
 
     def encode(self, images: Images) -> Tensor:
         """Give the class indices. Labels are compared as text, so a folder named 7 is class 7."""

@@ -112,6 +112,16 @@ def _tell_changes(earlier: ImageModel, names: Sequence[Any], shared: dict[int, i
     )
 
 
+def _keep_units(new: Regression, old: Regression, shared: dict[int, int], count: int) -> None:
+    """Keep a target's centre and scale, unless so many new images show that it has moved."""
+    chance = 0.2 + 3 / math.sqrt(count)
+    for place, before in shared.items():
+        centre, scale = float(old.centre[before]), float(old.scale[before])
+        moved = abs(new.centre[place] - centre) / scale, abs(math.log(new.scale[place] / scale))
+        if bool(new.is_log[place]) == bool(old.is_log[before]) and max(moved) < chance:
+            new.centre[place], new.scale[place] = centre, scale
+
+
 @torch.no_grad()
 def continued(earlier: ImageModel, images: Images, settings: Settings) -> ImageModel:
     """Copy a trained model for new data. It keeps the outputs whose names remain.
@@ -140,9 +150,6 @@ def continued(earlier: ImageModel, images: Images, settings: Settings) -> ImageM
     if shared:  # the outputs were learnt beside these offsets
         for name, tensor in model.likelihood.state_dict().items():
             keep_shared(tensor, trained_likelihood.state_dict()[name])
-    if isinstance(task := predictor.task, Regression) and isinstance(earlier.task, Regression):
-        for place, before in shared.items():  # and in these units
-            if bool(task.is_log[place]) == bool(earlier.task.is_log[before]):
-                task.centre[place] = float(earlier.task.centre[before])
-                task.scale[place] = float(earlier.task.scale[before])
+    if isinstance(predictor.task, Regression) and isinstance(earlier.task, Regression):
+        _keep_units(predictor.task, earlier.task, shared, len(images))
     return predictor

@@ -16,6 +16,7 @@ import threading
 import numpy as np
 import pytest
 import torch
+from dcgp_cuda.training.signals import Interrupted
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
@@ -25,7 +26,6 @@ from dcgp_cuda.data.pixels import LazyPixels
 from dcgp_cuda.errors import InputError
 from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
-from dcgp_cuda.training.signals import Interrupted
 from tests.data.test_arrays import assert_holds, cifar_bytes, idx_bytes
 from tests.helpers import assert_same, small, stripes
 

@@ -64,7 +64,7 @@ class ProbabilityCalibration(nn.Module):
         """
         floor, balancing, log_rate = self.floor.cpu(), self.bias.cpu(), self.base_rate.cpu().log()
         # A model learns a repeated class partly by heart, so how much it was swayed is unsure.
-        gain_sd = _BIAS_SD + (balancing - balancing.amax(-1, keepdim=True)).abs() / 2
+        gain_sd = _BIAS_SD + (balancing - balancing.amax(-1, keepdim=True)).abs() / 4
         fitted = nn.ParameterDict(
             {"log_temperature": floor.new_zeros(()), "gain": torch.zeros_like(floor)}
         )

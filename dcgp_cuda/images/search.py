@@ -206,6 +206,8 @@ def cross_validate(
         if time.monotonic() - began > seconds:
             break
     best = candidates[0]
+    if usual.likelihood == "gaussian":  # a short run may be too rough to show what shifts blur
+        best = min(candidates, key=lambda candidate: bool(candidate.settings.shift))
     if len(tried) > 1:
         notify(f"Cross-validation chose {best.name}, out of: {'; '.join(tried)}")
     spent = min(time.monotonic() - began, 2 * seconds)  # most of a timed run is left to train

@@ -193,11 +193,10 @@ def test_training_with_flips_predicts_an_image_and_its_mirror_alike(tmp_path):
 
 
 def test_training_does_not_give_a_rare_class_up():
-    """Calibration then brings back how rare it is, so this looks at the raw prediction."""
     images, labels = stripes(6000)
     rows = np.flatnonzero((labels < 2) | (np.arange(6000) < 6))  # two images of the third
     rare, recalls = Images.of(*stripes(seed=1))[2::3], []
     for balance in None, False:
         classifier = trained(None, images[rows], labels[rows], steps=60, balance=balance)
-        recalls.append((classifier.raw_prediction(rare).probs.argmax(1) == 2).double().mean())
+        recalls.append((classifier.predict(rare, novelty=False).probs.argmax(1) == 2).double().mean())
     assert recalls[0] > 0.9 > recalls[1]

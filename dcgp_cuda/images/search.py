@@ -28,7 +28,7 @@ _FOLD_STEPS = 2.0  # of all folds and candidates together, as a multiple of the 
 _MIN_FOLD_STEPS = 150
 _TIME_FRACTION, _MIN_MINUTES = 0.3, 0.1  # of a timed run, and the least that has a search
 _CLEARLY = 2.0  # standard errors
-_MIN_BAG_LENGTH, _MAX_BAG_LENGTH = 64, 400  # samples; a longer signal is first taken with a stride
+_LONG_SIGNAL = 64  # samples
 _VARYING_BASELINE = 3.0
 _PREFIX = "folds."
 
@@ -110,16 +110,37 @@ def needs_folds(given: Settings, training: Images, held_out: Images | None) -> b
     return _has_time(given) and len(training) < MANY_IMAGES and (not held_out or has_rare_class)
 
 
-def _bag_layers(length: int, halvings: int, given: Settings) -> str:
-    """Spell layers that halve a signal so many times, and then sum over all of its patches."""
-    stride = 2 ** max(0, math.ceil(math.log2(length / _MAX_BAG_LENGTH)))
-    first = f"1x{2 * stride}:1x{stride}" if stride > 2 else f"1x7:1x{stride}"
-    sizes = [(first, 24, 16), *[("1x7:1", 48, 32)] * (halvings - 1)]
-    hidden = [
-        f"{patches}:same:max1x2" + f":m{m}" * (not given.inducing) + f":c{c}" * (not given.channels)
-        for patches, m, c in sizes
-    ]
-    return ",".join([*hidden, "1x3:1:same" + ":m128" * (not given.inducing)])
+def _signal_models(length: int, given: Settings) -> dict[str, dict[str, Any]]:
+    """Give models whose last layer sums over many patches, unlike the usual one's."""
+
+    def layer(size: int, stride: int, pool: int, inducing: int, channels: int) -> str:
+        sizes = f":m{inducing}" * (not given.inducing) + f":c{channels}" * (not given.channels)
+        return f"1x{size}:1x{stride}:same:max1x{pool}{sizes}"
+
+    def stride_for(patches: int) -> int:
+        return 2 ** max(0, math.ceil(math.log2(length / patches)))
+
+    def four_layers(stride: int) -> str:
+        first = layer(7 if stride == 1 else max(8, 2 * stride), stride, 2, 24, 16)
+        return ",".join([first, *[layer(7, 1, 2, 48, 32)] * 2, last])
+
+    last, wide = "1x3:1:same" + ":m128" * (not given.inducing), stride_for(100)
+    models: dict[str, dict[str, Any]] = {
+        "a sum over patches wherever they lie": {
+            "layers": four_layers(stride_for(400)),
+            "positions": False,
+            "shift": 0,
+        },
+        "a sum over patches, with long shifts": {
+            "layers": four_layers(stride_for(200)),
+            "shift": min(length // 14, 1000),
+        },
+        "two layers of long patches": {
+            "layers": f"{layer(4 * wide, wide, 4, 64, 48)},{last}",
+            "shift": length // 28,
+        },
+    }
+    return {name: changes | {"batch_size": 32} for name, changes in models.items()}
 
 
 def _variations(images: Images, given: Settings, usual: Settings) -> dict[str, dict[str, Any]]:
@@ -129,12 +150,9 @@ def _variations(images: Images, given: Settings, usual: Settings) -> dict[str, d
     if "shift" in open_options:
         shift = recipe.usual_shift(images, recipe.epochs_of(usual, len(images)))
         variations = {f"shifts of {n}" if n else "no shifts": {"shift": n} for n in (shift, 0)}
-    if is_signal(images.shape) and length >= _MIN_BAG_LENGTH and "layers" in open_options:
-        for width, halvings, shift in ("narrow", 3, 0), ("wide", 5, min(length // 14, 1000)):
-            bag = {"layers": _bag_layers(length, halvings, given), "positions": False}
-            bag |= {"shift": shift, "batch_size": 32}
-            name = f"a sum over {width} patches"
-            variations[name] = {option: bag[option] for option in bag.keys() & open_options}
+    if is_signal(images.shape) and length >= _LONG_SIGNAL and "layers" in open_options:
+        for name, changes in _signal_models(length, given).items():
+            variations[name] = {option: changes[option] for option in changes.keys() & open_options}
     if "centre" in open_options and recipe.baseline_ratio(images) > _VARYING_BASELINE:
         variations = {
             f"{name}, {'without' if centre else 'with'} the baseline": changes | {"centre": centre}

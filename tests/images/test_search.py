@@ -63,18 +63,18 @@ def test_positions_choose_no_shifts(short, tmp_path):
 def test_the_candidate_with_the_lowest_loss_wins(short, monkeypatch, tmp_path):
     losses = search._Candidate.losses
     monkeypatch.setattr(
-        search._Candidate, "losses", lambda c, images: losses(c, images) - 9 * ("wide" in c.name)
+        search._Candidate, "losses", lambda c, images: losses(c, images) - 9 * ("long shifts" in c.name)
     )
     signals, places = peaks(30, length=70)
     train((signals, places > 35), tmp_path, TINY)
     chosen = json.loads((tmp_path / "settings.json").read_text())
-    assert (chosen["positions"], chosen["shift"], chosen["layers"].count("max")) == (False, 5, 5)
+    assert (chosen["positions"], chosen["shift"], chosen["layers"].count("max")) == (True, 5, 3)
 
 
 def test_what_the_user_gave_is_never_varied(short, folds):
     signals, places = peaks(30, length=70)
     train((signals, places > 35), settings=TINY.updated(shift=1, positions=True))
-    assert len({settings.layers for settings, *_ in folds}) == 3
+    assert len({settings.layers for settings, *_ in folds}) == 4
     assert {(s.shift, s.positions, s.batch_size) for s, *_ in folds} == {(1, True, 32)}
 
 

@@ -23,7 +23,8 @@ INSTRUCTION_SETS = {"portable": []} | (
 COMMON = ["-std=c++17", "-O3"]
 HOST = ["-fPIC", "-fvisibility=hidden"]
 # No contraction: equal patches are at distance zero only if every sum rounds as it is written.
-CPU = ["-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
+# `omp simd` only marks loops to vectorise, and needs no OpenMP library.
+CPU = ["-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
 DEFAULT_CARDS = ["7.5", "8.0", "8.6", "9.0", "12.0"]
 
 
@@ -73,18 +74,19 @@ class BuildWithNinja(build_ext):
         bindings = [*host, "-DDCGP_MODULE=_kernels", "-DDCGP_CPU", *(["-DDCGP_X86"] if X86 else [])]
         bindings += [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
         objects: dict[str, tuple[str, list[str]]] = {}  # name: (source, command)
-        linker = [*compiler, "-fopenmp"]
+        linker = [*compiler, "-pthread"]
 
         if nvcc := find_nvcc():
             cards = architectures(nvcc)
             print(f"dcgp_cuda: building the CUDA kernels for {', '.join(cards)}")
             objects["cuda.o"] = "cuda/backend.cu", [nvcc, *nvcc_flags(cards)]
             bindings.append(f'-DDCGP_CUDA="{" ".join(cards)}"')
-            linker = [nvcc, "--cudart=static", "--no-device-link", "-Xcompiler=-fopenmp"]
+            linker = [nvcc, "--cudart=static", "--no-device-link", "-Xcompiler=-pthread"]
             linker.append("-Xlinker=--exclude-libs=ALL")  # torch has a CUDA runtime of its own
         else:
             print("dcgp_cuda: building for the CPU only (no nvcc, or DCGP_CPU_ONLY=1)")
         objects["bindings.o"] = "bindings.cpp", bindings
+        objects["pool.o"] = "cpu/pool.cpp", [*host, "-pthread", "-Wall"]
         for name, flags in INSTRUCTION_SETS.items():
             names = [f"-DDCGP_ISA={name}", f"-DDCGP_BACKEND={name}_backend"]
             objects[f"{name}.o"] = "cpu/backend.cpp", [*host, *CPU, *flags, *names]

@@ -60,11 +60,11 @@ def test_the_accuracy_rule_catches_the_precision_of_plain_tf32(monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("ldd"), reason="needs ldd")
-def test_the_extension_links_neither_torch_nor_a_cuda_library():
+def test_the_extension_links_no_library_of_torch_cuda_or_openmp():
     libraries = subprocess.check_output(["ldd", _kernels.__file__], text=True)
     names = [line.split()[0] for line in libraries.splitlines()]
-    assert any("gomp" in name or "libomp" in name for name in names)
-    assert not [name for name in names if re.search("torch|c10|cuda", name)]
+    assert "libc.so.6" in names
+    assert not [name for name in names if re.search("torch|c10|cuda|omp", name)]
 
 
 @pytest.mark.parametrize("name", ["avx2", "avx512"])

@@ -208,7 +208,7 @@ void pairs(const Call<T>& call) {
   const Index parts = lesser(s.out_h(), ceil_div(call.threads, groups));
   const int threads = lesser(call.threads, groups * parts);
   PairLanes<T>* all = call.workspace->template take<PairLanes<T>>(threads);
-  for (int thread = 0; thread < threads; ++thread) all[thread].allocate(call);
+  for (int slot = 0; slot < threads; ++slot) all[slot].allocate(call);
   auto zeros = [&](Index size) {
     double* values = call.workspace->template take<double>(size);
     clear(values, size);
@@ -220,8 +220,8 @@ void pairs(const Call<T>& call) {
   double* dx2 = grad.x2 ? zeros(s.m * s.pixels()) : nullptr;
   double totals[kLanes<T>];  // of the group being merged; its parts may cancel
 
-  auto work = [&](int thread, Index item) {
-    PairLanes<T>& lanes = all[thread];
+  auto work = [&](int slot, Index item) {
+    PairLanes<T>& lanes = all[slot];
     for (Index lane = 0; lane < kLanes<T>; ++lane) {
       const Index pair = lesser(item / parts * kLanes<T> + lane, count - 1);
       const T* a = value.x + pair / partners * s.pixels();
@@ -234,8 +234,8 @@ void pairs(const Call<T>& call) {
   };
 
   const double variance = *value.variance, lengthscale = *value.lengthscale;
-  auto merge = [&](int thread, Index item) {
-    const PairLanes<T>& lanes = all[thread];
+  auto merge = [&](int slot, Index item) {
+    const PairLanes<T>& lanes = all[slot];
     const Index first = item / parts * kLanes<T>;
     for (Index lane = 0, pair = first; lane < kLanes<T> && pair < count; ++lane, ++pair) {
       if (!call.backward) {

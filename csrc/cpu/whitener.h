@@ -139,7 +139,7 @@ class Whitening {
 
   // W = L^-1 I, whose panels of columns are independent.
   void invert_columns(Index left, Index right) const {
-    const Doubles panel = scratch_[omp_get_thread_num()];
+    const Doubles panel = scratch_[pool::thread_index()];
     clear(panel.data, m * panel.pitch);
     for (Index j = left; j < right; ++j) panel[j][j - left] = 1;
     for (Index top = left; top < m; top += kBlockRows)
@@ -192,7 +192,7 @@ class Whitening {
   }
 
   void pull_rows(Index begin, Index end) const {
-    const Doubles g = second_, pulls = scratch_[omp_get_thread_num()];
+    const Doubles g = second_, pulls = scratch_[pool::thread_index()];
     const double per_length = 1 / prior.lengthscale(),
                  per_position = 1 / prior.position_lengthscale();
     transpose(g.from(begin), g.from(0, begin), begin, end - begin);
@@ -229,12 +229,12 @@ class Whitening {
   PerWorker<double> scratch_;
 };
 
-// Runs stages on all layers, inside one parallel region. A band's result does not depend on which
-// thread takes it, so each takes the next that is free, from the last layer, which is the largest.
+// Runs a stage on all layers at once, from the last layer, which is the largest. A band's result
+// does not depend on which thread takes it.
 template <class T>
 class Stages {
  public:
-  explicit Stages(const Call<T>& first) {
+  explicit Stages(const Call<T>& first) : threads_(first.threads) {
     for (const Call<T>* call = &first; call; call = call->next) ++count_;
     layers_ = first.workspace->template take<Whitening<T>>(count_);
     Index i = count_;
@@ -243,21 +243,22 @@ class Stages {
   }
 
   void operator()(void (Whitening<T>::*stage)() const) const {
-#pragma omp for schedule(dynamic)
-    for (Index i = 0; i < count_; ++i) (layers_[i].*stage)();
+    parallel_for(threads_, count_, [&](Index i) { (layers_[i].*stage)(); });
   }
 
   void operator()(void (Whitening<T>::*stage)(Index, Index) const,
                   Index band = Whitening<T>::kBand) const {
-    for (const Whitening<T>* layer = layers_; layer < layers_ + count_; ++layer) {
-#pragma omp for schedule(dynamic) nowait
-      for (Index begin = 0; begin < layer->m; begin += band)
-        (layer->*stage)(begin, lesser(begin + band, layer->m));
-    }
-#pragma omp barrier
+    Index bands = 0;
+    for (Index i = 0; i < count_; ++i) bands += ceil_div(layers_[i].m, band);
+    parallel_for(threads_, bands, [&](Index piece) {
+      const Whitening<T>* layer = layers_;
+      while (piece * band >= layer->m) piece -= ceil_div(layer++->m, band);
+      (layer->*stage)(piece * band, lesser((piece + 1) * band, layer->m));
+    });
   }
 
  private:
+  const int threads_;
   Whitening<T>* layers_;
   Index count_ = 0;
 };
@@ -266,23 +267,19 @@ template <class T>
 void whitener(const Call<T>& call) {
   using Layer = Whitening<T>;
   const Stages<T> run(call);
-#pragma omp parallel num_threads(call.threads)
-  {
-    [[maybe_unused]] const FlushDenormals flush;
-    run(&Layer::find_centre);
-    if (call.backward) {
-      run(&Layer::transpose_inverse);
-      run(&Layer::inner_rows);
-      run(&Layer::outer_rows);
-      run(&Layer::slope_rows);
-      run(&Layer::pull_rows);
-      run(&Layer::write_scalar_gradients);
-    } else {
-      run(&Layer::transpose_rows);
-      run(&Layer::kernel_rows);
-      run(&Layer::factor);
-      run(&Layer::invert_columns, Layer::kPanel);
-    }
+  run(&Layer::find_centre);
+  if (call.backward) {
+    run(&Layer::transpose_inverse);
+    run(&Layer::inner_rows);
+    run(&Layer::outer_rows);
+    run(&Layer::slope_rows);
+    run(&Layer::pull_rows);
+    run(&Layer::write_scalar_gradients);
+  } else {
+    run(&Layer::transpose_rows);
+    run(&Layer::kernel_rows);
+    run(&Layer::factor);
+    run(&Layer::invert_columns, Layer::kPanel);
   }
 }
 

@@ -7,6 +7,7 @@ from . import kernels as kernels
 from . import ops as ops
 from . import plots as plots
 from . import reference as reference
+from . import threads as threads
 from .data import Table as Table
 from .estimators import DeepConvGPClassifier as DeepConvGPClassifier
 from .estimators import DeepGPRegressor as DeepGPRegressor

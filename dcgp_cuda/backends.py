@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import torch  # before the extension, so that both use torch's OpenMP runtime
+import torch
 
-from . import _kernels
+from . import _kernels, threads
 from .errors import BackendError
 
 KERNELS = dict(_kernels.BACKENDS)
@@ -198,5 +198,5 @@ def describe(device: torch.device) -> str:
     """Name a device for a log, with its model of card or its number of threads."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    threads = torch.get_num_threads()
-    return f"cpu ({threads} thread{'s' * (threads > 1)})"
+    count = threads.count()
+    return f"cpu ({count} thread{'s' * (count > 1)})"

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import backends
+from .. import backends, threads
 from . import variants
 from .operators import OPERATORS, Fields
 
@@ -97,7 +97,7 @@ def _launch(
             workspace[0].data_ptr(),
             block,
             allocate,
-            torch.get_num_threads(),
+            threads.count(),
             device.index if on_gpu else 0,
             torch.cuda.current_stream(device).cuda_stream if on_gpu else 0,
             CHUNK_BYTES,

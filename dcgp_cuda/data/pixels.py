@@ -19,6 +19,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from .. import threads
 from ..errors import InputError
 from . import pictures
 from .arrays import Shape, as_images, resized
@@ -99,12 +100,12 @@ def in_threads(
     function: Callable[[_Item], _Result], items: Iterable[_Item]
 ) -> Generator[_Result, None, None]:
     """Do as `map`, a few items ahead, on as many threads as torch uses and at most eight."""
-    threads = min(torch.get_num_threads(), _MAX_THREADS)
+    count = min(threads.count(), _MAX_THREADS)
     pending: deque[Future[_Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(count) as pool:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > threads:
+            if len(pending) > count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import threads
 from ..data import Images
 from ..errors import InputError, notify
 from ..likelihoods import Estimate, Prediction
@@ -244,7 +245,8 @@ class ImageModel(Predictor):
                     if progress:
                         progress((done := done + len(x)) / total)
 
-        return _concatenated(batches())
+        with threads.for_kernels(self.standardise.mean.device):
+            return _concatenated(batches())
 
     def raw_prediction(self, images: Images, samples: int = PREDICTION_SAMPLES) -> Any:
         """Give the likelihood's own prediction, without calibration or novelty."""
@@ -279,7 +281,8 @@ class ImageModel(Predictor):
                 "again, or --resume its run."
             )
         samples = PREDICTION_SAMPLES if samples is None else samples
-        return self.present(self.raw_batches(parts, samples, layout, progress, novelty))
+        with threads.for_kernels(self.standardise.mean.device):
+            return self.present(self.raw_batches(parts, samples, layout, progress, novelty))
 
     def predict(
         self,

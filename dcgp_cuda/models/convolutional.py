@@ -34,7 +34,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .. import reference
+from .. import reference, threads
 from ..likelihoods import Likelihood
 from ..modules import FusedModule, noise_on
 from ..ops.arguments import Pair, Prior, pair, patches_like
@@ -531,7 +531,7 @@ class DeepConvGP(DeepModel):
         Returns:
             What the likelihood's `predictive` gives: a `Prediction` for classes.
         """
-        with torch.set_grad_enabled(differentiable):
+        with torch.set_grad_enabled(differentiable), threads.for_kernels(self.output.z.device):
             return novelty.predict(self, _each(batches), samples)
 
     @torch.no_grad()

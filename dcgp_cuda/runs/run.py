@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .. import backends
+from .. import backends, threads
 from ..errors import InputError, TrainingError
 from ..options import resolved
 from ..training.distributed import ProcessGroup, joined
@@ -183,7 +183,8 @@ class Run(Generic[P]):
             raise TrainingError(f"{error} {kept}") from None
 
         def finish() -> P:
-            job.finish(predictor)
+            with threads.for_kernels(group.device):
+                job.finish(predictor)
             if folder:
                 storage.write(predictor, folder.model)
             return predictor.cpu() if group.size > 1 else predictor

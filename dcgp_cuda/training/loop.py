@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from .. import threads
 from ..errors import TrainingError
 from ..options import resolved
 from .replay import fastest_way
@@ -95,9 +96,10 @@ class Loop:
     def _take_steps(self, advance: Callable[[], None], count: int) -> float:
         """Return the sum of their ELBOs for each datum. Only here does the host wait for a GPU."""
         self.step.elbo_sum.zero_()
-        for index in range(self.done, self.done + count):
-            self.step.prepare(index)
-            advance()
+        with threads.for_kernels(self.step.device):
+            for index in range(self.done, self.done + count):
+                self.step.prepare(index)
+                advance()
         self.done += count
         if not math.isfinite(total := float(self.step.elbo_sum)):
             raise self._failure()
@@ -121,7 +123,9 @@ class Loop:
                 if step.device.type == "cuda"
                 else nullcontext()
             ):
-                self._train(fastest_way(step, self.reporter.note), signals)
+                with threads.for_kernels(step.device):
+                    advance = fastest_way(step, self.reporter.note)
+                self._train(advance, signals)
         finally:
             step.batches.close()
         self.checkpoint()
@@ -156,7 +160,8 @@ class Loop:
                 f"{self.unit}_per_second": round(rate, 1),
             }
             if validation and group.rank == 0 and (self.done == due or fraction == 1):
-                record |= validation.score(self.done)
+                with threads.for_kernels(self.step.device):
+                    record |= validation.score(self.done)
             self.reporter.progress(fraction, record)
             if self.done == due or int(fraction * _RECORDS) > int(before * _RECORDS):
                 self.log(record)

@@ -162,8 +162,7 @@ class MomentGradient {
   // The same for a diagonal S, in a time that grows with the groups and not with their patches.
   void add_tile(const Tile& tile, const SparseMoments<T>& upstream, Matrix<T> a, Matrix<T> da,
                 Matrix<T>) const {
-    constexpr Index kMaxVectors =
-        kVectorBytes == 64 ? 3 : 2;  // vectors at a time, for want of registers
+    constexpr Index kMaxVectors = kVectorRegisters == 32 ? 3 : 2;  // at a time
     add_to_variance(tile.worker, upstream.var, upstream.groups);
     clear(da.data, tile.count * da.pitch);
     for (Index j = 0, left; (left = ceil_div(m_ - j, kLanes<T>)) > 0;) {

@@ -163,7 +163,7 @@ class Covariance {
         for (int i = 0; i < count; ++i) store(slopes[p + i] + j, variance * correlation.slope[i]);
       }
     };
-    constexpr std::integral_constant<int, kVectorBytes == 64 ? 6 : 3> kTogether;
+    constexpr std::integral_constant<int, kVectorRegisters == 32 ? 6 : 3> kTogether;
     Index p = 0;
     for (; p + kTogether <= rows; p += kTogether) rows_from(p, kTogether);
     for (; p < rows; ++p) rows_from(p, std::integral_constant<int, 1>());

@@ -12,8 +12,13 @@
 namespace dcgp::DCGP_ISA {
 
 constexpr int kBlockRows = 6;
-constexpr int kBlockVectors = kVectorBytes == 64 ? 4 : 2;  // of 32 registers, or of 16
-constexpr int kNarrowRows = 8;                             // of a panel with fewer vectors
+#ifdef __aarch64__
+// NEON multiplies by a lane of a register, so each row takes one too: 18 + 3 + 6 of the 32.
+constexpr int kBlockVectors = 3;
+#else
+constexpr int kBlockVectors = kVectorRegisters / 8;  // the sums take three quarters of them
+#endif
+constexpr int kNarrowRows = 8;  // of a panel with fewer vectors
 
 // A sum is taken in blocks of this many terms, which also keeps its rounding error low.
 constexpr Index kDepthBlock = kVectorBytes == 64 ? 96 : 128;

@@ -4,8 +4,10 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __x86_64__
+#if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "../params.h"
@@ -18,6 +20,12 @@ constexpr int kVectorBytes = 64;
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
+#endif
+
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = 16;
 #endif
 
 template <class T>
@@ -99,10 +107,13 @@ DCGP_INLINE void map(T* to, Index count, Body body, const From*... from) {
 // off, because a patch's norm must equal its dot product with itself, bit for bit.
 template <class V>
 DCGP_INLINE V multiply_add(V a, V b, V c) {
-#if defined(__AVX2__)
+#if defined(__AVX2__) || defined(__aarch64__)
   if constexpr (std::is_same_v<V, float>) return __builtin_fmaf(a, b, c);
   if constexpr (std::is_same_v<V, double>) return __builtin_fma(a, b, c);
-#if defined(__AVX512F__)
+#if defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return vfmaq_f32(c, a, b);
+  if constexpr (std::is_same_v<V, Vec<double>>) return vfmaq_f64(c, a, b);
+#elif defined(__AVX512F__)
   if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_fmadd_ps(a, b, c);
   if constexpr (std::is_same_v<V, Vec<double>>) return _mm512_fmadd_pd(a, b, c);
 #else

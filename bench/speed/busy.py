@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 SPAWN = multiprocessing.get_context("spawn")
-TRAINING_IMAGES, PREDICTED_IMAGES, BATCH, CLASSES = 60_000, 512, 64, 10
+TRAINING_IMAGES, PREDICTED_IMAGES, BATCH, CLASSES = 60_000, 256, 64, 10
 CHECKED_STEPS = 40
 SETTLING_SECONDS = 0.1  # for idle threads to fall asleep between two measurements
 
@@ -79,7 +79,7 @@ def take_request(line: Connection) -> float:
     return seconds
 
 
-def serve(task: str, source: str | None, line: Connection, model_file: Path) -> None:
+def serve(task: str, source: str | None, line: Connection, folder: Path) -> None:
     """Do a task in a process of its own, whenever the line asks for a measurement."""
     sys.path[:0] = [source] if source else []
     warnings.simplefilter("ignore")
@@ -87,17 +87,15 @@ def serve(task: str, source: str | None, line: Connection, model_file: Path) -> 
 
     import dcgp_cuda
 
-    def train(steps: int, count: int, reporter: Any = None) -> Any:
-        settings = dcgp_cuda.Settings(
-            steps=steps, batch_size=BATCH, validation=0, precision="float32"
-        )
-        return dcgp_cuda.train(generated(count, 1), None, settings, device="cpu", reporter=reporter)
+    def train(steps: int, out: Path | None, reporter: Window | None = None) -> Any:
+        data, options = generated(TRAINING_IMAGES, 1), {"validation": 0, "precision": "float32"}
+        settings = dcgp_cuda.Settings(steps=steps, batch_size=BATCH, **options)
+        return dcgp_cuda.train(data, out, settings, device="cpu", reporter=reporter)
 
     torch.set_num_threads(2)
     images, labels = generated(PREDICTED_IMAGES, 2)
     if task == "check":
-        model = train(CHECKED_STEPS, TRAINING_IMAGES)
-        model.save(model_file)
+        model = train(CHECKED_STEPS, folder)
         on_two = model.predict(images).probs
         torch.set_num_threads(1)
         torch.testing.assert_close(model.predict(images).probs, on_two, rtol=0, atol=1e-4)
@@ -105,9 +103,9 @@ def serve(task: str, source: str | None, line: Connection, model_file: Path) -> 
         assert accuracy > 0.9, f"training on two threads reached an accuracy of {accuracy:.1%}"
         line.send(f"{Path(dcgp_cuda.__file__).parent}, layers {model.architecture.layers}")
     elif task == "Training":
-        train(10**6, TRAINING_IMAGES, Window(line))
+        train(10**6, None, Window(line))
     else:
-        model = dcgp_cuda.load(model_file, "cpu")
+        model = dcgp_cuda.load(folder, "cpu")
         expected = model.predict(images).probs.numpy()
         line.send(0.0)
         while seconds := take_request(line):
@@ -187,7 +185,7 @@ def main() -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
     with tempfile.TemporaryDirectory() as folder, started(spin) as spinner:
-        shared = {"source": options.source, "model_file": Path(folder) / "model.safetensors"}
+        shared = {"source": options.source, "folder": Path(folder) / "run"}
         with started(serve, task="check", **shared) as line:
             print(f"{line.recv()}. Figures are medians of {options.rounds} rounds, with the range.")
         for task in "Training", "Prediction":

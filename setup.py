@@ -67,6 +67,12 @@ def nvcc_flags(cards: list[str]) -> list[str]:
     return flags
 
 
+def host_compiler_flags() -> list[str]:
+    """Hand CXX to nvcc, which takes one program: neither a launcher such as ccache, nor flags."""
+    programs = [word for word in shlex.split(os.environ.get("CXX", "")) if shutil.which(word)]
+    return ["-ccbin", programs[-1]] if programs else []
+
+
 class BuildWithNinja(build_ext):
     def build_extension(self, ext: Extension) -> None:
         compiler = shlex.split(os.environ.get("CXX", "c++"))
@@ -79,9 +85,10 @@ class BuildWithNinja(build_ext):
         if nvcc := find_nvcc():
             cards = architectures(nvcc)
             print(f"dcgp_cuda: building the CUDA kernels for {', '.join(cards)}")
-            objects["cuda.o"] = "cuda/backend.cu", [nvcc, *nvcc_flags(cards)]
+            cuda = [nvcc, *host_compiler_flags()]
+            objects["cuda.o"] = "cuda/backend.cu", [*cuda, *nvcc_flags(cards)]
             bindings.append(f'-DDCGP_CUDA="{" ".join(cards)}"')
-            linker = [nvcc, "--cudart=static", "--no-device-link", "-Xcompiler=-pthread"]
+            linker = [*cuda, "--cudart=static", "--no-device-link", "-Xcompiler=-pthread"]
             linker.append("-Xlinker=--exclude-libs=ALL")  # torch has a CUDA runtime of its own
         else:
             print("dcgp_cuda: building for the CPU only (no nvcc, or DCGP_CPU_ONLY=1)")

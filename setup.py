@@ -25,6 +25,8 @@ HOST = ["-fPIC", "-fvisibility=hidden"]
 # No contraction: equal patches are at distance zero only if every sum rounds as it is written.
 # `omp simd` only marks loops to vectorise, and needs no OpenMP library.
 CPU = ["-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
+# On macOS, the linker must be told that Python's own symbols come from the interpreter.
+MODULE = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
 DEFAULT_CARDS = ["7.5", "8.0", "8.6", "9.0", "12.0"]
 
 
@@ -109,7 +111,7 @@ class BuildWithNinja(build_ext):
         subprocess.run([Path(ninja.BIN_DIR) / "ninja"], cwd=folder, check=True)
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run([*linker, "-shared", *objects, "-o", target], cwd=folder, check=True)
+        subprocess.run([*linker, *MODULE, *objects, "-o", target], cwd=folder, check=True)
 
 
 setup(

@@ -1,11 +1,12 @@
 """The folder that a training run writes."""
 
-import fcntl
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+
+from filelock import FileLock, Timeout
 
 from ..errors import InputError, require_extra
 from . import storage
@@ -52,11 +53,13 @@ class RunFolder:
     def claimed(self, resume: bool) -> Iterator[None]:
         """Create the folder, and keep other runs out of it. The lock ends with the process."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"another run is writing to {self.path}") from None
+        # The file stays, as it also tells a reader of pictures to pass over this folder.
+        lock = FileLock(self.path / ".lock", blocking=False, preserve_lock_file=True)
+        try:
+            held = lock.acquire()
+        except Timeout:
+            raise InputError(f"another run is writing to {self.path}") from None
+        with held:
             self.check_start(resume)  # another run may have ended just now
             yield
 

@@ -3,10 +3,10 @@
 import math
 import os
 import re
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
 import torch
 
 from .errors import InputError
@@ -22,7 +22,6 @@ MAX_EXACT_ROWS = 10_000
 MAX_JOINT_ROWS = 5_000  # in one joint sample
 
 _PROCESS, _CGROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
-_PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 def require_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
@@ -43,7 +42,7 @@ def _text(path: Path) -> str:
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Of a container or a scheduler's job: this process's group, and those above it."""
+    """Of a container or a scheduler's job: this process's group, and those above it, on Linux."""
     for controllers, group in re.findall(r"^\d+:(memory|):(.*)", _text(_PROCESS / "cgroup"), re.M):
         name = "memory.limit_in_bytes" if controllers else "memory.max"  # version 1, or 2
         inner = Path(group.lstrip("/"))
@@ -54,17 +53,20 @@ def _cgroup_limits() -> Iterator[int]:
 
 def _rlimits() -> Iterator[int]:
     """These count address space, so what libraries and stacks have mapped is not for data."""
-    size, resident, shared, _, _, data, _ = map(int, _text(_PROCESS / "statm").split() or "0" * 7)
-    for kind, mapped in (resource.RLIMIT_AS, size), (resource.RLIMIT_DATA, data):
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            yield limit - _PAGE * max(0, mapped - (resident - shared))
+    if not psutil.LINUX:  # psutil gives these figures only there
+        return
+    process = psutil.Process()
+    memory = process.memory_info()
+    for kind, mapped in (psutil.RLIMIT_AS, memory.vms), (psutil.RLIMIT_DATA, memory.data):
+        if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+            yield limit - max(0, mapped - (memory.rss - memory.shared))
 
 
 def memory_of(device: torch.device) -> int:
     """Give a GPU's memory in bytes or, for the CPU, the most that this process may take."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return min([os.sysconf("SC_PHYS_PAGES") * _PAGE, *_cgroup_limits(), *_rlimits()])
+    return min([psutil.virtual_memory().total, *_cgroup_limits(), *_rlimits()])
 
 
 def require_memory(needs: dict[str, int], device: torch.device) -> None:

@@ -1,7 +1,8 @@
 """A job is measured against what this process may take, not against the machine."""
 
-import resource
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -39,9 +40,13 @@ def test_a_containers_limit_refuses_a_job(system, files):
         limits.require_memory({"Lower it.": 101 * MIB}, CPU)
 
 
-@pytest.mark.parametrize(("kind", "idle"), [(resource.RLIMIT_AS, 800), (resource.RLIMIT_DATA, 300)])
-def test_an_rlimit_counts_without_the_space_that_holds_no_data(system, monkeypatch, kind, idle):
-    system({"statm": "1000 300 100 1 0 500 0"})
-    limit = {kind: 100 * MIB}
-    monkeypatch.setattr(resource, "getrlimit", lambda k: (limit.get(k, resource.RLIM_INFINITY), 0))
-    assert limits.memory_of(CPU) == 100 * MIB - idle * resource.getpagesize()
+@pytest.mark.skipif(not psutil.LINUX, reason="rlimits count only on Linux")
+@pytest.mark.parametrize(("kind", "idle"), [("RLIMIT_AS", 80), ("RLIMIT_DATA", 30)])
+def test_an_rlimit_counts_without_the_space_that_holds_no_data(monkeypatch, kind, idle):
+    memory = SimpleNamespace(vms=100 * MIB, rss=30 * MIB, shared=10 * MIB, data=50 * MIB)
+    limit = {getattr(psutil, kind): 200 * MIB}
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: memory)
+    monkeypatch.setattr(
+        psutil.Process, "rlimit", lambda _, k: (limit.get(k, psutil.RLIM_INFINITY), 0)
+    )
+    assert limits.memory_of(CPU) == (200 - idle) * MIB

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dcgp_cuda import backends
+from dcgp_cuda.errors import NotReplayable
 from dcgp_cuda.training import cuda_graph
 
 from .baselines import FORMS
@@ -26,7 +27,7 @@ ROUNDS = 3, 15  # the least and the most
 _SECONDS, _SAMPLE_SECONDS = 2.0, 0.05
 _BEHIND = 1.25  # times the fastest baseline
 ROUNDED = "fused bfloat16"  # not the same maths, so it is held only to these, and roughly
-_ROUNDED_KEYS, _ROUNDED_TOLERANCE = ("elbo", "gradient of model.output.q_mu"), 0.1
+_ROUNDED_KEYS, _ROUNDED_TOLERANCE = ("elbo", "gradient of output.q_mu"), 0.1
 OURS = "fused", "1", "2"  # how the names of our contenders begin
 Record = dict[str, Any]
 T = TypeVar("T")
@@ -75,10 +76,10 @@ def captured(work: Callable[[], T], device: torch.device) -> Callable[[], T]:
 
 
 def require_agreement(
-    name: str, found: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float = TOLERANCE
+    name: str, actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float = TOLERANCE
 ) -> None:
     for key, truth in expected.items():
-        error = (found[key].to(truth) - truth).norm() / truth.norm().clamp_min(1e-30)
+        error = (actual[key].to(truth) - truth).norm() / truth.norm().clamp_min(1e-30)
         if not error <= tolerance:
             raise AssertionError(f"{name} is wrong: its {key} is off by {error:.2g} of the norm")
 
@@ -129,15 +130,15 @@ def race(
     peaks, first_seconds = {}, {}
 
     def check(name: str) -> None:
-        began, found = time.perf_counter(), contenders[name].outcome()
+        began, actual = time.perf_counter(), contenders[name].outcome()
         first_seconds[name] = time.perf_counter() - began
-        expected.update(expected or found)
+        expected.update(expected or actual)
         if name.startswith(ROUNDED):
             require_agreement(
-                name, found, {key: expected[key] for key in _ROUNDED_KEYS}, _ROUNDED_TOLERANCE
+                name, actual, {key: expected[key] for key in _ROUNDED_KEYS}, _ROUNDED_TOLERANCE
             )
         else:
-            require_agreement(name, found, expected, tolerance)
+            require_agreement(name, actual, expected, tolerance)
 
     def rough_seconds(name: str) -> float:
         if first_seconds[name] > 1 and device.type == "cpu":
@@ -156,7 +157,7 @@ def race(
             continue
         try:  # a replay allocates nothing: the capture does
             graphed, peaks[f"{name} graph"] = peak_bytes(eager.graphed, device)
-        except cuda_graph.NoGraph as reason:
+        except NotReplayable as reason:
             print(f"No graph for {name}, because {reason}", flush=True)
             continue
         contenders = contenders | {f"{name} graph": graphed}

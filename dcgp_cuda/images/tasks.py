@@ -21,6 +21,8 @@ from . import metrics
 from .calibration import ProbabilityCalibration, VarianceCalibration
 from .settings import Settings
 
+# Copies are partly learnt by heart, so they sway a model less than new images of their class would.
+_WORTH_OF_COPIES = 0.7
 _LOG_GAIN = 0.3  # nats for each image, by which a log-normal must fit a target better than a normal
 
 
@@ -136,7 +138,8 @@ class Classification(Task):
         self.calibration.floor.fill_((settings.smoothing or 0) / len(self.names))
         if settings.balance:
             repeated = y[balanced_rows(y.numpy())]
-            self.calibration.bias.copy_((self.base_rate(y) / self.base_rate(repeated)).log())
+            ratios = self.base_rate(y) / self.base_rate(repeated)
+            self.calibration.bias.copy_(_WORTH_OF_COPIES * ratios.log())
 
     def encode(self, images: Images) -> Tensor:
         """Give the class indices. Labels are compared as text, so a folder named 7 is class 7."""
@@ -172,7 +175,8 @@ class Classification(Task):
 
     def scores(self, prediction: Prediction, images: Images) -> dict[str, Any]:
         """Give the scores over all images, and those of each class."""
-        probs, y, indices = prediction.probs, self.encode(images), torch.arange(len(self.names))
+        probs, y = prediction.probs.cpu(), self.encode(images)
+        indices = torch.arange(len(self.names))
         predicted, present = probs.argmax(1, True) == indices, y[:, None] == indices
         by_class = metrics.by_label(probs, predicted, present, ~present, self.names)
         return metrics.scores(probs, y) | by_class

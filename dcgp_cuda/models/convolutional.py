@@ -24,7 +24,6 @@ a = L⁻¹ Σ_p w_p k(Z, x_p), and K = k(x_p, x_q) over one image's patches,
 Each of these steps is one fused operator. `dcgp_cuda.reference` has them in plain PyTorch.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -64,7 +63,7 @@ class HiddenLayer(SparseGP):
     """Applies R Gaussian processes to every patch of an image, which makes an image of R channels.
 
     `layer(x)` gives the mean and variance of that image, and `Sample(layer)(x)` a sample of it. A
-    subclass may override `forward` to change the moments. Its samples then follow from those.
+    subclass may override `forward(x)` to change the moments. Its samples then follow from those.
 
     Args:
         z: The inducing patches to start from, (M, C, h, w).
@@ -205,15 +204,15 @@ class HiddenLayer(SparseGP):
             by_batch = momentum is not None and self._has_several_values(x, draws)
             normalise = by_batch or (running[0], running[1])
         sampling = Sampling(noise.to(self.z), draws, normalise, level)
-        if type(self).forward is HiddenLayer.forward:
-            sample, (statistics, mean_var) = self(x, whitener, sampling)
-        else:
+        if _is_overridden(self):
             sample, statistics, mean_var = reference.sample_moments(
-                *self(x, whitener), max_pool=self.max_pool, **sampling._asdict()
+                *self(x), max_pool=self.max_pool, **sampling._asdict()
             )
+        else:
+            sample, (statistics, mean_var) = self(x, whitener, sampling)
         if running is not None and momentum is not None and statistics is not None:
             running.lerp_(statistics, momentum)
-        if mean_var is not None and sample.requires_grad:
+        if mean_var is not None and sample.requires_grad and not _is_overridden(self):
             # The operator's value has no gradient, and the moments' own differs in its rounding.
             again = self(x, whitener)[1].mean(1)
             mean_var = mean_var + (again - again.detach())
@@ -221,8 +220,8 @@ class HiddenLayer(SparseGP):
 
     def _has_several_values(self, x: Tensor, draws: int) -> bool:
         """Whether each channel of the batch has more than one value, and so a variance."""
-        cells = zip(self.noise_shape(x)[1:], self.max_pool, strict=True)
-        return draws * x.shape[0] * math.prod(-(-count // side) for count, side in cells) > 1
+        _, rows, columns = self.noise_shape(x)
+        return rows > self.max_pool[0] or columns > self.max_pool[1] or draws * x.shape[0] > 1
 
     def parameter_groups(self, rates: Rates) -> dict[nn.Parameter, ParameterGroup]:
         """A tempered layer starts with less variance, so its means must move further."""
@@ -261,7 +260,7 @@ class Sample(nn.Module):
 class OutputLayer(SparseGP):
     """The last layer: R weighted sums over an image's patches, f_r(x) = Σ_p w_p g_r(patch p).
 
-    Its posterior covariance is always full.
+    Its posterior covariance is always full. A subclass may override `forward(x)`.
 
     Args:
         z: The inducing patches to start from, (M, C, h, w).
@@ -435,7 +434,8 @@ class DeepModel(FusedModule):
 class DeepConvGP(DeepModel):
     """A deep convolutional GP on standardised images of shape (N, C, H, W).
 
-    `initialise.from_data` builds one that is ready to train, and `fit` trains it.
+    `initialise.from_data` builds one that is ready to train, and `fit` trains it. A subclass may
+    override `forward`, and must then pass all of its arguments on.
 
     Args:
         hidden: Any number of hidden layers, from the input on.
@@ -485,7 +485,7 @@ class DeepConvGP(DeepModel):
             )
             if observer:
                 observer(x, mean_var)
-        mean, var = self.output(x, whiteners[-1])
+        mean, var = self.output(x) if _is_overridden(self.output) else self.output(x, whiteners[-1])
         return mean.unflatten(0, shape), var.unflatten(0, shape)
 
     def fresh_noise(self, x: Tensor, generator: torch.Generator | None = None) -> Noise:
@@ -566,7 +566,8 @@ class DeepConvGP(DeepModel):
 
         k is then the true kernel of slightly moved patches, so σ² − |a|² stays sound.
         """
-        rounded = [b for a, b in pairwise(self.layers[:-1]) if a.normalise] if wanted else []
+        pairs = pairwise(self.layers[:-1]) if wanted else ()
+        rounded = [layer for below, layer in pairs if below.normalise and not _is_overridden(layer)]
         try:
             for layer in rounded:
                 layer.rounded = True
@@ -574,6 +575,11 @@ class DeepConvGP(DeepModel):
         finally:
             for layer in rounded:
                 layer.rounded = False
+
+
+def _is_overridden(layer: SparseGP) -> bool:
+    """Whether a layer has a `forward` of the user's own, which is given x and nothing else."""
+    return type(layer).forward not in (HiddenLayer.forward, OutputLayer.forward)
 
 
 def _each(batches: Batches) -> Iterable[Tensor]:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from . import _kernels, threads
+from . import _kernels
 from .errors import BackendError
 
 KERNELS = dict(_kernels.BACKENDS)
@@ -198,5 +198,5 @@ def describe(device: torch.device) -> str:
     """Name a device for a log, with its model of card or its number of threads."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    count = threads.count()
-    return f"cpu ({count} thread{'s' * (count > 1)})"
+    threads = torch.get_num_threads()
+    return f"cpu ({threads} thread{'s' * (threads > 1)})"

@@ -74,4 +74,5 @@ def test_an_instruction_set_shares_no_code_with_the_others(name):
     symbols = subprocess.check_output(["nm", "--defined-only", path], text=True)
     shareable = re.findall(r"^\w+ [WTi] (.*)", symbols, re.M)
     assert shareable
-    assert not [symbol for symbol in shareable if f"4dcgp{len(name)}{name}" not in symbol]
+    own = rf"(4dcgp|S_){len(name)}{name}"  # its namespace, where S_ abbreviates an earlier dcgp
+    assert not [symbol for symbol in shareable if not re.search(own, symbol)]

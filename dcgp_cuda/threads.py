@@ -8,15 +8,14 @@ all of a step's kernels.
 import ctypes
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
+from threadpoolctl import ThreadpoolController
 
-# Compiled modules that link an OpenMP runtime. Each may have its own copy.
-_TORCH, _SKLEARN = "torch._C", "sklearn.utils._openmp_helpers"
 _SOFT_PAUSE = 1  # omp_pause_soft: a runtime ends its threads, and keeps its settings
 
 
@@ -30,14 +29,10 @@ _reserved = _Reserved()
 
 
 @functools.cache
-def _function_in(path: str, name: str) -> Callable[[int], int] | None:
-    return getattr(ctypes.CDLL(path), name, None)
-
-
-def _linked_function(module: str, name: str) -> Callable[[int], int] | None:
-    """Find a C function in a compiled module that has been imported, or in a library it links."""
-    path = getattr(sys.modules.get(module), "__file__", None)
-    return _function_in(path, name) if path else None
+def _torch_function(name: str) -> Callable[[int], int] | None:
+    """Find a C function in torch's CPU library, or in one that it links."""
+    libraries = Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")
+    return next((getattr(ctypes.CDLL(str(path)), name, None) for path in libraries), None)
 
 
 def count() -> int:
@@ -57,11 +52,11 @@ def for_kernels(device: torch.device | str = "cpu") -> Iterator[None]:
         device: Where the work is. For a GPU, nothing changes.
     """
     applies = torch.device(device).type == "cpu" and not torch.compiler.is_compiling()
-    set_openmp = _linked_function(_TORCH, "omp_set_num_threads") if applies else None
+    set_openmp = _torch_function("omp_set_num_threads") if applies else None
     if not set_openmp or (before := torch.get_num_threads()) == 1:
         yield
         return
-    set_mkl = _linked_function(_TORCH, "MKL_Set_Num_Threads_Local") or (lambda count: 0)
+    set_mkl = _torch_function("MKL_Set_Num_Threads_Local") or (lambda count: 0)
     reserved, of_mkl = _reserved.count, set_mkl(1)
     try:
         _reserved.count = before
@@ -76,8 +71,8 @@ def for_kernels(device: torch.device | str = "cpu") -> Iterator[None]:
 
 def _end_openmp_threads() -> None:
     """GCC's OpenMP would wait for them for ever in a fork's child. They restart when needed."""
-    for module in _TORCH, _SKLEARN:
-        if pause := _linked_function(module, "omp_pause_resource_all"):
+    for runtime in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        if pause := getattr(runtime.dynlib, "omp_pause_resource_all", None):
             pause(_SOFT_PAUSE)
 
 

@@ -53,15 +53,18 @@ class RunFolder:
     def claimed(self, resume: bool) -> Iterator[None]:
         """Create the folder, and keep other runs out of it. The lock ends with the process."""
         self.path.mkdir(parents=True, exist_ok=True)
-        # The file stays, as it also tells a reader of pictures to pass over this folder.
-        lock = FileLock(self.path / ".lock", blocking=False, preserve_lock_file=True)
+        lock = FileLock(self.path / ".lock", blocking=False)
         try:
             held = lock.acquire()
         except Timeout:
             raise InputError(f"another run is writing to {self.path}") from None
-        with held:
-            self.check_start(resume)  # another run may have ended just now
-            yield
+        try:
+            with held:
+                self.check_start(resume)  # another run may have ended just now
+                yield
+        finally:
+            if self.path.exists():  # the file also tells a reader of pictures to skip this folder
+                (self.path / ".lock").touch()
 
     def read_checkpoint(self, kind: type[P]) -> storage.Contents[P]:
         """Read the checkpoint, which must be of this kind of model."""

@@ -198,5 +198,7 @@ def test_training_does_not_give_a_rare_class_up():
     rare, recalls = Images.of(*stripes(seed=1))[2::3], []
     for balance in None, False:
         classifier = trained(None, images[rows], labels[rows], steps=60, balance=balance)
-        recalls.append((classifier.predict(rare, novelty=False).probs.argmax(1) == 2).double().mean())
+        recalls.append(
+            (classifier.predict(rare, novelty=False).probs.argmax(1) == 2).double().mean()
+        )
     assert recalls[0] > 0.9 > recalls[1]

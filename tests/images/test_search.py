@@ -63,7 +63,9 @@ def test_positions_choose_no_shifts(short, tmp_path):
 def test_the_candidate_with_the_lowest_loss_wins(short, monkeypatch, tmp_path):
     losses = search._Candidate.losses
     monkeypatch.setattr(
-        search._Candidate, "losses", lambda c, images: losses(c, images) - 9 * ("long shifts" in c.name)
+        search._Candidate,
+        "losses",
+        lambda c, images: losses(c, images) - 9 * ("long shifts" in c.name),
     )
     signals, places = peaks(30, length=70)
     train((signals, places > 35), tmp_path, TINY)

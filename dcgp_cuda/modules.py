@@ -50,7 +50,12 @@ def noise_from(generator: torch.Generator) -> Iterator[None]:
         _generator.reset(token)
 
 
-def noise_on(device: torch.device) -> dict[str, Any]:
-    """Give the keywords with which `torch.rand` and its like make training noise on a device."""
+def noise_on(device: torch.device, generator: torch.Generator | None = None) -> dict[str, Any]:
+    """Give the keywords with which `torch.rand` and its like make training noise on a device.
+
+    With a generator, the noise comes from that one, and lies on its device.
+    """
+    if generator is not None:
+        return {"device": generator.device, "generator": generator}
     generator = None if torch.compiler.is_compiling() else _generator.get()
     return {"device": device} if generator is None else {"device": device, "generator": generator}

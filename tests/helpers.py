@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dcgp_cuda import DeepConvGP, HiddenLayer, Settings, ops, selfcheck
+from dcgp_cuda.modules import noise_on
 
 ORACLES = Path(__file__).parent / "oracles"
 
@@ -22,16 +23,16 @@ def draw_with_torch(patch):
     """Hidden layers take their noise from `torch.randn`, as the stored runs went on with."""
     draw = HiddenLayer.draw
 
-    def generators(model, x, generator=None):
-        return [generator] * len(model.hidden)
+    def sources(model, x, generator=None):
+        return lambda layer, x: noise_on(x.device, generator)
 
     def with_noise(layer, x, noise, draws=1, *rest, **options):
         if not isinstance(noise, torch.Tensor):
             shape = draws * len(x), *layer.noise_shape(x)
-            noise = torch.randn(*shape, generator=noise, device=x.device)
+            noise = torch.randn(*shape, **noise)
         return draw(layer, x, noise, draws, *rest, **options)
 
-    patch.setattr(DeepConvGP, "noise_keys", generators)
+    patch.setattr(DeepConvGP, "fresh_noise", sources)
     patch.setattr(HiddenLayer, "draw", with_noise)
 
 

@@ -488,9 +488,9 @@ class DeepConvGP(DeepModel):
         mean, var = self.output(x, whiteners[-1])
         return mean.unflatten(0, shape), var.unflatten(0, shape)
 
-    def fresh_noise(self, x: Tensor) -> Noise:
+    def fresh_noise(self, x: Tensor, generator: torch.Generator | None = None) -> Noise:
         """Make new noise for one pass: a key for each layer, which its operator expands."""
-        keys = iter(torch.rand(len(self.hidden), 2, **noise_on(x.device)))
+        keys = iter(torch.rand(len(self.hidden), 2, **noise_on(x.device, generator)))
         return lambda layer, x: next(keys)
 
     @staticmethod
@@ -556,9 +556,9 @@ class DeepConvGP(DeepModel):
         generator, count = torch.Generator().manual_seed(0), 0
         for x in _each(batches):
             count += (size := len(x))
-            keys = torch.rand(len(self.hidden), 2, generator=generator)
-            for layer, key in zip(self.layers[:-1], keys, strict=True):
-                x = layer.draw(x, key, momentum=size / count)[0]
+            noise = self.fresh_noise(x, generator)
+            for layer in self.layers[:-1]:
+                x = layer.draw(x, noise(layer, x), momentum=size / count)[0]
 
     @contextmanager
     def rounding(self, wanted: bool = True) -> Iterator[None]:

@@ -139,10 +139,9 @@ class DenseLayer(SparseGP):
         Returns:
             The values, (G, P, R).
         """
-        source = {"generator": generator, "device": generator.device} if generator else None
 
         def normal(*shape: int) -> Tensor:
-            return torch.randn(shape, **source or noise_on(x.device)).to(x)
+            return torch.randn(shape, **noise_on(x.device, generator)).to(x)
 
         groups, rows, _ = x.shape
         if rows == 1:

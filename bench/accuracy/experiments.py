@@ -10,21 +10,22 @@ import json
 import shutil
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dcgp_cuda import Classifier, Settings, backends, data, train
+from dcgp_cuda import ImageModel, Settings, backends, data, train
 from dcgp_cuda.images import presets
-from dcgp_cuda.models import metrics
+from dcgp_cuda.runs.folder import RunFolder
 from dcgp_cuda.training.reporting import Reporter
-from dcgp_cuda.training.run_folder import RunFolder
 
 from ..speed.measure import Record, machine
 from . import unfamiliar
 
 RESULTS = Path(__file__).parents[1] / "results"
+MAX_TESTED = 3000  # test images, for an experiment on the novelty score
 SCORED = 0.1  # of the training images, for an experiment that serves to choose settings
 
 
@@ -38,6 +39,7 @@ class Experiment:
     images: int | None = None  # to train on, if not all
     classes: int | None = None  # the first so many, if not all
     novelty: bool = False  # whether it also meets unfamiliar images
+    corruptions: bool = False  # and corrupted ones
     rivals: tuple[str, ...] = ()
     resumes: str | None = None  # the finished run of its group that it goes on from
 
@@ -47,12 +49,19 @@ class Experiment:
         if not self.on_test:
             return training.hold_out(SCORED, 0)
         test = data.test_part(root / self.data)
+        if self.novelty and len(test) > MAX_TESTED:
+            test = test[:MAX_TESTED]
         if self.classes:
             return training[training.labels < self.classes], test[test.labels < self.classes]
         if self.images:
             seed = self.changes.get("seed", 0)
             return training.hold_out(self.images / len(training), seed)[1], test
         return training, test
+
+    @property
+    def settings(self) -> Settings:
+        """Those that the command gives. The rest are left open."""
+        return (presets.preset(self.preset) if self.preset else Settings()).updated(**self.changes)
 
     @property
     def command(self) -> str:
@@ -68,11 +77,8 @@ class Experiment:
 
 
 def _tested(name: str, source: str, preset: str | None = None, **options: Any) -> Experiment:
-    own = {
-        key: options.pop(key)
-        for key in ("images", "classes", "novelty", "rivals", "resumes")
-        if key in options
-    }
+    keys = "images", "classes", "novelty", "corruptions", "rivals", "resumes"
+    own = {key: options.pop(key) for key in keys if key in options}
     return Experiment(name, source, options, preset, on_test=True, **own)
 
 
@@ -88,6 +94,7 @@ def _finding(name: str, **changes: Any) -> Experiment:
 
 
 _CNN = ("CNN",)
+_ROBUSTNESS: dict[str, Any] = {"novelty": True, "corruptions": True, "rivals": _CNN}
 _ALL = "CNN", "shallow CNN", "deep kernel learning"
 PAPER = [name for name in presets.PRESETS if name.startswith("paper")]
 DATA_OF = {name: "cifar-10" if "cifar" in name else "mnist" for name in PAPER}
@@ -97,9 +104,9 @@ GROUPS = {
         _tested("cifar-10", "cifar-10", "cifar", minutes=10),
         _tested("cifar-large", "cifar-10", "cifar-large"),
         _tested("cifar-longer", "cifar-10", "cifar-large", steps=38_000, resumes="cifar-large"),
-        _tested("cifar-default", "cifar-10", novelty=True, rivals=_CNN),
+        _tested("cifar-default", "cifar-10", rivals=_CNN),
         _tested("fashion-long", "fashion-mnist", steps=13_800),  # 30 epochs
-        _tested("mnist-5", "mnist", minutes=5, novelty=True, rivals=_CNN),
+        _tested("mnist-5", "mnist", minutes=5, rivals=_CNN),
         _tested("mnist-10", "mnist", minutes=10),
     ],
     "precision": [
@@ -111,7 +118,7 @@ GROUPS = {
     ],
     "small": [
         *(
-            _tested(f"{name}-{seed}", f"{name}mnist.npz", seed=seed, novelty=not seed, rivals=_CNN)
+            _tested(f"{name}-{seed}", f"{name}mnist.npz", seed=seed, rivals=_CNN)
             for name in ("breast", "retina")
             for seed in range(3)
         ),
@@ -122,8 +129,14 @@ GROUPS = {
         ),
         _tested("mnist-1000", "mnist", minutes=0.5, images=1000, rivals=_ALL),
     ],
+    "novelty": [
+        _tested("mnist", "mnist", images=1000, **_ROBUSTNESS),
+        _tested("breast", "breastmnist.npz", **_ROBUSTNESS),
+        _tested("cifar", "cifar-10", "cifar", steps=400, **_ROBUSTNESS),
+        _tested("retina", "retinamnist.npz", steps=300, novelty=True),
+    ],
     "unseen": [
-        _tested(f"{name}-six", name, steps=800, classes=6, novelty=True, rivals=_CNN)
+        _tested(f"{name}-six", name, steps=200, classes=6, novelty=True, rivals=_CNN)
         for name in ("mnist", "cifar-10")
     ],
     "features": [
@@ -152,8 +165,8 @@ GROUPS = {
 
 def timed_training(
     images: data.Images, folder: Path, settings: Settings, device: torch.device
-) -> tuple[Classifier, float]:
-    """The model, and the processor seconds of its steps and validations, over all resumptions."""
+) -> tuple[ImageModel, float]:
+    """The model, and the processor seconds of its search, steps and validations, in all runs."""
     tally = folder / "cpu_seconds.txt"
     seconds, last = float(tally.read_text()) if tally.exists() else 0.0, None
 
@@ -165,38 +178,36 @@ def timed_training(
         )
         tally.write_text(str(seconds))
 
-    reporter = Reporter(progress=count)
+    reporter = Reporter(lambda note: count() if "Cross-validating" in note else None, count)
     return train(images, folder, settings, device=device, resume=True, reporter=reporter), seconds
 
 
 def run(experiment: Experiment, root: Path, runs: Path, name_of_device: str | None) -> Record:
-    settings = presets.preset(experiment.preset) if experiment.preset else Settings()
-    settings, folder = settings.updated(**experiment.changes), RunFolder(runs / experiment.name)
+    folder = RunFolder(runs / experiment.name)
     (training, scored), device = experiment.parts(root), backends.choose_device(name_of_device)
     if experiment.resumes and not folder.path.exists():
         shutil.copytree(runs / experiment.resumes, folder.path)
-    classifier, seconds = timed_training(training, folder.path, settings, device)
+    model, seconds = timed_training(training, folder.path, experiment.settings, device)
 
     log = folder.records()
     scored = scored if log[-1]["step"] > 100 else scored[:200]  # such a run is for its timing
-    prediction, y = (
-        classifier.predict(scored, 8 if experiment.on_test else 2),
-        classifier.encode(scored),
-    )
-    auc = metrics.by_class(prediction.probs, y, classifier.classes)["auc"]
+    predict = partial(unfamiliar.both_predictions, model, samples=8 if experiment.on_test else 2)
+    predictions = predict(scored)
+    scores = model.task.scores(predictions.scored, scored)
+    del scores["per_class"]
     result = {
         "command": experiment.command,
         "settings": json.loads(folder.settings.read_text()),
         "machine": machine(device),
         "threads": torch.get_num_threads(),
         "cpu_seconds": seconds,
-        "parameters": sum(parameter.numel() for parameter in classifier.parameters()),
-        "scores": metrics.scores(prediction.probs, y) | {"auc": auc},
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "scores": scores,
         "log": {key: [record[key] for record in log] for key in ("step", "seconds", "elbo")},
     }
     if experiment.novelty:
-        others = unfamiliar.sets(experiment, root)
-        result |= unfamiliar.measure(classifier, scored, prediction, others)
+        y = model.task.encode(scored)
+        result |= unfamiliar.measure(experiment, root, predict, scored.images, y, predictions)
     return result
 
 

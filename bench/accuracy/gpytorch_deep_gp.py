@@ -14,9 +14,9 @@ from gpytorch.models.deep_gps import DeepGP, DeepGPLayer
 from torch import Tensor
 
 from dcgp_cuda import RegressionSettings, Table
-from dcgp_cuda.models.clustering import cluster_centres
+from dcgp_cuda.models.initialise import cluster_centres
 from dcgp_cuda.ops.update import DECAY_SHARE
-from dcgp_cuda.tables.regressor import DRAWS
+from dcgp_cuda.tables.regressor import SAMPLES
 
 
 class Layer(DeepGPLayer):
@@ -45,17 +45,17 @@ class Model(DeepGP):
         self.likelihood = gpytorch.likelihoods.GaussianLikelihood()
         self.likelihood.noise = 0.01
 
-    def forward(self, x: Tensor, draws: int) -> gpytorch.distributions.MultivariateNormal:
-        """For (draws · N) rows. A layer's own call would factorise K for each draw and output."""
+    def forward(self, x: Tensor, samples: int) -> gpytorch.distributions.MultivariateNormal:
+        """For (samples · N) rows. A layer's own call would factorise K for each, and each output."""
         f = self.hidden.variational_strategy(x)
-        h = x + torch.distributions.Normal(f.mean.T, f.variance.T.sqrt()).rsample((draws,))
+        h = x + torch.distributions.Normal(f.mean.T, f.variance.T.sqrt()).rsample((samples,))
         return self.output.variational_strategy(h.flatten(0, 1))
 
 
 class Fitted:
     def __init__(self, table: Table) -> None:
         settings = RegressionSettings().suited_to(table)
-        self.table, steps = table, settings.total_steps
+        self.table, steps = table, settings.steps
         x, y = self.scaled(table)
         generator = torch.manual_seed(0)
         self.model = model = Model(cluster_centres(x, settings.inducing, generator))
@@ -64,12 +64,12 @@ class Fitted:
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimiser, lambda step: min(1, (1 - step / steps) / DECAY_SHARE)
         )
-        draws = settings.samples
+        samples = settings.samples
         torch.set_flush_denormal(True)  # as our kernels do
         for _ in range(steps):
             rows = torch.randperm(len(x))[: settings.batch_size]
             optimiser.zero_grad()
-            (-elbo(model(x[rows], draws), y[rows].repeat(draws))).backward()
+            (-elbo(model(x[rows], samples), y[rows].repeat(samples))).backward()
             optimiser.step()
             schedule.step()
 
@@ -81,9 +81,9 @@ class Fitted:
     @torch.no_grad()
     def scores(self, table: Table) -> dict[str, float]:
         x, y = self.scaled(table)
-        parts = [self.model.likelihood(self.model.eval()(rows, DRAWS)) for rows in x.split(8)]
-        mean = torch.cat([part.mean.view(DRAWS, -1) for part in parts], 1)
-        sd = torch.cat([part.variance.view(DRAWS, -1) for part in parts], 1).sqrt()
+        parts = [self.model.likelihood(self.model.eval()(rows, SAMPLES)) for rows in x.split(8)]
+        mean = torch.cat([part.mean.view(SAMPLES, -1) for part in parts], 1)
+        sd = torch.cat([part.variance.view(SAMPLES, -1) for part in parts], 1).sqrt()
         logs = torch.distributions.Normal(mean, sd).log_prob(y).logsumexp(0) - math.log(len(mean))
         scale = float(self.table.y.std())
         return {

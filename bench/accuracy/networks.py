@@ -6,7 +6,8 @@ from gpytorch import variational
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dcgp_cuda.models.task import Task
+from dcgp_cuda import Likelihood, RobustMax, Softmax
+from dcgp_cuda.models.novelty_features import Features, outline, texture
 
 Shape = tuple[int, int, int]
 FEATURES, INDUCING, KL_WEIGHT = 16, 64, 0.03  # of deep kernel learning
@@ -17,7 +18,7 @@ class Network(nn.Module):
     """Calling it gives the mean and the variance of what a `likelihood` of ours takes."""
 
     layers: nn.Sequential
-    likelihood: Task
+    likelihood: Likelihood
 
     def optimiser(self, images: int) -> torch.optim.Optimizer:
         """For so many training images, with each group's rate at its peak."""
@@ -25,7 +26,7 @@ class Network(nn.Module):
 
     def loss(self, x: Tensor, y: Tensor, size: int) -> Tensor:
         """With the Gaussian likelihood, half of the outputs are a variance head."""
-        if self.likelihood.numeric:
+        if not isinstance(self.likelihood, Softmax | RobustMax):
             return -self.likelihood.expected_log_prob(*self(x), y).mean()
         smoothing = getattr(self.likelihood, "smoothing", 0.0)
         return functional.cross_entropy(self.layers(x), y, label_smoothing=smoothing)
@@ -46,6 +47,15 @@ class DeepCnn(Network):
                 self.layers.extend([convolution, pool, nn.BatchNorm2d(width), nn.GELU()])
                 inputs = width
         self.layers.extend([nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)])
+
+    def features(self, x: Tensor) -> Features:
+        """What the novelty score is read from: the blocks stand for our hidden layers."""
+        textures = [outline(x)]
+        for layer in self.layers:
+            x = layer(x)
+            if isinstance(layer, nn.BatchNorm2d):
+                textures.append(texture(x, jointly=len(textures) == 1))
+        return Features.of(textures[:2], textures[2:], x, self.likelihood)
 
     def optimiser(self, images: int) -> torch.optim.Optimizer:
         rate, decay = (0.003, 1.5) if images < FEW_IMAGES else (0.01, 0.05)

@@ -58,8 +58,8 @@ def _splits(folder: Path) -> Iterator[tuple[str, Table, Table]]:
         "friedman2": (datasets.make_friedman2(2500, noise=125, random_state=0), 0.8),
         "friedman3": (datasets.make_friedman3(2500, noise=0.1, random_state=0), 0.8),
     }
-    for name, (arrays, share) in untuned.items():
-        yield f"{name}/0", *Table.of(*arrays).hold_out(share, seed=0)
+    for name, (arrays, fraction) in untuned.items():
+        yield f"{name}/0", *Table.of(*arrays).hold_out(fraction, seed=0)
 
 
 def _path(name: str) -> Path:
@@ -67,20 +67,20 @@ def _path(name: str) -> Path:
 
 
 def measure(method: str, folder: Path) -> None:
-    found = json.loads(_path(method).read_text()) if _path(method).exists() else {}
+    fits = json.loads(_path(method).read_text()) if _path(method).exists() else {}
     for key, train, test in _splits(folder):
-        if key in found or (method == "exact" and len(train) > _MAX_EXACT_ROWS):
+        if key in fits or (method == "exact" and len(train) > _MAX_EXACT_ROWS):
             continue
         began = time.perf_counter()
         model = METHODS[method][1](train)
-        found[key] = {"seconds": time.perf_counter() - began} | model.scores(test)
-        print(key, found[key], flush=True)
-        _path(method).write_text(json.dumps(found, indent=1) + "\n")
+        fits[key] = {"seconds": time.perf_counter() - began} | model.scores(test)
+        print(key, fits[key], flush=True)
+        _path(method).write_text(json.dumps(fits, indent=1) + "\n")
 
 
 def memory() -> None:
     """The peak memory of the whole command, reading and scoring included."""
-    found = {}
+    fits = {}
     for rows in 10_000, 100_000, 1_000_000:
         with tempfile.TemporaryDirectory() as folder:
             table, header = Path(folder) / "t.csv", ",".join([*"abcdefgh", "y"])
@@ -93,8 +93,8 @@ def memory() -> None:
                 peak = os.wait4(child.pid, 0)[2].ru_maxrss * 1024
         if not scores["rmse"] < 1.2:
             raise SystemExit(f"{rows} rows with a noise of 1 were fitted badly: {scores}")
-        found[rows] = {"table_bytes": values.nbytes, "peak_bytes": peak, **scores}
-    _path("memory").write_text(json.dumps(found, indent=1) + "\n")
+        fits[rows] = {"table_bytes": values.nbytes, "peak_bytes": peak, **scores}
+    _path("memory").write_text(json.dumps(fits, indent=1) + "\n")
 
 
 def report() -> None:

@@ -11,16 +11,17 @@ from matplotlib.figure import Figure
 
 from ..markdown import publish, table
 from ..speed.measure import Record
+from .corruptions import CORRUPTIONS
 from .experiments import GROUPS, results
-from .unfamiliar import PLAIN, SETS, UNSEEN
+from .unfamiliar import CLEAN, SETS, UNSEEN
 
 DOCS = Path(__file__).parents[2] / "docs"
 _OTHER_SETS = [name.removesuffix(".npz") for name in SETS]
 
 
 def _in_order(*groups: str) -> dict[str, Record]:
-    found = {name: result for group in groups for name, result in results(group).items()}
-    return {e.name: found[e.name] for group in groups for e in GROUPS[group] if e.name in found}
+    stored = {name: result for group in groups for name, result in results(group).items()}
+    return {e.name: stored[e.name] for group in groups for e in GROUPS[group] if e.name in stored}
 
 
 def _accuracy(result: Record) -> str:
@@ -91,48 +92,105 @@ def _contests() -> str:
     return table("Our run|Core seconds|Model|Accuracy|AUC|NLL|ECE", rows)
 
 
-def _novelty() -> str:
-    runs = [r for r in _in_order("headline", "small").values() if "unfamiliar" in r]
-    known = {*PLAIN, *_OTHER_SETS}
-    kinds: dict[str, Callable[[str], bool]] = {
-        "noise and flat images": PLAIN.__contains__,
-        "other data sets": _OTHER_SETS.__contains__,
-        "four other kinds of garbage": lambda kind: kind not in known,
-    }
+def _title(name: str, run: Record) -> str:
+    images = next(each.images for each in GROUPS["novelty"] if each.name == name)
+    return _command(run) + (f", on {images:,} images" if images else "")
 
-    def span(run: Record, among: Callable[[str], bool], key: str, form: str) -> str:
-        values = [each[key] for kind, each in run["unfamiliar"].items() if among(kind)]
+
+def _novelty() -> str:
+    runs = _in_order("novelty")
+
+    def span(run: Record, other_sets: bool, key: str, form: str) -> str:
+        values = [v[key] for k, v in run["unfamiliar"].items() if (k in _OTHER_SETS) == other_sets]
         worst = max(values) if key.startswith("sure") else min(values)
         return f"{fmean(values):{form}} ({worst:{form}})"
 
     rows = [
-        [title.format(name), *(span(run, among, key, form) for run in runs)]
-        for name, among in kinds.items()
+        [title.format(name), *(span(run, other_sets, key, form) for run in runs.values())]
+        for name, other_sets in (("garbage", False), ("other data sets", True))
         for title, key, form in (
             ("**AUROC against {}**", "novelty", ".3f"),
             ("the same by entropy", "entropy", ".3f"),
+            ("flagged", "flagged", ".1%"),
             ("given over 90% confidence", "sure", ".1%"),
             ("the same without the score", "sure_without", ".1%"),
         )
     ]
-    rows.append(["**Real test images flagged**", *(f"{run['flagged']:.1%}" for run in runs)])
-    rows.append(["Their NLL", *(f"{run['scores']['nll']:.4f}" for run in runs)])
-    rows.append(["the same without the score", *(f"{run['nll_without']:.4f}" for run in runs)])
-    return table("|".join(["`dcgp train …`", *map(_command, runs)]), rows)
+    real = [run["real"] for run in runs.values()]
+    rows += [
+        ["**Real test images flagged**", *(f"{each['flagged']:.1%}" for each in real)],
+        ["Their accuracy", *(f"{each['scored']['accuracy']:.1%}" for each in real)],
+        ["Their NLL", *(f"{each['scored']['nll']:.3f}" for each in real)],
+        ["the same without the score", *(f"{each['plain']['nll']:.3f}" for each in real)],
+    ]
+    return table("|".join(["`dcgp train …`", *(_title(*pair) for pair in runs.items())]), rows)
+
+
+def _with_corruptions() -> dict[str, Record]:
+    return {name: run for name, run in _in_order("novelty").items() if "corruptions" in run}
+
+
+def _robustness() -> str:
+    """Each strength is a mean over all kinds of corruption."""
+    columns = [[CLEAN]] + [
+        [f"{kind} {amounts[strength]:g}" for kind, (_, amounts) in CORRUPTIONS.items()]
+        for strength in range(3)
+    ]
+
+    def cell(run: Record, key: str, names: list[str]) -> str:
+        accuracy, nll, ece = (
+            fmean(run["corruptions"][name][key][score] for name in names)
+            for score in ("accuracy", "nll", "ece")
+        )
+        return f"{accuracy:.1%}, {nll:.2f}, {ece:.2f}"
+
+    rows = []
+    for name, ours in _with_corruptions().items():
+        cnn = results("rivals")[f"{name}: CNN"]
+        title = f"{_title(name, ours)}; {ours['cpu_seconds']:.0f} core seconds"
+        for model, run, key in (
+            ("**ours**", ours, "scored"),
+            ("without the score", ours, "plain"),
+            ("CNN with the score", cnn, "scored"),
+            ("CNN", cnn, "plain"),
+        ):
+            others = run["unfamiliar"].values()
+            sure = fmean(each["sure" if key == "scored" else "sure_without"] for each in others)
+            rows.append([title, model, *(cell(run, key, each) for each in columns), f"{sure:.1%}"])
+            title = ""
+    return table("Our run|Model|Unchanged|Light|Medium|Strong|Sure of the unfamiliar", rows)
+
+
+def _corruptions() -> str:
+    def cells(run: Record, kind: str, amounts: tuple[float, ...]) -> list[str]:
+        each = [run["corruptions"][f"{kind} {amount:g}"] for amount in amounts]
+        costs = (round(c["scored"]["nll"] - c["plain"]["nll"], 2) for c in each)
+        return [
+            ", ".join(f"{100 * c['plain']['accuracy']:.0f}" for c in each),
+            ", ".join(f"{100 * c['flagged']:.0f}" for c in each),
+            ", ".join(f"{cost:+.2f}".replace("-", "−") if cost else "0" for cost in costs),
+        ]
+
+    runs = _with_corruptions()
+    rows = [
+        [
+            f"{kind} {', '.join(f'{amount:g}' for amount in amounts)}",
+            *(cell for run in runs.values() for cell in cells(run, kind, amounts)),
+        ]
+        for kind, (_, amounts) in CORRUPTIONS.items()
+    ]
+    return table("|".join(["Change", *(f"{name}: % right|% flagged|NLL" for name in runs)]), rows)
 
 
 def _unseen() -> str:
     rows = []
-    for name, run in _in_order("unseen").items():
-        ours, cnn = (
-            run["unfamiliar"][UNSEEN],
-            results("rivals")[f"{name}: CNN"]["unfamiliar"][UNSEEN],
-        )
-        aurocs = (f"{value:.3f}" for value in (ours["novelty"], ours["entropy"], cnn["entropy"]))
-        rows.append([_command(run), *aurocs, f"{ours['sure']:.0%}", f"{cnn['sure']:.0%}"])
-    return table(
-        "`dcgp train …`|Novelty|Our entropy|The CNN's entropy|Over 90%: ours|The CNN's", rows
-    )
+    for name, ours in _in_order("unseen").items():
+        for model, run in ("**ours**", ours), ("CNN", results("rivals")[f"{name}: CNN"]):
+            unseen = run["unfamiliar"][UNSEEN]
+            cells = "{novelty:.3f}|{entropy:.3f}|{sure:.0%}|{sure_without:.0%}".format(**unseen)
+            rows.append([_command(ours) * (run is ours), model, _accuracy(run), *cells.split("|")])
+    header = "Our run|Model|Accuracy on six|AUROC by novelty|By entropy|Over 90%|Without the score"
+    return table(header, rows)
 
 
 def parts() -> dict[str, str]:
@@ -158,6 +216,8 @@ def parts() -> dict[str, str]:
             _rows("paper", _steps, _ms_per_step, elbo_at(0), elbo_at(-1), _accuracy),
         ),
         "novelty": _novelty(),
+        "robustness": _robustness(),
+        "corruptions": _corruptions(),
         "unseen": _unseen(),
     }
 

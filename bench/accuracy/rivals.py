@@ -1,25 +1,30 @@
 """Trains other models for as long as ours took: python -m bench.rivals DATA [GROUP/NAME ...]
 
 DATA is as for bench.accuracy, whose runs these follow; those that are missing are made first. A
-rival gets the same images, whitening, flips, shifts and smoothing, the same validation part to keep
-and calibrate its best model on, and the same processor time on as many threads.
+rival gets the same images, whitening, flips, shifts, smoothing and balancing, the same likelihood,
+the same calibration on the same held-out images or folds, and the same processor time on as many
+threads.
 """
 
 import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dcgp_cuda import Settings
 from dcgp_cuda.data import Images
-from dcgp_cuda.images import fit
-from dcgp_cuda.images.learner import names_in
-from dcgp_cuda.images.preprocessing import Standardise
-from dcgp_cuda.models import metrics
+from dcgp_cuda.images import finishing, recipe, search
+from dcgp_cuda.images.input_spec import validation_split
+from dcgp_cuda.images.tasks import task_for
+from dcgp_cuda.models.novelty import Novelty
+from dcgp_cuda.models.novelty_features import Features
+from dcgp_cuda.models.preprocessing import Standardise
 from dcgp_cuda.ops.update import DECAY_SHARE
-from dcgp_cuda.training.validation import Validation, Verdict
+from dcgp_cuda.training.batches import balanced_rows
+from dcgp_cuda.training.validation import Validation
 
 from . import experiments, unfamiliar
 from .experiments import Experiment, Record
@@ -27,41 +32,85 @@ from .networks import DeepCnn, DeepKernel, Network, ShallowCnn
 
 NETWORKS = {"CNN": DeepCnn, "shallow CNN": ShallowCnn, "deep kernel learning": DeepKernel}
 _WARM_UP = 0.1
+_FOLDS, _FOLD_TIME = 3, 0.1  # each takes this fraction of the whole time
+_BATCH = 250  # images in a prediction
 
 
 class Rival:
-    def __init__(self, kind: type, images: Images, settings: Settings, seconds: float) -> None:
+    """A network that is trained and calibrated as our model was.
+
+    Args:
+        kind: The network's class.
+        images: The training part.
+        settings: Those of our run, with nothing left open.
+        seconds: The processor time that our run took.
+        folds: Whether our run was calibrated out of fold.
+    """
+
+    def __init__(
+        self, kind: type, images: Images, settings: Settings, seconds: float, folds: bool = False
+    ) -> None:
         torch.manual_seed(settings.seed)
-        self.settings = settings
-        training, held_out = fit.parts(images, settings)
-        held_out = held_out[:2000]
-        self.standardise = Standardise(images.shape[0], settings.whiten)
-        self.standardise.fit(torch.from_numpy(training.images[:1000]))
-        likelihood = settings.architecture.likelihood_for(names_in(training, settings.architecture))
-        likelihood.start(training.labels)
-        network = kind(images.shape, len(likelihood.names) * likelihood.latents)
-        network.likelihood = self.likelihood = likelihood
-        validation = Validation(held_out, self._judge, settings)
-        self.steps = self._train(network, training, validation, seconds)
-        self.network = validation.kept
-        found = self._found(self.network, held_out.images)
-        likelihood.calibrate(found, likelihood.targets(held_out.labels))
+        self.kind, self.settings = kind, settings
+        images = recipe.labelled(images, settings.likelihood)
+        self.training, aside = validation_split(images, settings.validation, None)
+        self.held_out = finishing.some(aside, finishing.MAX_VALIDATED) if aside else None
+        self.standardise = Standardise(images.shape[0], settings.whiten, bool(settings.centre))
+        self.standardise.fit(torch.from_numpy(finishing.some(self.training, 1000).images))
+        task_type = task_for(settings.likelihood)
+        self.task = task_type(task_type.names_in(self.training))
+        self.likelihood = settings.make_likelihood(len(self.task.names))
+        self.task.start(self.training, settings, self.likelihood)
+
+        unseen = self._out_of_fold(_FOLD_TIME * seconds) if folds else []
+        seconds *= 1 - _FOLD_TIME * len(unseen)
+        self.network, self.steps = self._trained(self.training, self.held_out, seconds)
+        if self.held_out:
+            unseen.append(self._raw_and_labels(self.network, self.held_out))
+        if unseen:
+            *raw, y = (torch.cat(parts) for parts in zip(*unseen, strict=True))
+            self.task.calibrate(self.task.raw_type(*raw), y)
 
     def _inputs(self, images: Tensor, *moves: Any) -> Tensor:
         return self.standardise(images, *moves).contiguous(memory_format=torch.channels_last)
 
-    def _train(self, network: Network, data: Images, validation: Validation, seconds: float) -> int:
-        images, labels = torch.from_numpy(data.images), self.likelihood.targets(data.labels)
-        optimiser = network.to(memory_format=torch.channels_last).optimiser(len(data))
-        peaks, settings = [group["lr"] for group in optimiser.param_groups], self.settings
+    def _out_of_fold(self, seconds: float) -> list[tuple[Tensor, ...]]:
+        fold_of, parts = self.training.folds(_FOLDS, self.settings.seed), []
+        for fold in np.unique(fold_of[fold_of >= 0]):
+            network, _ = self._trained(self.training[fold_of != fold], None, seconds)
+            parts.append(self._raw_and_labels(network, self.training[fold_of == fold]))
+        return parts
+
+    def _trained(
+        self, data: Images, held_out: Images | None, seconds: float
+    ) -> tuple[Network, int]:
+        """A new network after so much training, and the steps that it took."""
+        settings, validation = self.settings, None
+        outputs = len(self.task.names) * (2 if settings.likelihood == "gaussian" else 1)
+        network = self.kind(data.shape, outputs).to(memory_format=torch.channels_last)
+        network.likelihood = self.likelihood
+        optimiser = network.optimiser(len(data))
+        if held_out:
+            y = self.task.encode(held_out)
+            validation = Validation(
+                network,
+                lambda: self.task.validate(self._raw(network, held_out.images), y),
+                len(held_out),
+                settings,
+            )
+        data = data[balanced_rows(data.classes())] if settings.balance else data
+        images, labels = torch.from_numpy(data.images), self.task.encode(data)
+        peaks = [group["lr"] for group in optimiser.param_groups]
         size, began, step = min(settings.batch_size, len(data)), time.process_time(), 0
         while True:
             for rows in torch.randperm(len(data))[: len(data) // size * size].split(size):
                 done = (time.process_time() - began) / seconds
-                if done >= 1 or (step and step == validation.next_step(step - 1)):
-                    validation.score(network.eval(), step)  # GPyTorch drops its caches there
+                if validation and (done >= 1 or step == validation.next_step(max(step - 1, 0))):
+                    validation.score(step)
                 if done >= 1:
-                    return step
+                    if validation:
+                        validation.load_best()
+                    return network.eval(), step
                 for group, peak in zip(optimiser.param_groups, peaks, strict=True):
                     group["lr"] = peak * min(1, done / _WARM_UP + 0.01, (1 - done) / DECAY_SHARE)
                 optimiser.zero_grad()
@@ -71,52 +120,67 @@ class Rival:
                 step += 1
 
     @torch.no_grad()
-    def _found(self, network: Network, pixels: Any) -> Any:
-        images, parts = torch.as_tensor(pixels), []
-        for x in images.split(250):
+    def _raw(self, network: Network, pixels: np.ndarray) -> Any:
+        """The likelihood's own prediction, averaged over the mirror image if ours is."""
+        parts = []
+        for x in torch.as_tensor(pixels).split(_BATCH):
             views = [x, x.flip(3)] if self.settings.flip else [x]
-            moments = zip(*(network.eval()(self._inputs(view)) for view in views), strict=True)
+            moments = zip(*(network(self._inputs(view)) for view in views), strict=True)
             mean, var = (torch.stack(each).double() for each in moments)
-            parts.append(torch.column_stack(self.likelihood.predictive(mean, var)))
-        return self.likelihood.unpacked(torch.cat(parts))
+            parts.append(self.likelihood.predictive(mean, var))
+        return self.task.raw_type(*(torch.cat(each) for each in zip(*parts, strict=True)))
 
-    def _judge(self, network: Network, held_out: Images) -> Verdict:
-        y = self.likelihood.targets(held_out.labels)
-        return Verdict(*self.likelihood.verdict(self._found(network, held_out.images), y))
-
-    def predict(self, images: Any) -> Any:
-        return self.likelihood.adjusted(
-            self._found(self.network, images), torch.ones(len(images)).double()
-        )
+    def _raw_and_labels(self, network: Network, images: Images) -> tuple[Tensor, ...]:
+        return *self._raw(network, images.images), self.task.encode(images)
 
     def scores(self, test: Images) -> Record:
-        return self.likelihood.scores(
-            self.predict(test.images), self.likelihood.targets(test.labels)
+        """Score the calibrated network, as `dcgp evaluate` would."""
+        prediction = self.task.present(self._raw(self.network, test.images), lambda same: same)
+        return self.task.scores(prediction, test)
+
+    @torch.no_grad()
+    def _features(self, pixels: Tensor) -> Features:
+        return self.network.features(self._inputs(pixels))
+
+    def fit_novelty(self) -> None:
+        """Give the network our novelty score, on its own features."""
+        trained, held_out = (
+            torch.from_numpy(images.images).split(self.settings.batch_size) if images else None
+            for images in (finishing.familiar(self.training), self.held_out)
         )
+        base_rate = self.task.base_rate(self.task.encode(self.training))
+        self.novelty = Novelty.fit(self._features, trained, held_out, base_rate, samples=1)
+
+    def both_predictions(self, pixels: np.ndarray) -> unfamiliar.Predictions:
+        """Predict classes with the novelty score, and without it."""
+        plain = self.task(self._raw(self.network, pixels))
+        batches = torch.as_tensor(pixels).split(_BATCH)
+        assessment = self.novelty(Features.joined(map(self._features, batches)))
+        scored = plain.towards(self.novelty.base_rate, assessment.trust)
+        scored.novelty, scored.unfamiliar = assessment.novelty, assessment.unfamiliar
+        return unfamiliar.Predictions(scored, plain)
 
 
 def contest(experiment: Experiment, ours: Record, name: str, root: Path) -> Record:
+    """Train the named rival for as long as our run took, and measure it in the same ways."""
     images, test = experiment.parts(root)
     settings, threads = Settings().updated(**ours["settings"]), torch.get_num_threads()
     torch.set_num_threads(ours["threads"])
-    rival = Rival(NETWORKS[name], images, settings, ours["cpu_seconds"])
+    folds = search.is_wanted(experiment.settings, images)
+    rival = Rival(NETWORKS[name], images, settings, ours["cpu_seconds"], folds)
     torch.set_num_threads(threads)
-    scores, own = rival.scores(test), rival.predict(test.images)
-    del scores["per_class"]
-    sets = unfamiliar.sets(experiment, root) if experiment.novelty else {}
-    others = {kind: rival.predict(each) for kind, each in sets.items()}
-    return {
+    result = {
         "steps": rival.steps,
         "parameters": sum(parameter.numel() for parameter in rival.network.parameters()),
-        "scores": scores,
-        "unfamiliar": {
-            kind: {
-                "entropy": metrics.auroc(own.entropy, each.entropy),
-                "sure": unfamiliar.share_sure(each.probs),
-            }
-            for kind, each in others.items()
-        },
+        "scores": {key: value for key, value in rival.scores(test).items() if key != "per_class"},
     }
+    if experiment.novelty:
+        rival.fit_novelty()
+        predict, y = rival.both_predictions, rival.task.encode(test)
+        result |= unfamiliar.measure(
+            experiment, root, predict, test.images, y, predict(test.images)
+        )
+    return result
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ from PIL import Image
 
 from dcgp_cuda import Settings, data, plots
 from dcgp_cuda.data import Images
-from dcgp_cuda.training.run_folder import RunFolder
+from dcgp_cuda.runs.folder import RunFolder
 
 from ..markdown import publish, table
 from ..speed.measure import Record, machine
@@ -89,16 +89,16 @@ def measure(trial: Trial, root: Path, picture: Path) -> dict[str, Record]:
         settings, steps = folder.stored_settings(type(model)), folder.records()[-1]["step"]
     figure = next(each for key, each in plots.figures(model, test) if key == trial.picture)
     figure.savefig(picture, dpi=100)
-    shared = {"machine": machine(CPU), "threads": torch.get_num_threads(), "cpu_seconds": seconds}
-    found = {f"`--minutes {trial.minutes:g}`": (steps, model.scores(test))}
+    common = {"machine": machine(CPU), "threads": torch.get_num_threads(), "cpu_seconds": seconds}
+    contenders = {f"`--minutes {trial.minutes:g}`": (steps, model.scores(test))}
     if trial.rival:
         from .rivals import NETWORKS, Rival  # they need gpytorch
 
         rival = Rival(NETWORKS[trial.rival], training, settings, seconds)
-        found[trial.rival] = rival.steps, rival.scores(test)
+        contenders[trial.rival] = rival.steps, rival.scores(test)
     return {
-        who: shared | {"steps": steps, "scores": {key: scores[key] for key in trial.shown}}
-        for who, (steps, scores) in found.items()
+        who: common | {"steps": steps, "scores": {key: scores[key] for key in trial.shown}}
+        for who, (steps, scores) in contenders.items()
     }
 
 

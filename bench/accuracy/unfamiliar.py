@@ -1,26 +1,29 @@
 """Images that a model should not be sure of, and how it takes them."""
 
-import copy
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from dcgp_cuda import Classifier, Prediction, data
+from dcgp_cuda import ImageModel, Prediction, data
 from dcgp_cuda.data.arrays import resized
-from dcgp_cuda.models import metrics
+from dcgp_cuda.images import metrics
+
+from .corruptions import corrupted
 
 if TYPE_CHECKING:
     from .experiments import Experiment
 
-COUNT = 500  # of each kind
+COUNT = 300  # images of each kind
+SURE = 0.9
 SETS = "mnist", "fashion-mnist", "notmnist", "cifar-10", "breastmnist.npz", "retinamnist.npz"
-PLAIN, UNSEEN = ("noise", "flat"), "unseen classes"
+CLEAN, UNSEEN = "none", "unseen classes"
 
 
 def _made(shape: tuple[int, int, int], real: np.ndarray) -> dict[str, np.ndarray]:
-    """The score was designed on `PLAIN` and the other sets, and on none of the rest."""
+    """Six kinds of garbage."""
     random, size = np.random.default_rng(0), (COUNT, *shape)
     rows, columns = np.indices(shape[1:]) / max(shape[1:])
 
@@ -50,7 +53,7 @@ def sets(experiment: "Experiment", root: Path) -> dict[str, np.ndarray]:
     """Bytes in the shape of the experiment's images, by kind."""
     test = data.test_part(root / experiment.data)
     if experiment.classes:
-        return {UNSEEN: test.images[test.labels >= experiment.classes]}
+        return {UNSEEN: test.images[test.labels >= experiment.classes][: 4 * COUNT]}
     made = {k: v.clip(0, 255).astype(np.uint8) for k, v in _made(test.shape, test.images).items()}
     return made | {
         name.removesuffix(".npz"): _like(data.test_part(root / name).images[:COUNT], test.shape)
@@ -59,27 +62,63 @@ def sets(experiment: "Experiment", root: Path) -> dict[str, np.ndarray]:
     }
 
 
-def share_sure(probs: Tensor) -> float:
-    return float((probs.amax(1) > 0.9).double().mean())
+class Predictions(NamedTuple):
+    """One model's predictions of some images, with its novelty score and without it."""
+
+    scored: Prediction
+    plain: Prediction
+
+
+def both_predictions(model: ImageModel, images: Any, samples: int) -> Predictions:
+    """What `predict` gives with `novelty` on and off, from one pass through the layers."""
+    tensors = model.raw_batches([images], samples, "NCHW", novelty=True)
+    return Predictions(model.present(tensors), model.present(tensors[: len(Prediction._fields)]))
+
+
+def _fraction(mask: Tensor) -> float:
+    return float(mask.double().mean())
+
+
+def _against(real: Predictions, other: Predictions) -> dict[str, float]:
+    return {
+        "novelty": metrics.auroc(real.scored.novelty, other.scored.novelty),
+        "entropy": metrics.auroc(real.plain.entropy, other.plain.entropy),
+        "flagged": _fraction(other.scored.unfamiliar),
+        "sure": _fraction(other.scored.probs.amax(1) > SURE),
+        "sure_without": _fraction(other.plain.probs.amax(1) > SURE),
+    }
+
+
+def _scores(predictions: Predictions, y: Tensor) -> dict[str, Any]:
+    """The accuracy, NLL and ECE with the score and without it, and the fraction that it flags."""
+    scores = {name: metrics.scores(each.probs, y) for name, each in predictions._asdict().items()}
+    return scores | {"flagged": _fraction(predictions.scored.unfamiliar)}
 
 
 def measure(
-    classifier: Classifier, test: data.Images, found: Prediction, others: dict[str, np.ndarray]
+    experiment: "Experiment",
+    root: Path,
+    predict: Callable[[np.ndarray], Predictions],
+    images: np.ndarray,
+    y: Tensor,
+    real: Predictions,
 ) -> dict[str, Any]:
-    """With the novelty score, and by the entropy of the same model without it."""
-    without = copy.deepcopy(classifier)
-    without.model.novelty = None
-    plain, kinds = without.predict_quietly([test]), {}
-    for kind, images in others.items():
-        new, unguarded = (c.predict_quietly([images], layout="NCHW") for c in (classifier, without))
-        kinds[kind] = {
-            "novelty": metrics.auroc(found.novelty, new.novelty),
-            "entropy": metrics.auroc(plain.entropy, unguarded.entropy),
-            "sure": share_sure(new.probs),
-            "sure_without": share_sure(unguarded.probs),
-        }
-    return {
-        "flagged": float(found.unfamiliar.double().mean()),
-        "nll_without": metrics.scores(plain.probs, classifier.encode(test))["nll"],
-        "unfamiliar": kinds,
+    """Show a model the experiment's unfamiliar images, and any corrupted ones.
+
+    Args:
+        experiment: What the model was trained for.
+        root: The folder of data sets.
+        predict: The model.
+        images: Its test images.
+        y: Their class indices.
+        real: Its predictions of them.
+    """
+    others = sets(experiment, root)
+    result = {
+        "real": _scores(real, y),
+        "unfamiliar": {kind: _against(real, predict(each)) for kind, each in others.items()},
     }
+    if experiment.corruptions:
+        versions = [(CLEAN, images[:COUNT]), *corrupted(images[:COUNT])]
+        result["corruptions"] = {name: _scores(predict(x), y[:COUNT]) for name, x in versions}
+    return result

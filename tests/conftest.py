@@ -63,8 +63,10 @@ def running_on(name):
         empty = functions._empty_gradients
 
         def poisoned(wanted, upstream):
-            found = empty(wanted, upstream)
-            return [each.fill_(torch.nan) for each in found] if upstream[0].numel() else found
+            gradients = empty(wanted, upstream)
+            return (
+                [each.fill_(torch.nan) for each in gradients] if upstream[0].numel() else gradients
+            )
 
         patch.setattr(functions, "_empty_gradients", poisoned)
         with backends.use(name):
@@ -112,13 +114,17 @@ def threads():
 
 @pytest.fixture
 def dcgp(capsys, monkeypatch):
-    """Runs the command. Gives its standard output or, where it is to fail, its standard error."""
+    """Runs the command. Gives its standard output or, where it is to fail, its standard error.
+
+    `dcgp.stderr` is the standard error of the latest command, where its notices go.
+    """
 
     def run(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["dcgp", *map(str, arguments)])
         with pytest.raises(SystemExit) as stop:
             cli.main()
         output = capsys.readouterr()
+        run.stderr = output.err
         assert stop.value.code == status, output.err
         return output.err if status else output.out
 

@@ -26,6 +26,7 @@ _NO_NUMBER = r"(?i)|-|\?|#?n/?a|nan|null"  # what stands for an unknown value am
 _FORMULA_ERROR = r"#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|CALC!)"
 _OWN_APOSTROPHE = re.compile(r"'\s*[=+\-@]")  # as `dcgp predict` guards what looks like a formula
 _OWN_SEPARATOR, _OTHER_SEPARATORS = "|", ";,/+ "  # of several labels in one cell
+_NUMBER_IN_A_NAME = re.compile(r"(?:^-)?\d+(?:[.,]\d+)?(?:[eE][-+]\d+)?")
 _MAX_NAMED = 5  # rows, in a message
 
 Steps = tuple[str, ...]  # the folders and the name in a path
@@ -149,6 +150,8 @@ def _split(text: str, separator: str) -> list[str]:
 
 def _looks_like_lists(texts: set[str], separator: str, table_separator: str) -> bool:
     """Whether most cells with this separator are made of labels that other cells have too."""
+    if separator == "+" and not np.isnan([*map(decimals.number, texts)]).any():  # as in 1e+03
+        return False
     lists = {text: _split(text, separator) for text in texts}
     counts = Counter(label for labels in lists.values() for label in set(labels))
     long = [labels for labels in lists.values() if len(labels) > 1]
@@ -165,7 +168,8 @@ def _label_separator(column: Any, table_separator: str, reading: Reading) -> str
     if reading.label_separator or reading.numeric is False:
         return reading.label_separator
     texts = set(column) - {""}
-    if any(_OWN_SEPARATOR in text for text in texts) or set() < texts <= set(reading.label_names):
+    are_known = texts <= set(reading.label_names) and (texts or len(reading.label_names) > 1)
+    if are_known or any(_OWN_SEPARATOR in text for text in texts):
         return _OWN_SEPARATOR
     for separator in _OTHER_SEPARATORS if reading.numeric is None else "":
         if _looks_like_lists(texts, separator, table_separator):
@@ -181,7 +185,7 @@ def _label_separator(column: Any, table_separator: str, reading: Reading) -> str
 def _several_labels(column: Any, separator: str, reading: Reading) -> Labels:
     """A column of 0 and 1 for each label. A blank cell has none of them."""
     rows = [{text_of(label) for label in _split(text, separator)} for text in column]
-    if not (names := sorted(set(reading.label_names).union(*rows))):
+    if not (names := list(dict.fromkeys([*reading.label_names, *sorted(set().union(*rows))]))):
         raise InputError("every label is missing")
     values = np.array([[name in row for name in names] for row in rows], np.float64)
     return Labels(values, tuple(names), np.ones(len(rows), bool))
@@ -237,13 +241,14 @@ def _only_other_column(cells: Any, taken: list[int]) -> int:
 
 
 def _numbered_columns(cells: Any, places: list[int]) -> list[int]:
-    """The longest series among `places` of names such as t0, t1, … or 400.5, 401, …, if long."""
+    """The longest series of names such as t0, t1, … or 400.5, 401, …, in the numbers' order."""
     series = defaultdict(list)
     for place in places:
-        if re.search(r"\d", name := cells.columns[place]):
-            series[re.sub(r"-?\d+([.,]\d+)?([eE][-+]?\d+)?", "", name)].append(place)
+        name = cells.columns[place]
+        if numbers := [*map(decimals.number, _NUMBER_IN_A_NAME.findall(name))]:
+            series[_NUMBER_IN_A_NAME.sub("", name)].append((numbers, place))
     longest = max(series.values(), key=len, default=[])
-    return longest if len(longest) >= signals.MIN_SAMPLES else []
+    return [place for _, place in sorted(longest)] if len(longest) >= signals.MIN_SAMPLES else []
 
 
 def _columns_of_numbers(cells: Any, places: list[int]) -> list[int]:
@@ -275,19 +280,32 @@ def _header(path: Path, wanted: list[str]) -> csv_file.Header:
     first = csv_file.Header.first_row(path)
     cells = [name for name in first.names[1:] if not re.fullmatch(_NO_NUMBER, name)]
     values = np.array([decimals.number(cell) for cell in cells])
+    numbers = values[~np.isnan(values)]
     # Times and wavelengths only rise or only fall, and a signal does not.
-    steps = np.diff(values)
-    if not np.isnan(values).any() and not ((steps > 0).all() or (steps < 0).all()):
-        if (numbered := first.numbered()).width >= signals.MIN_SAMPLES:
-            return numbered
-    elif np.isfinite(values).sum() >= signals.MIN_SAMPLES - 1:
+    is_axis = (np.diff(numbers) > 0).all() or (np.diff(numbers) < 0).all()
+    if is_axis and len(numbers) >= signals.MIN_SAMPLES - 1:
         return first
+    is_signal = not is_axis and 2 * len(numbers) > len(values)
+    if is_signal and (numbered := first.numbered()).width >= signals.MIN_SAMPLES:
+        return numbered
     return csv_file.Header.find(path, wanted)
+
+
+def _can_be_classes(column: Any) -> bool:
+    return _are_numbers(column, False) or not _are_numbers(column, None)
+
+
+def _has_labels(cells: Any, spec: PixelSpec | None, reading: Reading) -> bool:
+    """Whether a table without a header has them. Its width tells, if the length is fixed."""
+    if spec and not spec.pads:
+        return cells.shape[1] != spec.shape[2]
+    is_first_and_a_class = reading.target in ((), ("1",)) and not reading.label_names
+    return not is_first_and_a_class or _can_be_classes(cells.iloc[:, 0])
 
 
 def _target_without_header(cells: Any, path: Path) -> tuple[int, str]:
     """The first column, if it can hold classes, and a note about that guess."""
-    if _are_numbers(first := cells.iloc[:, 0], None) and not _are_numbers(first, False):
+    if not _can_be_classes(cells.iloc[:, 0]):
         raise InputError(
             "it has no header, and its first column holds no classes. Give the number of the "
             f"column to predict, as --target 1 or --target {cells.shape[1]}."
@@ -345,6 +363,8 @@ def _cells(header: csv_file.Header) -> Any:
     with errors_named(header.path):
         if any(folders.is_picture(Path(name)) for name in header.names):
             raise InputError(f"line {header.line} names a picture, and must name the columns")
+    if not header.has_names:  # a separator at the end of each line begins no column
+        cells = cells.iloc[:, : cells.to_numpy(bool).any(0).nonzero()[0][-1] + 1]
     return cells.map(lambda text: text[1:] if _OWN_APOSTROPHE.match(text) else text)
 
 
@@ -353,10 +373,12 @@ def _read_unlabelled(path: Path, spec: PixelSpec | None, reading: Reading) -> Im
     cells = _cells(header)
     with errors_named(path):
         taken = _present((*reading.target, reading.inherited_group), header)
-        if not header.has_names:  # only its width can tell that it has no labels
-            is_bare = spec is not None and cells.shape[1] == spec.shape[2]
-            taken = [] if is_bare else taken or ["1"]
-        return _images(cells, header, csv_file.places(taken, header.names), spec, reading, False)[0]
+        notes = []
+        if not header.has_names:
+            taken = (taken or ["1"]) if _has_labels(cells, spec, reading) else []
+            notes = [f"Column {name} of {text_of(path)} is taken for its labels" for name in taken]
+        places = csv_file.places(taken, [*cells.columns])
+        return _images(cells, header, places, spec, reading, labelled=False)[0].noting(*notes)
 
 
 def _read_labelled(path: Path, spec: PixelSpec | None, reading: Reading) -> Images:
@@ -369,15 +391,14 @@ def _read_labelled(path: Path, spec: PixelSpec | None, reading: Reading) -> Imag
                 f"{text_of(path)} has no column {reading.inherited_group!r}, so its images may "
                 "be in groups that the model was trained on"
             )
-        groups, targets = (
-            csv_file.places(names, header.names) for names in (group, reading.target)
-        )
+        groups = csv_file.places(group, [*cells.columns])
+        targets = csv_file.places(reading.target, [*cells.columns])
         if len(set(targets)) < len(targets):
             raise InputError(f"a column is named twice among {', '.join(reading.target)}")
         if not targets and not header.has_names:
             target, note = _target_without_header(cells, path)
             targets, notes = [target], [*notes, note]
-        data, used = _images(cells, header, targets + groups, spec, reading, True)
+        data, used = _images(cells, header, targets + groups, spec, reading, labelled=True)
         targets = targets or [_only_other_column(cells, used + groups)]
         own = Reading(tuple(cells.columns[targets]), reading.files, group[0] if group else None)
         data = replace(data.noting(*notes), reading=own)

@@ -25,7 +25,7 @@ from ..speed.measure import Record, machine
 from . import unfamiliar
 
 RESULTS = Path(__file__).parents[1] / "results"
-MAX_TESTED = 3000  # test images, for an experiment on the novelty score
+MAX_TESTED = 1500  # test images, for an experiment on the novelty score
 SCORED = 0.1  # of the training images, for an experiment that serves to choose settings
 
 
@@ -130,13 +130,13 @@ GROUPS = {
         _tested("mnist-1000", "mnist", minutes=0.5, images=1000, rivals=_ALL),
     ],
     "novelty": [
-        _tested("mnist", "mnist", images=1000, **_ROBUSTNESS),
-        _tested("breast", "breastmnist.npz", **_ROBUSTNESS),
-        _tested("cifar", "cifar-10", "cifar", steps=400, **_ROBUSTNESS),
+        _tested("mnist", "mnist", steps=500, images=1000, **_ROBUSTNESS),
+        _tested("breast", "breastmnist.npz", steps=300, **_ROBUSTNESS),
+        _tested("cifar", "cifar-10", "cifar", steps=200, **_ROBUSTNESS),
         _tested("retina", "retinamnist.npz", steps=300, novelty=True),
     ],
     "unseen": [
-        _tested(f"{name}-six", name, steps=200, classes=6, novelty=True, rivals=_CNN)
+        _tested(f"{name}-six", name, steps=100, classes=6, novelty=True, rivals=_CNN)
         for name in ("mnist", "cifar-10")
     ],
     "features": [

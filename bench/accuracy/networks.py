@@ -48,14 +48,14 @@ class DeepCnn(Network):
                 inputs = width
         self.layers.extend([nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)])
 
-    def features(self, x: Tensor) -> Features:
-        """What the novelty score is read from: the blocks stand for our hidden layers."""
+    def features(self, x: Tensor) -> tuple[Features, Tensor]:
+        """What the novelty score is read from, and the outputs. A block stands for a layer."""
         textures = [outline(x)]
         for layer in self.layers:
             x = layer(x)
             if isinstance(layer, nn.BatchNorm2d):
                 textures.append(texture(x, jointly=len(textures) == 1))
-        return Features.of(textures[:2], textures[2:], x, self.likelihood)
+        return Features.of(textures[:2], textures[2:], x, self.likelihood), x
 
     def optimiser(self, images: int) -> torch.optim.Optimizer:
         rate, decay = (0.003, 1.5) if images < FEW_IMAGES else (0.01, 0.05)

@@ -19,7 +19,7 @@ from dcgp_cuda.data import Images
 from dcgp_cuda.images import finishing, recipe, search
 from dcgp_cuda.images.input_spec import validation_split
 from dcgp_cuda.images.tasks import task_for
-from dcgp_cuda.models.novelty import Novelty
+from dcgp_cuda.models.novelty import Novelty, observe_all
 from dcgp_cuda.models.novelty_features import Features
 from dcgp_cuda.models.preprocessing import Standardise
 from dcgp_cuda.ops.update import DECAY_SHARE
@@ -139,8 +139,10 @@ class Rival:
         return self.task.scores(prediction, test)
 
     @torch.no_grad()
-    def _features(self, pixels: Tensor) -> Features:
-        return self.network.features(self._inputs(pixels))
+    def _observe(self, pixels: Tensor) -> tuple[Features, Any]:
+        features, f = self.network.features(self._inputs(pixels))
+        mean = f[None].double()
+        return features, self.task(self.likelihood.predictive(mean, torch.zeros_like(mean)))
 
     def fit_novelty(self) -> None:
         """Give the network our novelty score, on its own features."""
@@ -149,16 +151,16 @@ class Rival:
             for images in (finishing.familiar(self.training), self.held_out)
         )
         base_rate = self.task.base_rate(self.task.encode(self.training))
-        self.novelty = Novelty.fit(self._features, trained, held_out, base_rate, samples=1)
+        self.novelty = Novelty.fit(self._observe, trained, held_out, 1, base_rate)
 
     def both_predictions(self, pixels: np.ndarray) -> unfamiliar.Predictions:
         """Predict classes with the novelty score, and without it."""
-        plain = self.task(self._raw(self.network, pixels))
-        batches = torch.as_tensor(pixels).split(_BATCH)
-        assessment = self.novelty(Features.joined(map(self._features, batches)))
+        features, plain = observe_all(self._observe, torch.as_tensor(pixels).split(_BATCH))
+        if self.settings.flip:
+            plain = self.task(self._raw(self.network, pixels))
+        assessment = self.novelty(features)
         scored = plain.towards(self.novelty.base_rate, assessment.trust)
-        scored.novelty, scored.unfamiliar = assessment.novelty, assessment.unfamiliar
-        return unfamiliar.Predictions(scored, plain)
+        return unfamiliar.Predictions(assessment.applied_to(scored), plain)
 
 
 def contest(experiment: Experiment, ours: Record, name: str, root: Path) -> Record:
@@ -166,7 +168,8 @@ def contest(experiment: Experiment, ours: Record, name: str, root: Path) -> Reco
     images, test = experiment.parts(root)
     settings, threads = Settings().updated(**ours["settings"]), torch.get_num_threads()
     torch.set_num_threads(ours["threads"])
-    folds = search.is_wanted(experiment.settings, images)
+    given, (training, aside) = experiment.settings, validation_split(images, settings.validation, None)
+    folds = search.chooses(given, images) or search.needs_folds(given, training, aside)
     rival = Rival(NETWORKS[name], images, settings, ours["cpu_seconds"], folds)
     torch.set_num_threads(threads)
     result = {

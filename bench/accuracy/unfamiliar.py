@@ -16,7 +16,7 @@ from .corruptions import corrupted
 if TYPE_CHECKING:
     from .experiments import Experiment
 
-COUNT = 300  # images of each kind
+COUNT = 200  # images of each kind
 SURE = 0.9
 SETS = "mnist", "fashion-mnist", "notmnist", "cifar-10", "breastmnist.npz", "retinamnist.npz"
 CLEAN, UNSEEN = "none", "unseen classes"

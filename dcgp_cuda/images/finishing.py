@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..data import Images
 from ..errors import notify
+from ..models import novelty
 from ..models.convolutional import PREDICTION_SAMPLES
-from ..models.novelty import Novelty
 from ..options import resolved
 from ..training.fit import FINAL_NORMALISING_IMAGES, NORMALISING_IMAGES, VALIDATION_SAMPLES
 from ..training.validation import Score
@@ -33,6 +33,24 @@ class OutOfFold(NamedTuple):
 def some(images: Images, count: int) -> Images:
     """Pick at most so many of a run's own images, shuffled so that each batch has all classes."""
     return replace(images[np.random.default_rng(0).permutation(len(images))[:count]], on_scale=True)
+
+
+def _affordable(training: Images) -> int:
+    """Count the training images that a finished model is fitted to."""
+    count = max(_FAMILIAR_PIXELS // math.prod(training.shape), NORMALISING_IMAGES)
+    return min(count, FINAL_NORMALISING_IMAGES)
+
+
+def familiar(training: Images) -> Images:
+    """Pick the images that a novelty score is fitted to, from each class in turn."""
+    rows = np.random.default_rng(0).permutation(len(training))
+    if not training.numeric:
+        classes, turns = training.classes()[rows], np.empty_like(rows)
+        by_class = classes.argsort(kind="stable")
+        turns[by_class] = np.arange(len(rows)) - classes[by_class].searchsorted(classes[by_class])
+        rows = rows[turns.argsort(kind="stable")]
+    rows = rows[: _affordable(training)]
+    return replace(training[rows], on_scale=True)
 
 
 def normalise(predictor: ImageModel, training: Images, settings: Settings) -> None:
@@ -60,6 +78,19 @@ def _warn_if_no_better(task: Task, raw: Any, y: Tensor, base_rate: Tensor) -> No
         )
 
 
+def _fit_novelty(
+    predictor: ImageModel, training: Images, held_out: Images | None, base_rate: Tensor, size: int
+) -> None:
+    device, samples = predictor.model.output.z.device, predictor.samples_each_way(PREDICTION_SAMPLES)
+    observe = novelty.observer(
+        predictor.model, samples, lambda x: predictor.standardise(x.to(device)), predictor.task
+    )
+    trained = predictor.input_spec.batches(familiar(training), size)
+    unseen = predictor.input_spec.batches(held_out, size) if held_out else None
+    fitted = novelty.Novelty.fit(observe, trained, unseen, samples, base_rate)
+    predictor.model.novelty = fitted.to(device)
+
+
 def finish(
     predictor: ImageModel,
     training: Images,
@@ -69,9 +100,7 @@ def finish(
 ) -> None:
     """Measure a trained model's running statistics, calibrate it, and fit its novelty score."""
     model, task, size = predictor.model, predictor.task, resolved(settings.batch_size)
-    affordable = max(_FAMILIAR_PIXELS // math.prod(training.shape), NORMALISING_IMAGES)
-    familiar = some(training, min(affordable, FINAL_NORMALISING_IMAGES))
-    model.fit_normalisation(predictor.inputs(familiar, size))
+    model.fit_normalisation(predictor.inputs(some(training, _affordable(training)), size))
 
     trained_y, unseen = task.encode(training), []
     if held_out:
@@ -89,10 +118,4 @@ def finish(
             "narrow. Give --validation, or leave out --steps so that folds can calibrate them."
         )
 
-    model.novelty = Novelty.fit(
-        model,
-        predictor.inputs(familiar, size),
-        predictor.inputs(held_out, size) if held_out else None,
-        predictor.samples_each_way(PREDICTION_SAMPLES),
-    )
-    model.novelty.base_rate.copy_(base_rate)
+    _fit_novelty(predictor, training, held_out, base_rate, size)

@@ -16,7 +16,8 @@ from ..limits import require_range
 from ..models import initialise
 from ..models.architecture import Architecture, Shape
 from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP, HiddenLayer
-from ..models.novelty import Assessment, assess, unexplained
+from ..models.novelty import MAX_SCORE, Assessment, Novelty, assess
+from ..models.novelty_features import unexplained
 from ..models.preprocessing import Standardise
 from ..options import resolved
 from ..runs.predictor import Columns, Predictor, Progress
@@ -48,6 +49,13 @@ def _concatenated(batches: Iterable[Sequence[Tensor]]) -> list[Tensor]:
         torch.from_numpy(np.frombuffer(buffer, array.dtype).reshape(-1, *array.shape[1:]))
         for buffer, array in zip(buffers, arrays, strict=True)
     ]
+
+
+def _checked_limit(name: str, limit: float) -> float:
+    """An infinite limit becomes one that no score passes, as a model file holds finite numbers."""
+    if not limit >= 0:
+        raise InputError(f"{name} must be at least 0; found {limit}")
+    return min(limit, MAX_SCORE)
 
 
 class ImageModel(Predictor):
@@ -98,6 +106,32 @@ class ImageModel(Predictor):
     def image_shape(self) -> Shape:
         """The (C, H, W) of the images that the model takes. A signal's is (C, 1, L)."""
         return self.input_spec.shape
+
+    def _novelty(self) -> Novelty:
+        if self.model.novelty is None:
+            raise InputError("this model has no novelty score: --resume its run to finish it")
+        return self.model.novelty
+
+    @property
+    def novelty_limit(self) -> float:
+        """The novelty past which an image is flagged. It can be set, and is saved and exported."""
+        return float(self._novelty().strict.limit)
+
+    @novelty_limit.setter
+    def novelty_limit(self, limit: float) -> None:
+        self._novelty().strict.limit.fill_(_checked_limit("novelty_limit", limit))
+
+    @property
+    def distrust_limit(self) -> float:
+        """How far from perturbed training images a flagged image may lie, and still be trusted.
+
+        It can be set, and is saved and exported. At `math.inf`, no prediction is distrusted.
+        """
+        return float(self._novelty().tolerant.limit)
+
+    @distrust_limit.setter
+    def distrust_limit(self, limit: float) -> None:
+        self._novelty().tolerant.limit.fill_(_checked_limit("distrust_limit", limit))
 
     def extra_repr(self) -> str:
         """Show the images' shape and the layers when the model is printed."""
@@ -261,8 +295,7 @@ class ImageModel(Predictor):
         result = self.task.present(
             raw, lambda trusted: trusted.towards(base_rate, assessment.trust)
         )
-        result.novelty, result.unfamiliar = assessment.novelty, assessment.unfamiliar
-        return result
+        return assessment.applied_to(result)
 
     def _predict_parts(
         self,

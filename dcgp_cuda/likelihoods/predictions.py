@@ -1,5 +1,6 @@
 """What a model says about each image."""
 
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -35,13 +36,16 @@ class Forecast(NamedTuple):
 
 
 class Flags:
-    """A prediction's novelty. Both attributes are None if the model has no novelty score."""
+    """A prediction's novelty. All three attributes are None if the model has no novelty score."""
 
     novelty: Tensor | None = None
     """(N,): the larger it is, the less familiar is the image."""
 
     unfamiliar: Tensor | None = None
     """(N,) bool: whether the novelty is past the model's limit."""
+
+    trust: Tensor | None = None
+    """(N,), from 0 to 1: the weight that the model's own prediction kept against the base rate."""
 
 
 class Prediction(Probabilities, Flags):
@@ -54,12 +58,17 @@ class Prediction(Probabilities, Flags):
             about f, and that more data could remove.
         novelty: (N,): the larger it is, the less familiar is the image.
         unfamiliar: (N,) bool: whether the novelty is past the model's limit.
+        trust: (N,), from 0 to 1: the weight that the model's own prediction kept.
     """
 
     @staticmethod
     def entropy_of(probs: Tensor) -> Tensor:
         """Compute the (N,) entropies of (N, classes) probabilities."""
         return entropy(probs)
+
+    def cross_entropy(self, truth: Self) -> Tensor:
+        """Compute the (N,) expected negative log probabilities of classes that follow `truth`."""
+        return -(truth.probs * self.probs.clamp_min(_TINY).log()).sum(1)
 
     def with_probs(self, probs: Tensor) -> Self:
         """Replace the probabilities. The mutual information keeps its fraction of the entropy."""
@@ -90,6 +99,11 @@ class LabelPrediction(Prediction):
         """Compute the (N,) summed entropies of (N, labels) probabilities."""
         return entropy(as_two_classes(probs)).sum(-1)
 
+    def cross_entropy(self, truth: Self) -> Tensor:
+        """Compute the (N,) expected negative log probabilities of one label, given `truth`."""
+        logs = as_two_classes(self.probs).clamp_min(_TINY).log()
+        return -(as_two_classes(truth.probs) * logs).sum(2).mean(1)
+
 
 class Estimate(Forecast, Flags):
     """A prediction of continuous targets. It unpacks into its first two attributes.
@@ -99,6 +113,7 @@ class Estimate(Forecast, Flags):
         variance: (N, targets), noise included.
         novelty: (N,): the larger it is, the less familiar is the image.
         unfamiliar: (N,) bool: whether the novelty is past the model's limit.
+        trust: (N,), from 0 to 1: the weight that the model's own prediction kept.
     """
 
     @property
@@ -115,6 +130,11 @@ class Estimate(Forecast, Flags):
         """Tell for each of the (N, targets) values of y whether it lies in the 95% interval."""
         low, high = self.interval
         return (low <= y) & (y <= high)
+
+    def cross_entropy(self, truth: Self) -> Tensor:
+        """Compute the (N,) expected negative log densities of targets that follow `truth`."""
+        misfit = (truth.variance + (truth.mean - self.mean).square()) / self.variance
+        return 0.5 * (misfit + (2 * math.pi * self.variance).log()).sum(1)
 
     def average(self) -> Tensor:
         """Give the mean and variance over all images as (2, targets), for `towards`."""

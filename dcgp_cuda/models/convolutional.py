@@ -543,7 +543,9 @@ class DeepConvGP(DeepModel):
             held_out: Images of the same kind that training did not see, which set the limit.
         """
         unseen = None if held_out is None else _each(held_out)
-        self.novelty = novelty.Novelty.fit(self, _each(trained), unseen, PREDICTION_SAMPLES)
+        observe = novelty.observer(self, PREDICTION_SAMPLES)
+        fitted = novelty.Novelty.fit(observe, _each(trained), unseen, PREDICTION_SAMPLES)
+        self.novelty = fitted.to(self.output.z.device)
 
     @torch.no_grad()
     def fit_normalisation(self, batches: Batches) -> None:

@@ -1,46 +1,41 @@
-"""How far an image lies from those that a model knows, judged by the model's own layers.
+"""Flags the images that are unlike a model's own, and decides how far to trust it with them.
 
-Far from Z a hidden layer falls back to its prior, and hands on an ordinary, constant image that the
-next layer is sure of. So neither the entropy nor the last variance shows what is unfamiliar. These
-three signs do, each where the others fail:
-
-- early: the input's outline and the texture of the first layer's channels,
-- late: the texture of all later layers, and
-- margin: how little the last layer favours its best class, where there are classes.
+Those are two decisions. An image that is only brighter or blurrier than the training images is
+unfamiliar, yet the model may be right about it. So a second score measures the distance from mildly
+perturbed training images, and only an image that is past both limits is distrusted.
 """
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..likelihoods import Categorical, Estimate, Prediction
-from .sparse import SparseGP
+from ..likelihoods import Estimate, Prediction
+from . import perturbations
+from .novelty_features import Features, observe, observe_once
 
 if TYPE_CHECKING:
-    from .convolutional import DeepConvGP, Noise
+    from .convolutional import DeepConvGP
 
 FLAGGED_FRACTION = 0.012  # of familiar images, at the limit
 MIN_HELD_OUT = 20  # fewer cannot tell how sure the model is of images that it has not seen
-_MAX_CHANNELS = 64  # of a layer; the cost of more would be cubic
+MAX_SCORE = 1e6
 _FOLDS = 5
 _LATE_EMPHASIS = 2 / 3  # a late texture that looks like a class's is what makes a model sure of it
 _MIN_SD, _MIN_SPREAD = 1e-3, 0.05  # of a feature and of a sign: both are far above rounding
+_RIDGE, _PRIOR_COUNT = 3.0, 10  # images
+_ALLOWANCE = 0.5  # spreads of a sign, for each factor of e by which a class is rare
+_MAX_HARM = 0.03  # nats that distrust may add to the loss, under any one perturbation
 _MIN_TRUST = 1e-3
 
-
-class Features(NamedTuple):
-    """What the three signs are read from, for N images."""
-
-    early: Tensor  # (N, D)
-    late: Tensor  # (N, D')
-    margin: Tensor  # (N,): the mean of f over the classes, less its largest
+Observe = Callable[[Tensor], tuple[Features, Any]]
+"""Takes a batch of images, and gives their features and their `Prediction` or `Estimate`."""
 
 
 class Assessment(NamedTuple):
@@ -50,74 +45,28 @@ class Assessment(NamedTuple):
     unfamiliar: Tensor
     trust: Tensor  # from 0 to 1: the weight that the model's own prediction keeps
 
-
-def _texture(x: Tensor, mean_var: Tensor | None = None, jointly: bool = False) -> Tensor:
-    """(N, D): each channel's mean and log spread over an image, and the level of its variance.
-
-    `jointly`, a channel's spread is what those before it leave unexplained, which shows a lack of
-    colour or of variety.
-    """
-    rows = x[:, :_MAX_CHANNELS].flatten(2)
-    mean = rows.mean(2)
-    centred = (rows - mean[..., None]) * rows.shape[2] ** -0.5
-    if jointly:
-        ridge = 1e-3 * torch.eye(rows.shape[1], device=x.device)
-        wide = centred.double()
-        lower, _ = torch.linalg.cholesky_ex(ridge.to(wide).baddbmm(wide, wide.mT))
-        spread = lower.diagonal(0, 1, 2)
-    else:
-        spread = torch.linalg.vector_norm(centred, dim=2) + 1e-3
-    parts = [mean, spread.log()]
-    if mean_var is not None:
-        level = mean_var.flatten(1) + 1e-12
-        parts += [level.mean(1).log(), level.amax(1).log(), level.log().mean(1)]
-    return torch.column_stack([part.double() for part in parts])
-
-
-def _outline(x: Tensor) -> Tensor:
-    """(N, D): an input's texture, and of its channels' mean the roughness and a 4×4 thumbnail."""
-    grey = x.mean(1)
-    steps = [grey.diff(n, axis) for axis in (1, 2) for n in (1, 2) if grey.shape[axis] > n]
-    roughness = [(step.abs().mean((1, 2)) + 1e-2).log() for step in steps]
-    thumbnail = functional.adaptive_avg_pool2d(grey[:, None], 4).flatten(1)
-    return torch.column_stack([_texture(x, jointly=True), *roughness, thumbnail])
-
-
-def _observe(
-    model: DeepConvGP,
-    x: Tensor,
-    count: int,
-    samples: int,
-    whiteners: Sequence[Tensor],
-    noise: Noise,
-) -> tuple[Tensor, Tensor, Features]:
-    """Run the model, and read features from the first sample of the first `count` images."""
-    textures = [_outline(x[:count])]
-
-    def observer(sample: Tensor, mean_var: Tensor) -> None:
-        textures.append(_texture(sample[:count], mean_var[:count], jointly=len(textures) == 1))
-
-    mean, var = model(x, samples, whiteners, noise, observer)
-    f, f_var = mean[0, :count], var[0, :count]
-    has_classes = isinstance(model.likelihood, Categorical)
-    features = Features(
-        torch.column_stack(textures[:2]),
-        torch.column_stack([*textures[2:], (f_var.double().mean(1) + 1e-12).log()]),
-        f.mean(1) - f.amax(1) if has_classes else f.new_zeros(count),
-    )
-    return mean, var, features
-
-
-def _observe_once(
-    model: DeepConvGP, x: Tensor, whiteners: Sequence[Tensor], samples: int
-) -> tuple[Tensor, Tensor, Features]:
-    """Run only the first sample of a prediction that has so many."""
-    noise = model.shared_noise(samples)
-    return _observe(model, x, len(x), 1, whiteners, lambda layer, x: noise(layer, x)[:1])
+    def applied_to(self, prediction: Any) -> Any:
+        """Set a prediction's attributes of the same names, and return it."""
+        prediction.novelty, prediction.unfamiliar, prediction.trust = self
+        return prediction
 
 
 def _joined(batches: Iterable[Sequence[Tensor]], axis: int = 0) -> list[Tensor]:
     return [torch.cat(parts, axis) for parts in zip(*batches, strict=True)]
+
+
+def observe_all(observe: Observe, batches: Iterable[Tensor]) -> tuple[Features, Any]:
+    """Give what `observe` does for all batches together, on the CPU."""
+    features, predictions = zip(*map(observe, batches), strict=True)
+    if not isinstance(predictions[0], Prediction | Estimate):
+        raise TypeError(
+            "a novelty score needs a likelihood whose predictive gives a Prediction or an "
+            f"Estimate; found {type(predictions[0]).__name__}"
+        )
+    return (
+        Features(*(part.cpu() for part in _joined(features))),
+        type(predictions[0])(*(part.cpu() for part in _joined(predictions))),
+    )
 
 
 class _Gaussian(nn.Module):
@@ -133,6 +82,7 @@ class _Gaussian(nn.Module):
 
     @classmethod
     def around(cls, rows: Tensor) -> Self:
+        """Fit one to (N, D) rows, with a shrunk covariance."""
         from sklearn.covariance import ledoit_wolf  # slow to import
 
         sd, centre = torch.std_mean(rows, 0, correction=0)
@@ -147,115 +97,243 @@ class _Gaussian(nn.Module):
         return ((rows - self.centre) @ self.whitener.double()).square().sum(1).log1p()
 
 
-def _left_out(rows: Tensor) -> Tensor:
-    """Each row's distance from a Gaussian that was fitted without it."""
-    distances, folds = torch.empty_like(rows[:, 0]), torch.arange(len(rows)) % _FOLDS
+def _left_out(rows: Tensor, sources: Tensor) -> Tensor:
+    """Give each row's distance from a Gaussian that was fitted to no row of the same source."""
+    distances, folds = torch.empty_like(rows[:, 0]), sources % _FOLDS
     for fold in folds.unique():
-        distances[folds == fold] = _Gaussian.around(rows[folds != fold])(rows[folds == fold])
+        others = rows[folds != fold]
+        gaussian = _Gaussian.around(others if len(others) else rows)
+        distances[folds == fold] = gaussian(rows[folds == fold])
     return distances
 
 
-def _limit(scores: Tensor) -> Tensor:
-    """The quantile. Where it lies past the greatest score, it follows an exponential tail."""
+def _quantile(scores: Tensor) -> Tensor:
+    """Find what the flagged fraction exceeds. Past the greatest score, the tail is exponential."""
     middle, high, top = scores.quantile(scores.new_tensor([0.5, 0.9, 1 - FLAGGED_FRACTION]))
     return top + (high - middle) / math.log(5) * max(0, -math.log(FLAGGED_FRACTION * len(scores)))
+
+
+def _middle_and_spread(signs: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each column's median, and the way from there to its 90th percentile."""
+    middle, high = signs.quantile(signs.new_tensor([0.5, 0.9]), 0)
+    return middle, (high - middle).clamp_min(_MIN_SPREAD)
+
+
+def _class_offsets(signs: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
+    """Find how much higher the (N, 3) signs usually are in each class, by a ridge regression.
+
+    A rare class lies far from Gaussians that the others dominate, and would be flagged for that. Its
+    few images are also learnt by heart, and new ones lie further out, so it gets an allowance too.
+
+    Returns:
+        The (classes, 3) offsets, and each image's signs less the offsets that the others give it.
+    """
+    ridge = _RIDGE * torch.eye(probs.shape[1], dtype=probs.dtype)
+    solved, centred = torch.linalg.solve(probs.T @ probs + ridge, probs.T), signs - signs.mean(0)
+    offsets, leverage = solved @ centred, (probs * solved.T).sum(1, keepdim=True)
+    rest = signs.mean(0) + (centred - probs @ offsets) / (1 - leverage)
+    rarity = ((len(probs) + _PRIOR_COUNT) / (probs.square().sum(0) + _PRIOR_COUNT)).log()
+    allowance = _ALLOWANCE * rarity[:, None] * _middle_and_spread(rest)[1]
+    return offsets + allowance, rest - probs @ allowance
+
+
+class Score(nn.Module):
+    """How far images lie from a set of others: ‖softplus((signs − usual signs) · weight)‖.
+
+    Attributes:
+        middle: (3,): each sign's median in that set.
+        offsets: (classes, 3): what each class or label adds to it.
+        weight: (3,): each sign's emphasis, divided by the way from there to its 90th percentile.
+        limit: The score past which an image is too far.
+    """
+
+    middle: Tensor
+    offsets: Tensor
+    weight: Tensor
+    limit: Tensor
+
+    def __init__(self, early: _Gaussian, late: _Gaussian, classes: int) -> None:
+        super().__init__()
+        self.early, self.late = early, late
+        shapes = {"middle": (3,), "offsets": (classes, 3), "weight": (3,), "limit": ()}
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape))
+
+    def signs(self, features: Features) -> Tensor:
+        """Give the (N, 3) signs, less the offsets of the classes that the images seem to be of."""
+        signs = [self.early(features.early), self.late(features.late), features.margin]
+        return torch.stack(signs, 1) - features.probs @ self.offsets.double()
+
+    def fit_offsets(self, features: Features, sources: Tensor) -> Tensor:
+        """Fit the offsets to the set's own images, and give the signs that new ones would have."""
+        distances = [_left_out(rows, sources) for rows in (features.early, features.late)]
+        signs = torch.stack([*distances, features.margin], 1)
+        offsets, signs = _class_offsets(signs, features.probs)
+        self.offsets.copy_(offsets)
+        return signs
+
+    def fit_scales(self, signs: Tensor, emphasis: Sequence[float]) -> None:
+        """Set `middle` and `weight` by the (N, 3) signs of ordinary images."""
+        middle, spread = _middle_and_spread(signs)
+        self.middle.copy_(middle)
+        self.weight.copy_(signs.new_tensor(emphasis) / spread)
+
+    def combined(self, signs: Tensor) -> Tensor:
+        """Give the (N,) scores. An image whose features overflow is as far as can be."""
+        excesses = functional.softplus((signs - self.middle) * self.weight)
+        return excesses.norm(dim=1).nan_to_num(MAX_SCORE, MAX_SCORE)
+
+
+def _score_around(features: Features) -> Score:
+    gaussians = _Gaussian.around(features.early), _Gaussian.around(features.late)
+    return Score(*gaussians, features.probs.shape[1])
+
+
+def _weights(kinds: Tensor, probs: Tensor) -> Tensor:
+    """Give the (kinds, N) weights of a mean over each kind's images, in which classes count alike."""
+    present = probs.round()
+    weights = functional.one_hot(kinds).T * (1 / len(probs) + present @ (1 / (present.sum(0) + 1)))
+    return weights / weights.sum(1, keepdim=True)
+
+
+def _trust(excess: Tensor, tolerant_excess: Tensor) -> Tensor:
+    """Give exp(−e), where e is the lesser of the amounts by which the scores pass their limits."""
+    return (-excess.minimum(tolerant_excess)).clamp(math.log(_MIN_TRUST), 0).exp()
 
 
 class Novelty(nn.Module):
     """A fitted novelty score. Calling it on `Features` gives their `Assessment`.
 
     Attributes:
-        middle: (3,): each sign's median among familiar images.
-        weight: (3,): its emphasis, divided by the way from there to its 90th percentile.
-        limit: The score past which an image is unfamiliar.
+        strict: The distance from the training images. Past its limit, an image is unfamiliar.
+        tolerant: The distance from perturbed ones. Past its limit too, an image is distrusted.
         base_rate: What a prediction falls back on where it is not trusted.
         samples: The features come from the first sample of a prediction that has so many.
     """
 
-    middle: Tensor
-    weight: Tensor
-    limit: Tensor
     base_rate: Tensor
     samples: Tensor
 
-    def __init__(self, early: _Gaussian, late: _Gaussian, base_rate: Tensor, samples: int) -> None:
+    def __init__(self, strict: Score, tolerant: Score, base_rate: Tensor, samples: int) -> None:
         super().__init__()
-        self.early, self.late = early, late
-        for name, shape in ("middle", (3,)), ("weight", (3,)), ("limit", ()):
-            self.register_buffer(name, torch.zeros(shape))
-        self.register_buffer("base_rate", base_rate.double().clone())
+        self.strict, self.tolerant = strict, tolerant
+        self.register_buffer("base_rate", base_rate.double().cpu().clone())
         self.register_buffer("samples", torch.tensor(samples))
 
     @classmethod
     @torch.no_grad()
     def fit(
         cls,
-        model: DeepConvGP,
+        observe: Observe,
         trained: Iterable[Tensor],
         held_out: Iterable[Tensor] | None,
         samples: int,
+        base_rate: Tensor | None = None,
     ) -> Self:
-        """Fit the score to batches of training images, and its limit also to held-out ones.
+        """Fit both scores and their limits, on the CPU.
 
-        `samples` is the number that the model's predictions will usually send through its layers.
+        Args:
+            observe: The model, as `observer` gives it.
+            trained: Batches of training images. The first few hundred are also perturbed.
+            held_out: Batches of images that training did not see, which the limit must suit too.
+            samples: The number that `observe` was made for.
+            base_rate: What `towards` takes. By default, it is the training images' mean prediction.
         """
-        whiteners = model.whiteners()
+        first: list[Tensor] = []
 
-        def observe(batches: Iterable[Tensor]) -> tuple[Any, Features]:
-            passes = [_observe_once(model, x, whiteners, samples) for x in batches]
-            mean, var = _joined((each[:2] for each in passes), 1)
-            features = Features(*(part.cpu() for part in _joined(each[2] for each in passes)))
-            return model.likelihood.predictive(mean.double(), var.double()), features
+        def keeping_the_first(batch: Tensor) -> tuple[Features, Any]:
+            if sum(map(len, first)) < perturbations.COPIES:
+                first.append(batch)
+            return observe(batch)
 
-        prediction, known = observe(trained)
-        if not isinstance(prediction, Prediction | Estimate):
-            raise TypeError(
-                "a novelty score needs a likelihood whose predictive gives a Prediction or an "
-                f"Estimate; found {type(prediction).__name__}"
-            )
-        gaussians = _Gaussian.around(known.early), _Gaussian.around(known.late)
-        novelty = cls(*gaussians, prediction.average().cpu(), samples)
-        novelty._set_scales(known, None if held_out is None else observe(held_out)[1])
-        return novelty.to(model.output.z.device)
+        known, prediction = observe_all(keeping_the_first, trained)
+        sources, kinds = perturbations.plan(sum(map(len, first)))
+        copies = perturbations.perturbed(torch.cat(first), len(first[0]))
+        perturbed, perturbed_prediction = observe_all(observe, copies)
 
-    def _set_scales(self, known: Features, unseen: Features | None) -> None:
+        base_rate = prediction.average() if base_rate is None else base_rate
+        novelty = cls(_score_around(known), _score_around(perturbed), base_rate, samples)
+        novelty._fit_strict(known, None if held_out is None else observe_all(observe, held_out)[0])
+        original = type(prediction)(*(part[sources] for part in prediction))
+        weights = _weights(kinds, known.probs[sources])
+        novelty._fit_tolerant(perturbed, sources, weights, perturbed_prediction, original)
+        return novelty
+
+    def _fit_strict(self, known: Features, unseen: Features | None) -> None:
         """The limit is the higher of what the training and the held-out images ask for."""
-        parts = [torch.stack([_left_out(known.early), _left_out(known.late), known.margin], 1)]
+        score = self.strict
+        parts = [score.fit_offsets(known, torch.arange(len(known.margin)))]
         if unseen is not None:
-            parts.append(self._signs(unseen))
+            parts.append(score.signs(unseen))
         uses_margin = unseen is not None and len(unseen.margin) >= MIN_HELD_OUT
-        usual = parts[-1 if uses_margin else 0]
-        middle, high = usual.quantile(usual.new_tensor([0.5, 0.9]), 0)
-        self.middle.copy_(middle)
-        emphasis = usual.new_tensor([1, _LATE_EMPHASIS, uses_margin])
-        self.weight.copy_(emphasis / (high - middle).clamp_min(_MIN_SPREAD))
-        self.limit.copy_(torch.stack([_limit(self._combined(each)) for each in parts]).max())
+        score.fit_scales(parts[-1 if uses_margin else 0], [1, _LATE_EMPHASIS, uses_margin])
+        score.limit.copy_(torch.stack([_quantile(score.combined(each)) for each in parts]).max())
 
-    def _signs(self, features: Features) -> Tensor:
-        early, late = self.early(features.early), self.late(features.late)
-        return torch.stack([early, late, features.margin], 1)
+    def _fit_tolerant(
+        self, features: Features, sources: Tensor, weights: Tensor, prediction: Any, original: Any
+    ) -> None:
+        """The limit is the lowest at which distrust does no harm under any kind of perturbation.
 
-    def _combined(self, signs: Tensor) -> Tensor:
-        return functional.softplus((signs - self.middle) * self.weight).norm(dim=1)
+        The truth about a perturbed image is taken to be what is predicted of its original. Where a
+        perturbation misleads the model, distrust is a gain, so it leaves the limit low.
+        """
+        score, signs = self.tolerant, self.tolerant.fit_offsets(features, sources)
+        score.fit_scales(signs, [1, 1, 0])
+        scores, losses = score.combined(signs), prediction.cross_entropy(original)
+        excess = self.strict.combined(self.strict.signs(features)) - self.strict.limit
+        for limit in scores.quantile(torch.linspace(0, 1 - FLAGGED_FRACTION, 100).to(scores)):
+            distrusted = prediction.towards(self.base_rate, _trust(excess, scores - limit))
+            if (weights @ (distrusted.cross_entropy(original) - losses)).max() <= _MAX_HARM:
+                break
+        score.limit.copy_(limit)
 
     def forward(self, features: Features) -> Assessment:
-        """Score N images. One whose features overflow is as unfamiliar as can be."""
-        scores = self._combined(self._signs(features)).nan_to_num(1e6, 1e6)
-        trust = (self.limit - scores).exp().clamp(_MIN_TRUST, 1)
-        return Assessment(scores, scores > self.limit, trust)
+        """Assess N images."""
+        both = self.strict, self.tolerant
+        novelty, distance = (score.combined(score.signs(features)) for score in both)
+        trust = _trust(novelty - self.strict.limit, distance - self.tolerant.limit)
+        return Assessment(novelty, novelty > self.strict.limit, trust)
+
+
+def observer(
+    model: DeepConvGP,
+    samples: int,
+    preprocess: Callable[[Tensor], Tensor] = lambda x: x,
+    calibrate: Callable[[Any], Any] = lambda prediction: prediction,
+) -> Observe:
+    """Wrap a model for `Novelty.fit`.
+
+    Args:
+        model: The model.
+        samples: The number that its predictions will usually send through its layers.
+        preprocess: Turns a batch of images into its input.
+        calibrate: Turns its likelihood's prediction into the one that distrust will act on.
+    """
+    whiteners = model.whiteners()
+
+    def observe(images: Tensor) -> tuple[Features, Any]:
+        mean, var, features = observe_once(model, preprocess(images), whiteners, samples)
+        return features, calibrate(model.likelihood.predictive(mean.double(), var.double()))
+
+    return observe
 
 
 def make_room(model: DeepConvGP, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     """Before a model loads a `state_dict`, give it a score of the stored shape, or none."""
     prefix += "novelty."
     stored = {name.removeprefix(prefix): t for name, t in state.items() if name.startswith(prefix)}
-    model.novelty = None
-    if stored:
+
+    def score(name: str) -> Score:
         early, late = (
-            _Gaussian(stored[f"{sign}.centre"], stored[f"{sign}.whitener"])
+            _Gaussian(stored[f"{name}.{sign}.centre"], stored[f"{name}.{sign}.whitener"])
             for sign in ("early", "late")
         )
-        model.novelty = Novelty(early, late, stored["base_rate"], 0).to(model.output.z.device)
+        return Score(early, late, len(stored[f"{name}.offsets"]))
+
+    model.novelty = None
+    if stored:
+        novelty = Novelty(score("strict"), score("tolerant"), stored["base_rate"], 0)
+        model.novelty = novelty.to(model.output.z.device)
 
 
 def assess(
@@ -283,11 +361,11 @@ def assess(
     score, count, noise = model.novelty if novelty else None, len(x), model.shared_noise(samples)
     both, features = torch.cat([x, x.flip(3)]) if mirror else x, None
     if score is not None and samples == int(score.samples):
-        mean, var, features = _observe(model, both, count, samples, whiteners, noise)
+        mean, var, features = observe(model, both, count, samples, whiteners, noise)
     else:
         mean, var = model(both, samples, whiteners, noise)
         if score is not None:
-            features = _observe_once(model, x, whiteners, int(score.samples))[2]
+            features = observe_once(model, x, whiteners, int(score.samples))[2]
     shape = len(mean) * (1 + mirror), count, mean.shape[-1]
     assessment = None if score is None else score(features)
     return mean.double().reshape(shape), var.double().reshape(shape), assessment
@@ -301,22 +379,4 @@ def predict(model: DeepConvGP, batches: Iterable[Tensor], samples: int) -> Any:
     if model.novelty is None:
         return prediction
     assessment = Assessment(*_joined(each[2] for each in passes if each[2]))
-    prediction = prediction.towards(model.novelty.base_rate, assessment.trust)
-    prediction.novelty, prediction.unfamiliar = assessment.novelty, assessment.unfamiliar
-    return prediction
-
-
-@torch.no_grad()
-def unexplained(layer: SparseGP, x: Tensor) -> Tensor:
-    """Map the fraction of a layer's prior variance that Z leaves unexplained, 1 − |a|²/σ².
-
-    For images (N, C, H, W) it gives (N, H, W), averaged over the patches that cover each pixel.
-    """
-    (padded, z), zeros = layer.compared(x), torch.zeros_like(layer.q_mu[:1])
-    operands = layer.whitener(z.dtype), zeros, zeros, None, layer.lengthscale, layer.variance
-    _, var = layer.operators.whitened_conditional(padded, z, *operands, stride=layer.stride)
-    fractions = var.flatten(2) / layer.variance
-    with_ones = torch.cat([fractions.new_ones(1, 1, fractions.shape[2]), fractions])
-    by_pixel = with_ones.expand(-1, math.prod(z.shape[2:]), -1)
-    sums = functional.fold(by_pixel, x.shape[2:], z.shape[2:], 1, layer.padding, layer.stride)[:, 0]
-    return sums[1:] / sums[0].clamp_min(1)
+    return assessment.applied_to(prediction.towards(model.novelty.base_rate, assessment.trust))

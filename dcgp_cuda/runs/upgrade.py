@@ -97,6 +97,16 @@ def _join_statistics(tensors: Tensors) -> None:
         tensors[f"{layer}.running_statistics"] = torch.stack(both)
 
 
+def _split_novelty(tensors: Tensors, classes: int) -> None:
+    """One score both flagged and distrusted, in all classes alike. It serves as each of today's."""
+    gaussians = [f"{sign}.{part}" for sign in ("early", "late") for part in ("centre", "whitener")]
+    score = {n: tensors.pop(f"model.novelty.{n}") for n in (*gaussians, "middle", "weight", "limit")}
+    for name, tensor in (score | {"offsets": torch.zeros(classes, 3)}).items():
+        tensors[f"model.novelty.strict.{name}"] = tensors[f"model.novelty.tolerant.{name}"] = tensor
+    # Harmless changes score up to about 3 above the limit, and garbage 6 or more.
+    tensors["model.novelty.tolerant.limit"] = score["limit"] + 3
+
+
 def _add_calibration(description: Description, tensors: Tensors) -> None:
     """A temperature was all of a model's calibration, and it lay in the description."""
     likelihood, count = description["architecture"]["likelihood"], len(description["classes"])
@@ -119,6 +129,7 @@ def _add_calibration(description: Description, tensors: Tensors) -> None:
     if description["finished"]:
         tensors["model.novelty.base_rate"] = base_rate
         tensors["model.novelty.samples"] = torch.tensor(4 if description["mirror"] else 8)
+        _split_novelty(tensors, 1 if likelihood == "gaussian" else count)
 
 
 def upgraded(description: Description, tensors: Tensors) -> tuple[Description, Tensors]:

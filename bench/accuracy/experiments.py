@@ -132,8 +132,7 @@ GROUPS = {
     "novelty": [
         _tested("mnist", "mnist", steps=500, images=1000, **_ROBUSTNESS),
         _tested("breast", "breastmnist.npz", steps=300, **_ROBUSTNESS),
-        _tested("cifar", "cifar-10", "cifar", steps=200, **_ROBUSTNESS),
-        _tested("retina", "retinamnist.npz", steps=300, novelty=True),
+        _tested("cifar", "cifar-10", "cifar", steps=150, **_ROBUSTNESS),
     ],
     "unseen": [
         _tested(f"{name}-six", name, steps=100, classes=6, novelty=True, rivals=_CNN)

@@ -46,7 +46,7 @@ class Model(DeepGP):
         self.likelihood.noise = 0.01
 
     def forward(self, x: Tensor, samples: int) -> gpytorch.distributions.MultivariateNormal:
-        """For (samples · N) rows. A layer's own call would factorise K for each, and each output."""
+        """For (samples · N) rows. A layer's own call would factorise K many times over."""
         f = self.hidden.variational_strategy(x)
         h = x + torch.distributions.Normal(f.mean.T, f.variance.T.sqrt()).rsample((samples,))
         return self.output.variational_strategy(h.flatten(0, 1))

@@ -168,7 +168,10 @@ def contest(experiment: Experiment, ours: Record, name: str, root: Path) -> Reco
     images, test = experiment.parts(root)
     settings, threads = Settings().updated(**ours["settings"]), torch.get_num_threads()
     torch.set_num_threads(ours["threads"])
-    given, (training, aside) = experiment.settings, validation_split(images, settings.validation, None)
+    given, (training, aside) = (
+        experiment.settings,
+        validation_split(images, settings.validation, None),
+    )
     folds = search.chooses(given, images) or search.needs_folds(given, training, aside)
     rival = Rival(NETWORKS[name], images, settings, ours["cpu_seconds"], folds)
     torch.set_num_threads(threads)

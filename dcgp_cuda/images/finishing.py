@@ -81,7 +81,10 @@ def _warn_if_no_better(task: Task, raw: Any, y: Tensor, base_rate: Tensor) -> No
 def _fit_novelty(
     predictor: ImageModel, training: Images, held_out: Images | None, base_rate: Tensor, size: int
 ) -> None:
-    device, samples = predictor.model.output.z.device, predictor.samples_each_way(PREDICTION_SAMPLES)
+    device, samples = (
+        predictor.model.output.z.device,
+        predictor.samples_each_way(PREDICTION_SAMPLES),
+    )
     observe = novelty.observer(
         predictor.model, samples, lambda x: predictor.standardise(x.to(device)), predictor.task
     )

@@ -122,8 +122,8 @@ def _middle_and_spread(signs: Tensor) -> tuple[Tensor, Tensor]:
 def _class_offsets(signs: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]:
     """Find how much higher the (N, 3) signs usually are in each class, by a ridge regression.
 
-    A rare class lies far from Gaussians that the others dominate, and would be flagged for that. Its
-    few images are also learnt by heart, and new ones lie further out, so it gets an allowance too.
+    A rare class lies far from Gaussians that the others dominate, and would be flagged for that.
+    Its few images are also learnt by heart, and new ones lie further out, so it gets an allowance.
 
     Returns:
         The (classes, 3) offsets, and each image's signs less the offsets that the others give it.
@@ -190,7 +190,7 @@ def _score_around(features: Features) -> Score:
 
 
 def _weights(kinds: Tensor, probs: Tensor) -> Tensor:
-    """Give the (kinds, N) weights of a mean over each kind's images, in which classes count alike."""
+    """Give the (kinds, N) weights of each kind's mean, in which all classes count alike."""
     present = probs.round()
     weights = functional.one_hot(kinds).T * (1 / len(probs) + present @ (1 / (present.sum(0) + 1)))
     return weights / weights.sum(1, keepdim=True)

@@ -100,7 +100,9 @@ def _join_statistics(tensors: Tensors) -> None:
 def _split_novelty(tensors: Tensors, classes: int) -> None:
     """One score both flagged and distrusted, in all classes alike. It serves as each of today's."""
     gaussians = [f"{sign}.{part}" for sign in ("early", "late") for part in ("centre", "whitener")]
-    score = {n: tensors.pop(f"model.novelty.{n}") for n in (*gaussians, "middle", "weight", "limit")}
+    score = {
+        n: tensors.pop(f"model.novelty.{n}") for n in (*gaussians, "middle", "weight", "limit")
+    }
     for name, tensor in (score | {"offsets": torch.zeros(classes, 3)}).items():
         tensors[f"model.novelty.strict.{name}"] = tensors[f"model.novelty.tolerant.{name}"] = tensor
     # Harmless changes score up to about 3 above the limit, and garbage 6 or more.

@@ -56,7 +56,8 @@ class Rival:
         self.training, aside = validation_split(images, settings.validation, None)
         self.held_out = finishing.some(aside, finishing.MAX_VALIDATED) if aside else None
         self.standardise = Standardise(images.shape[0], settings.whiten, bool(settings.centre))
-        self.standardise.fit(torch.from_numpy(finishing.some(self.training, 1000).images))
+        sample = torch.from_numpy(finishing.some(self.training, 1000).images)
+        self.standardise.fit(sample, settings.whiten_ridge)
         task_type = task_for(settings.likelihood)
         self.task = task_type(task_type.names_in(self.training))
         self.likelihood = settings.make_likelihood(len(self.task.names))

@@ -35,6 +35,13 @@ def some(images: Images, count: int) -> Images:
     return replace(images[np.random.default_rng(0).permutation(len(images))[:count]], on_scale=True)
 
 
+def _distinct(images: Images) -> Images:
+    """Leave out copies. With them, every image looks known, and the novelty limit is too low."""
+    if images.hashes is None:
+        return images
+    return images[np.sort(np.unique(images.hashes, return_index=True)[1])]
+
+
 def _affordable(training: Images) -> int:
     """Count the training images that a finished model is fitted to."""
     count = max(_FAMILIAR_PIXELS // math.prod(training.shape), NORMALISING_IMAGES)
@@ -43,6 +50,7 @@ def _affordable(training: Images) -> int:
 
 def familiar(training: Images) -> Images:
     """Pick the images that a novelty score is fitted to, from each class in turn."""
+    training = _distinct(training)
     rows = np.random.default_rng(0).permutation(len(training))
     if not training.numeric:
         classes, turns = training.classes()[rows], np.empty_like(rows)

@@ -172,7 +172,7 @@ class ImageModel(Predictor):
         sample = torch.from_numpy(images[rows].images)
         if standardise is None:
             standardise = Standardise(images.shape[0], settings.whiten, bool(settings.centre))
-            standardise.fit(sample)
+            standardise.fit(sample, settings.whiten_ridge)
         model = initialise.from_data(
             standardise(sample),
             names,

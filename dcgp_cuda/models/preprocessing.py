@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from ..modules import FusedModule, noise_on
 
-_ZCA_SIDE, _ZCA_RIDGE = 5, 0.1  # the ridge is a share of the mean eigenvalue
+_ZCA_SIDE = 5
+ZCA_RIDGE = 0.1
 
 
 class Standardise(FusedModule):
@@ -70,8 +71,14 @@ class Standardise(FusedModule):
         images = images.to(self.mean.dtype)
         return images - images.mean((2, 3), keepdim=True)
 
-    def fit(self, images: Tensor) -> None:
-        """Measure the means, deviations and whitening on raw (N, C, H, W) training images."""
+    def fit(self, images: Tensor, ridge: float = ZCA_RIDGE) -> None:
+        """Measure the means, deviations and whitening.
+
+        Args:
+            images: Raw training images, (N, C, H, W).
+            ridge: The fraction of the patches' mean eigenvalue that is added to each before the
+                whitening. The larger it is, the less are fine detail and noise amplified.
+        """
         images = self._centred(images)
         std, mean = torch.std_mean(images.double(), (0, 2, 3), correction=0)
         self.mean.copy_(mean.view_as(self.mean))
@@ -84,7 +91,7 @@ class Standardise(FusedModule):
         patches = functional.unfold(x, _ZCA_SIDE, stride=step).mT.flatten(0, 1).double()
         covariance = patches.T @ patches / len(patches)
         values, vectors = torch.linalg.eigh(covariance)
-        matrix = vectors / (values + _ZCA_RIDGE * values.mean() + 1e-12).sqrt() @ vectors.T
+        matrix = vectors / (values + ridge * values.mean() + 1e-12).sqrt() @ vectors.T
         rows = matrix[_ZCA_SIDE**2 // 2 :: _ZCA_SIDE**2]
         scale = float((rows @ covariance @ rows.T).diagonal().mean().sqrt()) or 1.0
         self.zca.copy_(rows.view_as(self.zca) / scale)

@@ -50,15 +50,13 @@ def _affordable(training: Images) -> int:
 
 def familiar(training: Images) -> Images:
     """Pick the images that a novelty score is fitted to, from each class in turn."""
-    training = _distinct(training)
     rows = np.random.default_rng(0).permutation(len(training))
     if not training.numeric:
         classes, turns = training.classes()[rows], np.empty_like(rows)
         by_class = classes.argsort(kind="stable")
         turns[by_class] = np.arange(len(rows)) - classes[by_class].searchsorted(classes[by_class])
         rows = rows[turns.argsort(kind="stable")]
-    rows = rows[: _affordable(training)]
-    return replace(training[rows], on_scale=True)
+    return replace(_distinct(training[rows[: _affordable(training)]]), on_scale=True)
 
 
 def normalise(predictor: ImageModel, training: Images, settings: Settings) -> None:
@@ -89,10 +87,8 @@ def _warn_if_no_better(task: Task, raw: Any, y: Tensor, base_rate: Tensor) -> No
 def _fit_novelty(
     predictor: ImageModel, training: Images, held_out: Images | None, base_rate: Tensor, size: int
 ) -> None:
-    device, samples = (
-        predictor.model.output.z.device,
-        predictor.samples_each_way(PREDICTION_SAMPLES),
-    )
+    device = predictor.model.output.z.device
+    samples = predictor.samples_each_way(PREDICTION_SAMPLES)
     observe = novelty.observer(
         predictor.model, samples, lambda x: predictor.standardise(x.to(device)), predictor.task
     )

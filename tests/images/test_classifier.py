@@ -145,14 +145,15 @@ def test_whitening_decorrelates_neighbouring_pixels():
     torch.manual_seed(0)
     images = torch.nn.functional.avg_pool2d(torch.randn(200, 3, 18, 18), 3, 1)
 
-    def correlation(whiten):
+    def correlation(whiten, *ridge):
         standardise = Standardise(3, whiten)
-        standardise.fit(images)
+        standardise.fit(images, *ridge)
         x = standardise(images)
         assert float(x.std()) == pytest.approx(1, abs=0.1)
         return float((x[..., 1:] * x[..., :-1]).mean())
 
     assert abs(correlation(whiten=True)) < 0.5 * correlation(whiten=False)
+    assert correlation(True) < correlation(True, 1.0) < correlation(False)
 
 
 def test_augmentation_only_flips_and_shifts(device):

@@ -162,7 +162,7 @@ def test_an_exported_model_has_the_changed_limit(run, tmp_path):
     model.distrust_limit = 0
     save_onnx(model, tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    (probs,) = session.run(None, {"images": images.astype(np.float32)})
+    (probs,) = session.run(["probs"], {"images": images.astype(np.float32)})
     np.testing.assert_allclose(probs, model.predict(images).probs, atol=1e-3)
     assert abs(probs - trusting.numpy()).max() > 0.1
 

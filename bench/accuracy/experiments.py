@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from dcgp_cuda.training.run_folder import RunFolder
 
 from dcgp_cuda import ImageModel, Settings, backends, data, train
 from dcgp_cuda.images import presets

@@ -135,8 +135,8 @@ GROUPS = {
         _tested("cifar", "cifar-10", "cifar", steps=150, **_ROBUSTNESS),
     ],
     "unseen": [
-        _tested(f"{name}-six", name, steps=100, classes=6, novelty=True, rivals=_CNN)
-        for name in ("mnist", "cifar-10")
+        _tested(f"{name}-six", name, steps=steps, classes=6, novelty=True, rivals=_CNN)
+        for name, steps in (("mnist", 100), ("cifar-10", 60))
     ],
     "features": [
         _feature("the preset"),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.data.test_pictures import write
 from tests.tables.test_regressor import fan
@@ -24,7 +25,18 @@ def blocks(language):
     }
 
 
-EXAMPLES = blocks("python")
+def programs():
+    """A block that does not import the package goes on from the one before it."""
+    joined = {}
+    for name, code in blocks("python").items():
+        if re.search("(import|from) dcgp_cuda", code):
+            joined[first := name] = code
+        else:
+            joined[first] += code
+    return joined
+
+
+EXAMPLES = programs()
 COMMANDS = {name: code for name, code in blocks("sh").items() if re.search("^dcgp", code, re.M)}
 
 
@@ -34,7 +46,7 @@ def test_an_example_runs_and_gives_finite_tensors(name, tmp_path, monkeypatch):
     names = {}
     exec(EXAMPLES[name], names)
     values = [*names.values(), *names.get("prediction", ())]
-    tensors = [value for value in values if hasattr(value, "requires_grad")]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
     assert tensors
     assert all(tensor.isfinite().all() for tensor in tensors)
 

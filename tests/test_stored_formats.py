@@ -61,7 +61,8 @@ def test_a_stored_file_gives_the_same_predictions(folder, name):
 
 @each_version
 def test_a_stored_checkpoint_resumes(folder, tmp_path, monkeypatch):
-    draw_with_torch(monkeypatch)
+    if folder.name in ("v1", "v2"):
+        draw_with_torch(monkeypatch)
     expected = np.load(folder / "expected.npz")
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
     settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)
@@ -102,14 +103,15 @@ def test_a_stored_classifier_of_pictures_resizes_and_knows_what_it_was_trained_o
     assert [Path(name).name for name in held_out] == expected["held_out"].tolist()
 
 
+@pytest.mark.parametrize("version", [folder.name for folder in VERSIONS[1:]])
 @pytest.mark.parametrize("name", ["gaussian", "bernoulli"])
-def test_a_stored_model_of_another_task_predicts_the_same_and_resumes(name, tmp_path):
-    folder = VERSIONS[0].with_name("v2") / name
+def test_a_stored_model_of_another_task_predicts_the_same_and_resumes(name, version, tmp_path):
+    folder = VERSIONS[0].with_name(version) / name
     expected, model = np.load(folder / "expected.npz"), load(folder)
     np.testing.assert_allclose(model.predict(expected["x"])[0], expected["found"], 1e-4, 1e-4)
     shutil.copy(folder / "checkpoint.safetensors", tmp_path)
     settings = RunFolder(tmp_path).stored_settings(Classifier).updated(steps=22)
     resumed = train((expected["x"], expected["y"]), tmp_path, settings, device="cpu", resume=True)
-    if name == "bernoulli":
+    if (name, version) == ("bernoulli", "v2"):
         calibrate_as_format_2(resumed, Images.of(expected["x"], expected["y"]), settings)
     np.testing.assert_allclose(resumed.predict(expected["x"])[0], expected["resumed"], 1e-2, 1e-2)

@@ -16,7 +16,6 @@ import threading
 import numpy as np
 import pytest
 import torch
-from dcgp_cuda.training.signals import Interrupted
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
@@ -24,6 +23,7 @@ from dcgp_cuda import data, train
 from dcgp_cuda.data import downloads
 from dcgp_cuda.data.pixels import LazyPixels
 from dcgp_cuda.errors import InputError
+from dcgp_cuda.runs.run import Interrupted
 from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
 from tests.data.test_arrays import assert_holds, cifar_bytes, idx_bytes

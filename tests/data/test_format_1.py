@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from dcgp_cuda.training.run_folder import RunFolder
 from PIL import Image
 
 from dcgp_cuda import Classifier, data, load, train
+from dcgp_cuda.runs.folder import RunFolder
 from tests.data.test_arrays import cifar_bytes
 from tests.helpers import draw_with_torch
 

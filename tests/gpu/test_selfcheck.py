@@ -11,9 +11,9 @@ import torch
 from dcgp_cuda import Classifier, Settings, backends, load, ops, selfcheck
 from dcgp_cuda.cli import doctor
 from dcgp_cuda.errors import BackendError
+from dcgp_cuda.images import recipe
 from dcgp_cuda.ops import native, operators
-from dcgp_cuda.training import cuda_graph
-from dcgp_cuda.training.step import Step
+from dcgp_cuda.training import cuda_graph, replay
 from tests import emulator, standin
 from tests.gpu.runs import DATA, GRAPHED, trained
 from tests.helpers import small
@@ -110,18 +110,17 @@ def test_a_difference_that_other_inputs_do_not_show_is_no_fault(machine, spoil):
 
 
 def test_the_emulated_kernels_take_a_whole_step():
-    settings = Settings().updated(inducing=12, channels=3, batch_size=2).suited_to(DATA)
+    settings = recipe.resolve(Settings(inducing=12, channels=3, batch_size=2), DATA)
     start = Classifier.from_data(DATA, settings)
 
     def state_after_a_step(kernels):
         with standin.gpus(kernels=kernels):
-            step = Step(copy.deepcopy(start).to(CARD), DATA, settings)
+            step = copy.deepcopy(start).to(CARD).training_step(DATA, settings)
             advance = cuda_graph.record(step, CARD)
             step.prepare(0)
             advance()
             with mock.patch.object(selfcheck, "check"):  # tests/test_backends.py has that part
-                batch = step.batches.x, step.batches.y, len(DATA), settings
-                selfcheck.guard(CARD, lambda: step.learner.objective(*batch))
+                replay._check_kernels(step)
             return {name: tensor.cpu() for name, tensor in step.state().items()}
 
     emulated, expected = map(state_after_a_step, (emulator.load().BACKENDS, None))

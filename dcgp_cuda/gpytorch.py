@@ -17,14 +17,21 @@ from gpytorch.variational import _VariationalStrategy
 from linear_operator.operators import DiagLinearOperator, MatmulLinearOperator, SumLinearOperator
 from torch import Tensor, nn
 
-from . import ops
+from . import kernels, ops
 from .ops.arguments import Pair, patches_of
 
 
-class ConvolutionalKernel(Kernel):
-    """A kernel between images that sums an RBF kernel over all pairs of their patches.
+def _scaled(lengthscale: Tensor, *images: Tensor) -> tuple[Tensor, ...]:
+    """Give the images and then the one lengthscale that the operators take, from (1,) or (C,)."""
+    if len(lengthscale) == 1:
+        return *images, lengthscale[0]
+    return *(each / lengthscale[:, None, None] for each in images), lengthscale.new_ones(())
 
-        k(x, x') = Σ_pq w_p w_q exp(−|patch p of x − patch q of x'|² / (2 · lengthscale²))
+
+class ConvolutionalKernel(Kernel):
+    """A kernel between images that sums a kernel on patches over all pairs of them.
+
+        k(x, x') = Σ_pq w_p w_q correlation(|patch p of x − patch q of x'|² / lengthscale²)
 
     It learns the lengthscale and the weights w. Like GPyTorch's own kernels, it takes its variance
     from a `ScaleKernel` around it.
@@ -39,6 +46,9 @@ class ConvolutionalKernel(Kernel):
         active_dims: The image's C·H·W columns, where the rows have others too.
         batch_shape: The shape of a batch of kernels, such as (R,) for R outputs. Each has its own
             lengthscale and weights.
+        kernel: The kernel on patches, such as "rbf", "matern32" or "matern52".
+        ard_num_dims: The number of channels C, for a lengthscale for each. By default they share
+            one.
     """
 
     has_lengthscale = True
@@ -54,13 +64,24 @@ class ConvolutionalKernel(Kernel):
         lengthscale_constraint: Any = None,
         active_dims: Sequence[int] | None = None,
         batch_shape: Sequence[int] | None = None,
+        kernel: str = "rbf",
+        ard_num_dims: int | None = None,
     ) -> None:
+        if ard_num_dims not in (None, image_shape[0]):
+            raise ValueError(
+                f"ard_num_dims must be the number of channels, {image_shape[0]}; "
+                f"found {ard_num_dims}"
+            )
         super().__init__(
+            ard_num_dims=ard_num_dims,
             batch_shape=torch.Size(batch_shape or ()),
             active_dims=active_dims,
             lengthscale_prior=lengthscale_prior,
             lengthscale_constraint=lengthscale_constraint,
         )
+        # GPyTorch has made the lengthscales. It would go on to demand one for each column of a row.
+        self.ard_num_dims = None
+        self.patch_kernel = kernels.named(kernel).name
         patches = patches_of(torch.empty(0, *image_shape), patch_size, stride, padding)
         self.image_shape, self.patch_size = tuple(image_shape), patches.size
         self.window: dict[str, Any] = {"stride": patches.stride, "padding": patches.padding}
@@ -111,7 +132,7 @@ class ConvolutionalKernel(Kernel):
         """Loop over the batch axes, of which x1, x2, w and the lengthscale have equally many."""
         x1, x2, w, lengthscale = operands
         if x1.ndim == 2:
-            return self._single(x1, x2, w, lengthscale.squeeze(), diag)
+            return self._single(x1, x2, w, lengthscale[0], diag)
         (count,) = torch.broadcast_shapes(*(each.shape[:1] for each in operands))
 
         def is_repeated(x: Tensor) -> bool:
@@ -125,11 +146,13 @@ class ConvolutionalKernel(Kernel):
         return torch.stack([self._batch(member, diag, repeats) for member in members])
 
     def _single(self, x1: Tensor, x2: Tensor, w: Tensor, lengthscale: Tensor, diag: bool) -> Tensor:
-        rest = w, self.patch_size, lengthscale, 1.0
+        options = self.window | {"kernel": self.patch_kernel}
         if not diag:
-            return ops.patch_rbf_gram(self.images(x1), self.images(x2), *rest, **self.window)
+            a, b, shared = _scaled(lengthscale, self.images(x1), self.images(x2))
+            return ops.patch_rbf_gram(a, b, w, self.patch_size, shared, 1.0, **options)
         if torch.equal(x1, x2):  # k is symmetric, so each side has half of the gradient
-            return ops.patch_rbf_diag(self.images((x1 + x2) / 2), *rest, **self.window)
+            a, shared = _scaled(lengthscale, self.images((x1 + x2) / 2))
+            return ops.patch_rbf_diag(a, w, self.patch_size, shared, 1.0, **options)
         pairs = zip(x1.split(1), x2.split(1), strict=True)
         return torch.cat([self._single(a, b, w, lengthscale, diag=False)[0] for a, b in pairs])
 
@@ -181,13 +204,15 @@ class InducingPatchStrategy(_VariationalStrategy):
         """(*kernel's batch, N, M): the whitened covariance of each image with each patch."""
         images = kernel.images(rows)
         z = inducing_points.unflatten(1, (kernel.image_shape[0], *kernel.patch_size))
-        lengthscales, variances = torch.broadcast_tensors(kernel.lengthscale[..., 0, 0], variance)
+        variances = variance.expand(torch.broadcast_shapes(kernel.batch_shape, variance.shape))
+        lengthscales = kernel.lengthscale[..., 0, :].expand(*variances.shape, -1)
         weights = kernel.w.expand(*variances.shape, -1, -1)
-        projections = []
+        name, projections = kernel.patch_kernel, []
         for index in itertools.product(*map(range, variances.shape)):
-            scales = lengthscales[index], variances[index]
-            k = ops.patch_rbf_sum(images, z, weights[index], *scales, **kernel.window)
-            whitener = ops.whitener(z, *scales, self._jitter_val)
+            x, patches, shared = _scaled(lengthscales[index], images, z)
+            scales = shared, variances[index]
+            k = ops.patch_rbf_sum(x, patches, weights[index], *scales, **kernel.window, kernel=name)
+            whitener = ops.whitener(patches, *scales, self._jitter_val, kernel=name)
             projections.append((k.double() @ whitener.T).to(k.dtype))
         return torch.stack(projections).reshape(*variances.shape, len(rows), len(z))
 

@@ -46,6 +46,11 @@ class BaselineModel:
 
     def __init__(self, classifier: Classifier, form: Form) -> None:
         self.form, self.architecture = form, classifier.architecture
+        if self.architecture.kernel != "rbf" or self.architecture.ard:
+            raise ValueError(
+                "the baselines have only the RBF kernel with one lengthscale; found "
+                f"kernel={self.architecture.kernel!r} and ard={self.architecture.ard}"
+            )
         self.mirror, stored = classifier.mirror, classifier.model.state_dict()
         plans = self.architecture.plan(classifier.image_shape, len(classifier.classes))
         self.tensors = {name: t.clone() for name, t in classifier.standardise.state_dict().items()}

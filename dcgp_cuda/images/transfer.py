@@ -31,7 +31,8 @@ def opened(model: ImageModel | str | Path | None) -> ImageModel | None:
 
 def _hidden_layers(architecture: Architecture, shape: Shape) -> list[Any]:
     kind = architecture.covariance, architecture.mean, bool(architecture.normalise)
-    return [(*plan, *kind) for plan in architecture.plan(shape, 2)[:-1]]
+    kernel = architecture.kernel, architecture.ard
+    return [(*plan, *kind, *kernel) for plan in architecture.plan(shape, 2)[:-1]]
 
 
 def settings_to_grow(shallower: ImageModel, settings: Settings) -> Settings:

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ..errors import InputError
+from ..kernels import KERNELS
 from ..likelihoods import Bernoulli, Heteroscedastic, Likelihood, RobustMax, Softmax
 from ..limits import MAX_INDUCING, require_range
 from ..options import Options, documented, option
@@ -162,6 +163,12 @@ class Architecture(Options):
         "Label smoothing: the fraction of each training label that is spread over all classes.",
         minimum=0,
         maximum=0.9,
+    )
+    kernel: str = option("rbf", "The covariance function of every layer.", choices=tuple(KERNELS))
+    ard: bool = option(
+        False,
+        "Whether every layer has a lengthscale for each of its input channels, which is known as "
+        "automatic relevance determination.",
     )
 
     def __post_init__(self) -> None:

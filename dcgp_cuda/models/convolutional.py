@@ -44,6 +44,7 @@ from .sparse import Rates, SparseGP
 PREDICTION_SAMPLES = 8
 MOMENTUM = 0.1  # a training batch's weight in the running statistics
 OUTPUT_VARIANCE = 25.0  # at the start: wide enough for confident logits
+_NEGLIGIBLE = 2.0**-36  # its square is below float64's rounding, and a power of two rounds nothing
 
 Batches = Tensor | Iterable[Tensor]
 Noise = Callable[["HiddenLayer", Tensor], Tensor]  # gives a layer's ε, for its input
@@ -79,6 +80,8 @@ class HiddenLayer(SparseGP):
         pool: The size of the blocks over which a sample is averaged.
         max_pool: The size of the blocks of which a sample's largest value is taken.
         normalise: Whether samples go through batch normalisation, without a learnt scale.
+        kernel: The covariance function, such as "rbf", "matern32" or "matern52".
+        ard: Whether each input channel has a lengthscale of its own.
 
     Attributes:
         running_statistics: With `normalise`, each channel's running mean and variance, (2, R).
@@ -104,8 +107,12 @@ class HiddenLayer(SparseGP):
         pool: Pair = 1,
         max_pool: Pair = 1,
         normalise: bool = False,
+        kernel: str = "rbf",
+        ard: bool = False,
     ) -> None:
-        super().__init__(z, channels, lengthscale, variance, q_std, full, jitter, stride, padding)
+        super().__init__(
+            z, channels, lengthscale, variance, q_std, full, jitter, stride, padding, kernel, ard
+        )
         self.pool, self.max_pool = pair("pool", pool, 1), pair("max_pool", max_pool, 1)
         self.normalise = normalise
         standard = torch.stack([z.new_zeros(channels), z.new_ones(channels)])
@@ -129,33 +136,40 @@ class HiddenLayer(SparseGP):
         x, whitener = self.cast(x), self.given_or_own(whitener)
         if sampling is None:
             return self._moments(x, whitener)
+        scaled, z, log_lengthscale = self.scaled(x, self.z)
+        mean_filter = self.mean_filter
+        if mean_filter is not None and self.scales_channels:
+            scaled, z, mean_filter = _with_mean_channels(scaled, z, x, mean_filter)
         sample, statistics, level = self.operators.hidden_layer(
-            x,
-            self.z,
+            scaled,
+            z,
             whitener,
             *self.stored_posterior(),
-            self.kernel.log_lengthscale,
+            log_lengthscale,
             self.kernel.log_variance,
-            mean_filter=self.mean_filter,
+            mean_filter=mean_filter,
             stride=self.stride,
             padding=self.padding,
             pool=self.pool,
             max_pool=self.max_pool,
             rounded=self.rounded,
+            kernel=self.kernel.name,
             **sampling._asdict(),
         )
         return sample, (statistics, level)
 
     def _moments(self, x: Tensor, whitener: Tensor) -> tuple[Tensor, Tensor]:
         posterior = whitener, self.q_mu, self.log_q_diag.exp(), self.q_lower
+        scaled, z, log_lengthscale = self.scaled(x, self.z)
         mean, var = self.operators.whitened_conditional(
-            x,
-            self.z,
+            scaled,
+            z,
             *posterior,
-            self.lengthscale,
+            log_lengthscale.exp(),
             self.variance,
             stride=self.stride,
             padding=self.padding,
+            kernel=self.kernel.name,
         )
         if self.mean_filter is not None:
             mean = mean + _convolve(x, self.mean_filter, self.stride, self.padding)
@@ -229,6 +243,22 @@ class HiddenLayer(SparseGP):
         return {self.z: rates.group(matrix=True), self.q_mu: rates.group(scale, matrix=True)}
 
 
+def _with_mean_channels(
+    scaled: Tensor, z: Tensor, x: Tensor, mean_filter: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Give the operator's input, Z and filter, so that k sees `scaled` and the linear mean sees x.
+
+    The operator has one input for both. Undoing the scaling in the filter would give the right
+    mean, but a wrong gradient for the lengthscales, as the filter gets none. So x goes in as
+    further channels, made too small to change any distance, and the filter enlarges them again.
+    """
+    return (
+        torch.cat([scaled, x * _NEGLIGIBLE], 1),
+        torch.cat([z, torch.zeros_like(z)], 1),
+        torch.cat([torch.zeros_like(mean_filter), mean_filter / _NEGLIGIBLE], 1),
+    )
+
+
 def _convolve(x: Tensor, filters: Tensor, stride: Pair, padding: Pair) -> Tensor:
     """conv2d at full precision: cuDNN's float32 is TF32 by default."""
     dtype = torch.float64 if x.is_cuda else x.dtype
@@ -277,6 +307,8 @@ class OutputLayer(SparseGP):
             translation-insensitive convolutional kernel (TICK) of Dutordoir and colleagues.
         normalised: Whether it ends a model with batch normalisation. If such a model is strongly
             tempered, this layer starts with less variance and its means move faster.
+        kernel: The covariance function, such as "rbf", "matern32" or "matern52".
+        ard: Whether each input channel has a lengthscale of its own.
     """
 
     def __init__(
@@ -293,8 +325,12 @@ class OutputLayer(SparseGP):
         jitter: float | None = None,
         locations: Tensor | None = None,
         normalised: bool = False,
+        kernel: str = "rbf",
+        ard: bool = False,
     ) -> None:
-        super().__init__(z, outputs, lengthscale, variance, q_std, True, jitter, stride, padding)
+        super().__init__(
+            z, outputs, lengthscale, variance, q_std, True, jitter, stride, padding, kernel, ard
+        )
         self.normalised = normalised
         self.raw_w = nn.Parameter(z.new_ones(grid))
         self.locations = self.log_position_lengthscale = None
@@ -317,31 +353,36 @@ class OutputLayer(SparseGP):
         Returns:
             The mean and the variance, both (N, R).
         """
+        x, z, log_lengthscale = self.scaled(self.cast(x), self.z)
         return self.operators.output_layer(
-            self.cast(x),
-            self.z,
+            x,
+            z,
             self.given_or_own(whitener),
             *self.stored_posterior(),
-            self.kernel.log_lengthscale,
+            log_lengthscale,
             self.kernel.log_variance,
             self.raw_w,
             self.locations,
             self.log_position_lengthscale,
             stride=self.stride,
             padding=self.padding,
+            kernel=self.kernel.name,
         )
 
     def prior(self) -> Prior:
         """Give what k(Z, Z) depends on, the inducing patches' positions included."""
-        return Prior(*super().prior()[:4], self.locations, self.log_position_lengthscale)
+        prior = super().prior()
+        return prior._replace(
+            locations=self.locations, log_position_lengthscale=self.log_position_lengthscale
+        )
 
-    def compared(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the padded images and Z, with two more channels if the layer knows positions."""
-        x, z = super().compared(x)
-        if self.locations is None or self.log_position_lengthscale is None:
-            return x, z
-        ratio = (self.kernel.log_lengthscale - self.log_position_lengthscale).exp()
-        return reference.with_positions(x, z, self.locations, ratio, self.stride)
+    def compared(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the padded images, Z and one lengthscale. Positions are two more channels."""
+        x, z, lengthscale = super().compared(x)
+        if self.locations is not None and self.log_position_lengthscale is not None:
+            ratio = lengthscale / self.log_position_lengthscale.exp()
+            x, z = reference.with_positions(x, z, self.locations, ratio, self.stride)
+        return x, z, lengthscale
 
     def start_variance(self, kl_weight: float) -> float:
         """Give the σ² with which this layer starts training at that KL weight."""

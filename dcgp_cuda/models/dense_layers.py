@@ -43,6 +43,7 @@ class DenseLayer(SparseGP):
         full: Whether the posterior's covariance is full, and not diagonal.
         jitter: What is added to the diagonal of k(Z, Z).
         mean_map: A fixed linear mean function, (D, R).
+        kernel: The covariance function, such as "rbf", "matern32" or "matern52".
     """
 
     mean_map: Tensor | None
@@ -59,9 +60,12 @@ class DenseLayer(SparseGP):
         full: bool = True,
         jitter: float = JITTER,
         mean_map: Tensor | None = None,
+        kernel: str = "rbf",
     ) -> None:
-        lengthscale = z.new_ones(z.shape[1])
-        super().__init__(z[:, :, None, None], outputs, lengthscale, variance, q_std, full, jitter)
+        patches = z[:, :, None, None]
+        super().__init__(
+            patches, outputs, 1.0, variance, q_std, full, jitter, kernel=kernel, ard=True
+        )
         self.log_noise = nn.Parameter(z.new_full((outputs,), math.log(noise)))
         self.register_buffer("mean_map", mean_map)
 
@@ -73,7 +77,7 @@ class DenseLayer(SparseGP):
     def prior(self) -> Prior:
         """Give what k(Z, Z) depends on, with Z already divided by the lengthscales."""
         scaled = self.z / self.lengthscale[:, None, None]
-        return Prior(scaled, None, self.kernel.log_variance, self.jitter)
+        return Prior(scaled, None, self.kernel.log_variance, self.jitter, kernel=self.kernel.name)
 
     def posterior(self, whitener: Tensor | None = None) -> Posterior:
         """Give L⁻¹, the whitened means, S's diagonal and the rest of S, as `forward` takes them."""
@@ -111,7 +115,9 @@ class DenseLayer(SparseGP):
         """
         z, images = self.prior().z, (x / self.lengthscale).flatten(0, -2)[:, :, None, None]
         posterior = posterior or self.posterior()
-        moments = self.operators.whitened_conditional(images, z, *posterior, 1.0, self.variance)
+        moments = self.operators.whitened_conditional(
+            images, z, *posterior, 1.0, self.variance, kernel=self.kernel.name
+        )
         mean, var = (moment.view(*x.shape[:-1], len(self.q_mu)) for moment in moments)
         return mean if self.mean_map is None else mean + x @ self.mean_map, var
 

@@ -1,4 +1,4 @@
-"""Exact GP regression with an ARD RBF kernel: the baseline, and the start of a deep GP."""
+"""Exact GP regression with an ARD kernel: the baseline, and the start of a deep GP."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from .. import kernels
 from ..errors import InputError
-from ..kernels import RBF
 from ..likelihoods import Gaussian, Mixture
 from ..limits import MAX_EXACT_ROWS, require_memory
 from . import lbfgs
@@ -30,6 +30,7 @@ class ExactGP(WithKernel):
         lengthscale: The lengthscale at the start: one for all inputs, or (D,).
         variance: The covariance function's variance at the start.
         noise: The noise's variance at the start.
+        kernel: The covariance function, such as "rbf", "matern32" or "matern52".
     """
 
     x: Tensor
@@ -42,9 +43,10 @@ class ExactGP(WithKernel):
         lengthscale: Tensor | float = 1.0,
         variance: float = 1.0,
         noise: float = 1.0,
+        kernel: str = "rbf",
     ) -> None:
         super().__init__()
-        self.kernel = RBF(lengthscale * x.new_ones(x.shape[1]), variance)
+        self.kernel = kernels.named(kernel)(lengthscale * x.new_ones(x.shape[1]), variance)
         if len(x) > MAX_EXACT_ROWS:
             raise InputError(
                 f"the exact GP holds at most {MAX_EXACT_ROWS:,} rows; found {len(x):,}. "
@@ -61,11 +63,15 @@ class ExactGP(WithKernel):
         return f"inputs={self.x.shape[1]}, outputs={self.y.shape[1]}, rows={len(self.x)}"
 
     @classmethod
-    def fit(cls, x: Tensor, y: Tensor, seed: int = 0, iterations: int = 100) -> Self:
+    def fit(
+        cls, x: Tensor, y: Tensor, seed: int = 0, iterations: int = 100, kernel: str = "rbf"
+    ) -> Self:
         """Fit to standardised (N, D) x and (N, T) y from several starts, and keep the best."""
-        model = cls(x, y)
+        model = cls(x, y, kernel=kernel)
         rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:_SEARCH_ROWS]
-        tries = [cls(x[rows], y[rows], scale * x.shape[1] ** 0.5, 1, n) for scale, n in _STARTS]
+        tries = [
+            cls(x[rows], y[rows], scale * x.shape[1] ** 0.5, 1, n, kernel) for scale, n in _STARTS
+        ]
         best = max(tries, key=lambda each: each.optimise(iterations))
         model.load_state_dict(dict(best.named_parameters()), strict=False)
         if len(x) > len(rows):

@@ -40,6 +40,8 @@ def build(architecture: Architecture, image_shape: Shape, classes: int) -> DeepC
             pool=plan.pool,
             max_pool=plan.max_pool,
             normalise=bool(architecture.normalise),
+            kernel=architecture.kernel,
+            ard=architecture.ard,
         )
         for plan in plans
     ]
@@ -52,6 +54,8 @@ def build(architecture: Architecture, image_shape: Shape, classes: int) -> DeepC
         padding=last.padding,
         locations=torch.zeros(last.inducing, 2) if architecture.positions else None,
         normalised=bool(architecture.normalise),
+        kernel=architecture.kernel,
+        ard=architecture.ard,
     )
     return DeepConvGP(hidden, output, architecture.make_likelihood(classes))
 

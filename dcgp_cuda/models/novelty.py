@@ -312,9 +312,10 @@ def unexplained(layer: SparseGP, x: Tensor) -> Tensor:
 
     For images (N, C, H, W) it gives (N, H, W), averaged over the patches that cover each pixel.
     """
-    (padded, z), zeros = layer.compared(x), torch.zeros_like(layer.q_mu[:1])
-    operands = layer.whitener(z.dtype), zeros, zeros, None, layer.lengthscale, layer.variance
-    _, var = layer.operators.whitened_conditional(padded, z, *operands, stride=layer.stride)
+    (padded, z, lengthscale), zeros = layer.compared(x), torch.zeros_like(layer.q_mu[:1])
+    operands = layer.whitener(z.dtype), zeros, zeros, None, lengthscale, layer.variance
+    options = {"stride": layer.stride, "kernel": layer.kernel.name}
+    _, var = layer.operators.whitened_conditional(padded, z, *operands, **options)
     fractions = var.flatten(2) / layer.variance
     with_ones = torch.cat([fractions.new_ones(1, 1, fractions.shape[2]), fractions])
     by_pixel = with_ones.expand(-1, math.prod(z.shape[2:]), -1)

@@ -31,6 +31,15 @@ class Rates(NamedTuple):
         return ParameterGroup(scale, warm_up=0.05, muon=matrix, beta2=0.99)
 
 
+def _times_channels(x: Tensor, factors: Tensor) -> Tensor:
+    """Multiply each channel of an (N, C, H, W) tensor by its own one of (C,) factors."""
+    if x.ndim != 4 or x.shape[1] != len(factors):  # or one channel would be broadcast to all
+        raise ValueError(f"x must have shape (N, {len(factors)}, H, W); found {tuple(x.shape)}")
+    # With a factor for every value of an image, the product and the sum in its gradient run along
+    # whole images. Along a channel of 3×3 values they would not be vectorised.
+    return x * factors[:, None, None].expand(x.shape[1:]).contiguous()
+
+
 class WithKernel(FusedModule):
     """A module that has a covariance function."""
 
@@ -50,7 +59,8 @@ class WithKernel(FusedModule):
         """Compute k(a_i, b_j) as (A, B), for rows a of shape (A, D) and b of shape (B, D)."""
         lengthscale = self.lengthscale
         a, b = ((rows / lengthscale)[:, :, None, None] for rows in (a, b))
-        return self.operators.patch_rbf(a, b, 1.0, self.variance).flatten(1)
+        k = self.operators.patch_rbf(a, b, 1.0, self.variance, kernel=self.kernel.name)
+        return k.flatten(1)
 
 
 class SparseGP(WithKernel):
@@ -61,7 +71,8 @@ class SparseGP(WithKernel):
 
     Attributes:
         z: The inducing patches, (M, C, h, w).
-        kernel: The covariance function.
+        kernel: The covariance function. Its lengthscale is 0-d, or (C,) with one for each input
+            channel, which is known as automatic relevance determination (ARD).
         q_mu: The whitened posterior means, (R, M).
         log_q_diag: The logarithm of the diagonal of each S, (R, M).
         raw_q_lower: Ten times what lies below that diagonal, row by row, as (R, M(M − 1)/2). It is
@@ -82,12 +93,20 @@ class SparseGP(WithKernel):
         jitter: float | None,
         stride: Pair = 1,
         padding: Pair = 0,
+        kernel: str = "rbf",
+        ard: bool = False,
     ) -> None:
         super().__init__()
         m = len(z)
         self.stride, self.padding = pair("stride", stride, 1), pair("padding", padding, 0)
         self.jitter = jitter
-        self.kernel = kernels.RBF(z.new_ones(()) * lengthscale, variance)
+        if isinstance(lengthscale, Tensor) and lengthscale.shape not in ((), z.shape[1:2]):
+            raise ValueError(
+                f"lengthscale must be one number, or one for each of the {z.shape[1]} input "
+                f"channels; found shape {tuple(lengthscale.shape)}"
+            )
+        ones = z.new_ones(z.shape[1:2] if ard else ())
+        self.kernel = kernels.named(kernel)(ones * lengthscale, variance)
         self.z = nn.Parameter(z.detach().clone(memory_format=torch.contiguous_format))
         self.q_mu = nn.Parameter(z.new_zeros(outputs, m))
         self.log_q_diag = nn.Parameter(z.new_full((outputs, m), math.log(q_std)))
@@ -113,10 +132,32 @@ class SparseGP(WithKernel):
         diagonal, lower = self.log_q_diag.exp(), self.q_lower
         return diagonal if lower is None else linalg.join_factor(diagonal, lower)
 
+    @property
+    def scales_channels(self) -> bool:
+        """Whether there are several lengthscales. The operators take only one."""
+        return self.kernel.log_lengthscale.numel() > 1
+
+    def scaled(self, *images: Tensor) -> tuple[Tensor, ...]:
+        """Bring images or patches to the units in which one lengthscale serves all channels.
+
+        Args:
+            *images: Any number of tensors of shape (·, C, ·, ·).
+
+        Returns:
+            Each divided by its channels' lengthscales, or as it is if they share one. Last comes
+            the 0-d logarithm of the lengthscale that the operators are then to be given.
+        """
+        log_lengthscale = self.kernel.log_lengthscale
+        if not self.scales_channels:
+            return *images, log_lengthscale.squeeze() if log_lengthscale.ndim else log_lengthscale
+        factors = (-log_lengthscale).exp()
+        return *(_times_channels(each, factors) for each in images), factors.new_zeros(())
+
     def prior(self) -> Prior:
         """Give what k(Z, Z) depends on, as `ops.whiteners` takes it."""
-        scales = self.kernel.log_lengthscale, self.kernel.log_variance
-        return Prior(self.z, *scales, self.jitter, rounded=self.rounded)
+        z, log_lengthscale = self.scaled(self.z)
+        scales = log_lengthscale, self.kernel.log_variance
+        return Prior(z, *scales, self.jitter, rounded=self.rounded, kernel=self.kernel.name)
 
     def stored_posterior(self) -> Posterior:
         """Give `q_mu`, `log_q_diag` and `raw_q_lower`, as the operators take them."""
@@ -135,10 +176,11 @@ class SparseGP(WithKernel):
         """Bring an input of 16 bits, as autocast gives, to the layer's dtype."""
         return x.to(self.z.dtype) if x.dtype in (torch.float16, torch.bfloat16) else x
 
-    def compared(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the padded (N, C, H, W) images and Z, as the covariance function compares them."""
+    def compared(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Give the padded (N, C, H, W) images, Z and one lengthscale, for the operators."""
         rows, columns = self.padding
-        return functional.pad(self.cast(x), (columns, columns, rows, rows)), self.z
+        x, z, log_lengthscale = self.scaled(self.cast(x), self.z)
+        return functional.pad(x, (columns, columns, rows, rows)), z, log_lengthscale.exp()
 
     def kl(self) -> Tensor:
         """Compute Σ_r KL[q(v_r) ‖ N(0, I)] = ½ Σ_r (|q_mu_r|² + |S_r|² − M − 2 log det S_r)."""

@@ -69,15 +69,17 @@ def _fill_optional_keys(description: Description) -> None:
     run = description["training"]
     if run:
         run["search_seconds"] = 0.0
+        _fill(run["settings"], kernel="rbf")
         if not run["settings"].get("minutes"):
             _fill(run["settings"], steps=10_000)
     if description["kind"] == "regressor":
         _fill(description, trained_on="", trained_on_more=False, finished=not run)
+        _fill(description["shape"], kernel="rbf")
         return
     description.setdefault("white", 255)  # null has a meaning of its own
     _fill(description, resizes=False, pads=False, marks=None, trained_on="", aside=[], reading={})
     _fill(description, kl_weight=None, mirror=False, temperature=1.0, centre=False)
-    _fill(description["architecture"], normalise=False, smoothing=0.0)
+    _fill(description["architecture"], normalise=False, smoothing=0.0, kernel="rbf", ard=False)
     if run:
         _fill(run["settings"], optimiser="adam", balance=False, precision="float32", mean_rate=1.0)
         _fill(run["settings"], centre=False, log_targets=False, **description["architecture"])

@@ -37,23 +37,28 @@ def build(inputs: int, targets: int, shape: Shape, sides: int = 0) -> DeepGP:
             noise=1e-5 if depth else first_noise,
             full=False,
             mean_map=zeros(size, shape.width),
+            kernel=shape.kernel,
         )
         for depth, size in enumerate(sizes[:-1])
     ]
-    output = DenseLayer(zeros(shape.inducing, sizes[-1]), targets - sides)
-    side = DenseLayer(zeros(shape.inducing, shape.width), sides) if sides else None
+    output = DenseLayer(zeros(shape.inducing, sizes[-1]), targets - sides, kernel=shape.kernel)
+    side = None
+    if sides:
+        side = DenseLayer(zeros(shape.inducing, shape.width), sides, kernel=shape.kernel)
     return DeepGP(hidden, output, side, shape.side_layer)
 
 
-def _exact(x: Tensor, y: Tensor) -> ExactGP:
-    return ExactGP.fit(x[:_EXACT_ROWS], y[:_EXACT_ROWS], iterations=_EXACT_ITERATIONS)
+def _exact(x: Tensor, y: Tensor, kernel: str) -> ExactGP:
+    return ExactGP.fit(
+        x[:_EXACT_ROWS], y[:_EXACT_ROWS], iterations=_EXACT_ITERATIONS, kernel=kernel
+    )
 
 
-def _projection(x: Tensor, y: Tensor, count: int) -> Tensor:
+def _projection(x: Tensor, y: Tensor, count: int, kernel: str) -> Tensor:
     """(D, count): all inputs or else the principal components of those that matter."""
     if count == x.shape[1]:
         return torch.eye(count, dtype=x.dtype)
-    scale = _exact(x, y).lengthscale
+    scale = _exact(x, y, kernel).lengthscale
     axes = torch.linalg.svd(x / scale, full_matrices=False).Vh[:count].T / scale[:, None]
     axes = axes / (x @ axes).std(0, correction=0).clamp_min(1e-6 * axes.norm(dim=0))
     return torch.cat([axes, axes.new_zeros(len(axes), count - axes.shape[1])], 1)
@@ -69,7 +74,7 @@ def _start_output(
     layer: DenseLayer, h: Tensor, y: Tensor, carried: int, num_data: int, generator: torch.Generator
 ) -> None:
     """The exact GP's kernel on the first `carried` columns, and the q that is optimal for it."""
-    exact = _exact(h[:, :carried], y)
+    exact = _exact(h[:, :carried], y, layer.kernel.name)
     layer.kernel.log_lengthscale.fill_(math.log(_SPARE_LENGTHSCALE))
     layer.kernel.log_lengthscale[:carried] = exact.lengthscale.clamp(0.02, 10 * carried**0.5).log()
     layer.kernel.log_variance.copy_(exact.variance.clamp(0.1, 10).log())
@@ -102,8 +107,10 @@ def from_data(x: Tensor, y: Tensor, shape: Shape, sides: int, num_data: int, see
     for depth, layer in enumerate(model.layers[:-1], 1):
         assert layer.mean_map is not None
         h = values[-1]
-        passed = _projection(x, y, carried) if depth == 1 else torch.eye(h.shape[1], carried)
-        layer.mean_map[:, :carried] = passed
+        if depth == 1:
+            layer.mean_map[:, :carried] = _projection(x, y, carried, shape.kernel)
+        else:
+            layer.mean_map[:, :carried] = torch.eye(h.shape[1], carried)
         layer.kernel.log_lengthscale.fill_(math.log(_HIDDEN_LENGTHSCALE * h.shape[1] ** 0.5))
         _place_inducing(layer, h, generator)
         values.append(h @ layer.mean_map)

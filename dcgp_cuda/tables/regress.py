@@ -32,7 +32,7 @@ def _fit_exact(table: Table, settings: RegressionSettings, run: Run[Regressor]) 
     if folder:
         with folder.claimed(resume=False):
             storage.write(regressor, folder.model)
-            folder.write_settings({"layers": 0, "seed": settings.seed})
+            folder.write_settings({"layers": 0, "kernel": settings.kernel, "seed": settings.seed})
     return regressor.eval()
 
 

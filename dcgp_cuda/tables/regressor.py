@@ -80,7 +80,7 @@ class Regressor(Predictor):
         regressor = cls(table, settings)
         if not settings.layers:
             x, y = (rows.to(device) for rows in regressor._standardised(table))
-            regressor.model = ExactGP.fit(x, y, settings.seed)
+            regressor.model = ExactGP.fit(x, y, settings.seed, kernel=settings.kernel)
             return regressor.to(device)
         part = table.sample(initialise.ROWS, settings.seed)
 
@@ -128,7 +128,8 @@ class Regressor(Predictor):
         if regressor.shape.layers:
             regressor.model = initialise.build(len(inputs), len(targets), regressor.shape, sides)
         else:
-            regressor.model = ExactGP(tensors["model.x"], tensors["model.y"])
+            rows = tensors["model.x"], tensors["model.y"]
+            regressor.model = ExactGP(*rows, kernel=regressor.shape.kernel)
         regressor.adopt(description)
         return regressor
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from ..data import Table
 from ..errors import InputError
+from ..kernels import KERNELS
 from ..limits import MAX_INDUCING
 from ..models.sizes import LayerSize, require_few_parameters
 from ..options import documented, option, resolved
@@ -16,12 +17,13 @@ MIN_STEPS = 2000  # by default
 
 @dataclass(frozen=True)
 class Shape:
-    """A model's sizes, with nothing left to a default."""
+    """A model's sizes and covariance function, with nothing left to a default."""
 
     layers: int
     width: int
     inducing: int
     side_layer: int
+    kernel: str = "rbf"
 
     def sizes(self, inputs: int, targets: int, draws: int) -> list[LayerSize]:
         """Count what each layer holds in a training step with so many samples."""
@@ -48,6 +50,7 @@ class RegressionSettings(RunSettings):
         None, "The inducing points in a layer.", minimum=1, maximum=MAX_INDUCING
     )
     side_layer: int = option(1, "The hidden layer that a side node hangs on, from 1.", minimum=1)
+    kernel: str = option("rbf", "The covariance function of every layer.", choices=tuple(KERNELS))
 
     def suited_to(self, table: Table) -> Self:
         """Make a copy with nothing left open. A model that cannot be built is an `InputError`."""
@@ -75,8 +78,9 @@ class RegressionSettings(RunSettings):
 
     @property
     def shape(self) -> Shape:
-        """The model's sizes, once they have been filled in."""
-        return Shape(self.layers, resolved(self.width), resolved(self.inducing), self.side_layer)
+        """The model's shape, once the sizes have been filled in."""
+        width, inducing = resolved(self.width), resolved(self.inducing)
+        return Shape(self.layers, width, inducing, self.side_layer, self.kernel)
 
     def sizes(self, table: Table) -> list[LayerSize]:
         """Count what each layer holds in a training step on this table."""

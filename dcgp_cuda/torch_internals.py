@@ -22,6 +22,13 @@ from .ops import native
 Work = Callable[[], None]
 
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+# A replay lets these write straight into their results. They scale the inputs of a layer with ARD.
+_WITH_OUT: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.mul.Tensor: torch.mul,
+    torch.ops.aten.neg.default: torch.neg,
+    torch.ops.aten.exp.default: torch.exp,
+    torch.ops.aten.sum.dim_IntList: torch.sum,
+}
 
 
 def has_hooks(model: nn.Module) -> bool:
@@ -112,6 +119,8 @@ class _Tape(TorchDispatchMode):
             args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
             call = partial(op, *args, **kwargs)
             in_place = all(t is None for t in new)
+            if op in _WITH_OUT:
+                call, in_place = partial(_WITH_OUT[op], *args, **kwargs, out=new[0]), True
             self.calls.append(call if in_place else partial(_refill, new, call))
         return result
 

@@ -7,6 +7,7 @@ from gpytorch import variational
 from gpytorch.constraints import Positive
 
 from dcgp_cuda import ops, reference
+from dcgp_cuda.errors import InputError
 from dcgp_cuda.gpytorch import ConvolutionalKernel, InducingPatchStrategy
 from tests.helpers import assert_gradient, assert_value, oracle
 
@@ -242,3 +243,36 @@ def test_another_kernel_or_unflattened_images_are_refused():
         Model(case)(case["x"])
     with pytest.raises(ValueError, match="active_dims"):
         Model(case)(case["x"].flatten(1)[:, 1:])
+
+
+@pytest.mark.parametrize("batch_shape", [(), (2,)])
+def test_matern_with_a_lengthscale_for_each_channel_is_gpytorchs_own_on_patches(batch_shape):
+    torch.manual_seed(0)
+    x, z = torch.randn(4, 3, 4, 4).double(), torch.randn(5, 3, 2, 2).double()
+    options = {"batch_shape": torch.Size(batch_shape)}
+    kernel = ConvolutionalKernel(
+        (3, 4, 4), 2, kernel="matern52", ard_num_dims=3, **options
+    ).double()
+    kernel.lengthscale = 1 + 3 * torch.rand(*batch_shape, 1, 3)
+    own = gpytorch.kernels.MaternKernel(2.5, ard_num_dims=12, **options).double()
+    own.lengthscale = kernel.lengthscale.repeat_interleave(4, -1)
+    patches = torch.nn.functional.unfold(x, 2).mT.flatten(0, 1)
+    sums = torch.block_diag(*[kernel.w.flatten()[:9]] * 4)
+    prior = sums @ own(patches).to_dense() @ sums.T
+    assert_value(kernel(x.flatten(1)).to_dense(), prior)
+    assert_value(kernel(x.flatten(1), diag=True), prior.diagonal(0, -2, -1))
+
+    q_mu, q_sqrt = torch.randn(2, 5).double(), torch.eye(5).double().repeat(2, 1, 1)
+    f = Model({"q_mu": q_mu, "q_sqrt": q_sqrt, "z": z, "jitter": 0}, kernel)(x.flatten(1))
+    lower = torch.linalg.cholesky(own(z.flatten(1)).to_dense())
+    k = own(z.flatten(1), patches).to_dense() @ sums.T
+    assert_value(
+        f.mean, (q_mu[:, None] @ torch.linalg.solve_triangular(lower, k, upper=False))[:, 0]
+    )
+
+
+def test_an_unknown_kernel_and_a_wrong_number_of_lengthscales_are_errors():
+    with pytest.raises(ValueError, match="number of channels, 3; found 48"):
+        ConvolutionalKernel((3, 4, 4), 2, ard_num_dims=48)
+    with pytest.raises(InputError, match="one of rbf"):
+        ConvolutionalKernel((3, 4, 4), 2, kernel="cubic")

@@ -309,6 +309,25 @@ class ImageModel(Predictor):
             return self.present(self.raw_batch(x, samples, self.model.whiteners(), novelty))
         return self._predict_parts([images], samples, layout, novelty=novelty)
 
+    def sample_f(
+        self, images: Any, samples: int, seed: int = 0, layout: str | None = None
+    ) -> Tensor:
+        """Sample the last layer's outputs f, jointly over raw images.
+
+        They are the model's own: not calibrated, and not averaged over the mirror image.
+
+        Args:
+            images: Anything that `predict` takes, with at most 5,000 images.
+            samples: How many functions to sample.
+            seed: Decides them.
+            layout: The axes of an array, if its shape does not tell.
+
+        Returns:
+            Each function's values, (samples, N, R), on the CPU.
+        """
+        batches = self.inputs(images, self.batch_size(PREDICTION_SAMPLES), layout)
+        return self.model.sample_f(batches, samples, seed).cpu()
+
     def novelty_map(self, images: Any, layout: str | None = None) -> Tensor:
         """Show where in each image the model finds something new.
 

@@ -38,7 +38,7 @@ from ..likelihoods import Likelihood
 from ..modules import FusedModule, noise_on
 from ..ops.arguments import Pair, Prior, pair, patches_like
 from ..ops.update import ParameterGroup
-from . import novelty
+from . import joint, novelty
 from .sparse import Rates, SparseGP
 
 PREDICTION_SAMPLES = 8
@@ -554,10 +554,38 @@ class DeepConvGP(DeepModel):
         return logs.mean()
 
     @torch.no_grad()
-    def predict_f(self, x: Tensor, samples: int = PREDICTION_SAMPLES) -> tuple[Tensor, Tensor]:
-        """Give the mean and variance of f over all samples, both (N, R), for (N, C, H, W) x."""
+    def predict_f(
+        self, x: Tensor, samples: int = PREDICTION_SAMPLES, *, full_cov: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Predict f, over all samples through the hidden layers.
+
+        Args:
+            x: The images, (N, C, H, W).
+            samples: How many samples go through the hidden layers. They are seeded.
+            full_cov: Whether to give the covariance between the images, of which there may then
+                be 5,000. It is exact without hidden layers.
+
+        Returns:
+            The mean, (N, R). Then the variance, (N, R), or each output's covariance, (R, N, N).
+        """
+        if full_cov:
+            return joint.moments(self, x, samples)
         mean, var = self(x, samples, noise=self.shared_noise(samples))
         return mean.mean(0), var.mean(0) + mean.var(0, correction=0)
+
+    @torch.no_grad()
+    def sample_f(self, x: Batches, samples: int, seed: int = 0) -> Tensor:
+        """Sample f jointly over images, with the moments of `predict_f(x, full_cov=True)`.
+
+        Args:
+            x: At most 5,000 images: one batch, (N, C, H, W), or an iterable of batches.
+            samples: How many functions to sample.
+            seed: Decides them.
+
+        Returns:
+            Each function's values, (samples, N, R).
+        """
+        return joint.sample(self, _each(x), samples, seed, PREDICTION_SAMPLES)
 
     def predict(
         self, batches: Batches, samples: int = PREDICTION_SAMPLES, differentiable: bool = False

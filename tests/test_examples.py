@@ -48,3 +48,10 @@ def test_the_poisson_example_is_short_and_counts_far_better_than_a_constant():
     results = runpy.run_path(path := f"{EXAMPLES}/poisson.py")
     assert results["error"] < 0.4 * results["constant_error"]
     assert len(Path(path).read_text().splitlines()) < 40
+
+
+def test_thompson_sampling_finds_more_eights_than_chance():
+    code = (EXAMPLES / "thompson.py").read_text()
+    exec(code.replace("= 10, 5, 5", "= 4, 15, 1"), names := {})
+    (thompson,), (random,) = names["found"].values()
+    assert thompson > 2 * random > 0

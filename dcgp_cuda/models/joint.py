@@ -14,7 +14,7 @@ first of those samples alone. Its variances are each sample's own.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 MAX_RESULT_BYTES = 1 << 30  # ten outputs' covariances of 5,000 images, in float32
 _BATCH_VALUES = 1 << 18  # pixels × samples that go through the hidden layers at a time
 _DRAWN_VALUES = 1 << 22  # in the samples that are made at a time
-_STRIPS, _MIN_STRIP = 32, 16  # K is computed in strips of rows, each up to the diagonal
+_STRIPS, _MIN_STRIP = 16, 8  # of a symmetric matrix: their number, and their least width
 _FEW_PATCHES = 36  # up to here, matrix products compare two images faster than box filters do
 _MANY_COMPARISONS = 1e11  # of patches: minutes on a CPU
 _ROUNDINGS = 4  # of an image's prior variance, which its residual is taken to be at least
@@ -109,6 +109,19 @@ def _parts(model: DeepConvGP, batches: Iterable[Tensor], draws: int) -> _Parts:
     return _Parts(*(torch.cat(each, 1) for each in (mean, a, residual_sd)), torch.cat(compared))
 
 
+def _strips(count: int) -> Iterator[tuple[slice, slice]]:
+    """Cover the upper half of a square matrix with strips of columns. Yields rows and columns."""
+    width = max(count // _STRIPS, _MIN_STRIP)
+    for start in range(0, count, width):
+        yield slice(start + width), slice(start, start + width)
+
+
+def _fill_both_halves(matrix: Tensor, rows: slice, columns: slice, strip: Tensor) -> None:
+    """Put one of `_strips` into a symmetric matrix. Its square on the diagonal is averaged."""
+    strip[columns] = (strip[columns] + strip[columns].T) / 2
+    matrix[rows, columns], matrix[columns, rows] = strip, strip.T
+
+
 def _prior_covariance(layer: OutputLayer, x: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
     """Compute K, (N, N2), between two batches of images as the layer compares them."""
     w, (height, width), (down, across) = layer.w, layer.z.shape[2:], layer.stride
@@ -139,12 +152,10 @@ def _residual_correlation(layer: OutputLayer, parts: _Parts) -> tuple[Tensor, Te
         )
     (log_lengthscale,) = layer.scaled()
     lengthscale = log_lengthscale.exp()
-    residual, size = a.new_empty(count, count), max(count // _STRIPS, _MIN_STRIP)
-    for start in range(0, count, size):
-        rows, end = slice(start, start + size), start + size
-        strip = _prior_covariance(layer, x[:end], x[rows], lengthscale) - a[:end] @ a[rows].T
-        strip[rows] = (strip[rows] + strip[rows].T) / 2
-        residual[:end, rows], residual[rows, :end] = strip, strip.T
+    residual = a.new_empty(count, count)
+    for rows, columns in _strips(count):
+        prior = _prior_covariance(layer, x[rows], x[columns], lengthscale).double()
+        _fill_both_halves(residual, rows, columns, prior.addmm_(a[rows], a[columns].T, alpha=-1))
     variance, number = residual.diagonal(), torch.finfo(x.dtype)
     rounding = (number.eps * (variance + a.square().sum(1))).clamp_min(number.tiny)
     variance.clamp_min_(_ROUNDINGS * rounding)
@@ -189,7 +200,9 @@ def moments(model: DeepConvGP, x: Tensor, draws: int) -> tuple[Tensor, Tensor]:
         spreads = (parts.mean - mean).permute(2, 1, 0)  # (R, N, S)
         for covariance, q_sqrt, spread in zip(covariances, layer.q_sqrt, spreads, strict=True):
             factor = torch.cat([*(parts.a @ q_sqrt), spread], 1)
-            torch.addmm(residual, factor, factor.T, alpha=1 / draws, out=covariance)
+            for rows, columns in _strips(count):
+                strip = residual[rows, columns].addmm(factor[rows], factor[columns].T, alpha=1 / draws)
+                _fill_both_halves(covariance, rows, columns, strip)
     return mean, covariances
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench import markdown
-from bench.speed import anatomy, baselines, cases, measure, operators, report, run, steps
+from bench.speed import anatomy, baselines, cases, covariances, measure, operators, report, run, steps
 from bench.speed.problems import OPERATORS, Problem
 from dcgp_cuda import backends, reference
 from dcgp_cuda.errors import NotReplayable
@@ -146,3 +146,18 @@ def test_a_user_can_time_their_own_layers(one_round, tmp_path, monkeypatch, caps
     with pytest.raises(SystemExit):
         main("7:1")
     assert "shrink the image to nothing" in capsys.readouterr().err
+
+
+def test_the_covariances_are_checked_before_they_are_timed(monkeypatch):
+    (case,) = TINY.recipes
+    assert "| `--ard` |" in covariances.step_table(case, CPU, rounds=1)
+    assert "| tiny | 9 | 20 |" in covariances.joint_table([(case, 20)], CPU, rounds=1)
+    monkeypatch.setattr(covariances, "correlation", lambda a, b: torch.cdist(a, b).neg().exp())
+    with pytest.raises(AssertionError, match="its covariance is off"):
+        covariances.joint_table([(case, 20)], CPU)
+
+
+@pytest.mark.parametrize("change", [{"kernel": "matern32"}, {"ard": True}])
+def test_the_baselines_refuse_a_kernel_that_they_lack(change):
+    with pytest.raises(ValueError, match="only the RBF kernel with one lengthscale"):
+        steps.entrants(TINY.recipes[0].changed(**change), CPU)("unfold")

@@ -50,8 +50,8 @@ def test_the_poisson_example_is_short_and_counts_far_better_than_a_constant():
     assert len(Path(path).read_text().splitlines()) < 40
 
 
-def test_thompson_sampling_finds_more_eights_than_chance():
+def test_thompson_sampling_finds_a_better_digit_than_chance():
     code = (EXAMPLES / "thompson.py").read_text()
-    exec(code.replace("= 10, 5, 5", "= 4, 15, 1"), names := {})
-    (thompson,), (random,) = names["found"].values()
-    assert thompson > 2 * random > 0
+    exec(code.replace("= 8, 5, 5", "= 4, 10, 1"), names := {})
+    (thompson,), (random,) = names["ranks"].values()
+    assert thompson < min(random, 10)

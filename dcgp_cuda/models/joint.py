@@ -201,7 +201,9 @@ def moments(model: DeepConvGP, x: Tensor, draws: int) -> tuple[Tensor, Tensor]:
         for covariance, q_sqrt, spread in zip(covariances, layer.q_sqrt, spreads, strict=True):
             factor = torch.cat([*(parts.a @ q_sqrt), spread], 1)
             for rows, columns in _strips(count):
-                strip = residual[rows, columns].addmm(factor[rows], factor[columns].T, alpha=1 / draws)
+                strip = residual[rows, columns].addmm(
+                    factor[rows], factor[columns].T, alpha=1 / draws
+                )
                 _fill_both_halves(covariance, rows, columns, strip)
     return mean, covariances
 

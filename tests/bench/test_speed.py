@@ -7,7 +7,17 @@ import pytest
 import torch
 
 from bench import markdown
-from bench.speed import anatomy, baselines, cases, covariances, measure, operators, report, run, steps
+from bench.speed import (
+    anatomy,
+    baselines,
+    cases,
+    covariances,
+    measure,
+    operators,
+    report,
+    run,
+    steps,
+)
 from bench.speed.problems import OPERATORS, Problem
 from dcgp_cuda import backends, reference
 from dcgp_cuda.errors import NotReplayable

@@ -107,7 +107,9 @@ def test_the_first_layers_lengthscales_show_which_of_six_channels_holds_the_clas
     images = np.random.default_rng(1).normal(128, signal.std(), (120, 6, 8, 8)).clip(0, 255)
     images = images.astype(np.uint8)
     images[:, 4] = signal[:, 0]
-    classifier = train((images, labels), settings=Settings(ard=True, steps=60, validation=0))
+    classifier = train(
+        Images.of(images, labels, "NCHW"), settings=Settings(ard=True, steps=25, validation=0)
+    )
     lengthscale = classifier.model.layers[0].lengthscale
     assert 2 * lengthscale[4] < lengthscale[[0, 1, 2, 3, 5]].min()
 

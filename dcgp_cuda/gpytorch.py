@@ -146,7 +146,7 @@ class ConvolutionalKernel(Kernel):
         return torch.stack([self._batch(member, diag, repeats) for member in members])
 
     def _single(self, x1: Tensor, x2: Tensor, w: Tensor, lengthscale: Tensor, diag: bool) -> Tensor:
-        options = self.window | {"kernel": self.patch_kernel}
+        options: dict[str, Any] = self.window | {"kernel": self.patch_kernel}
         if not diag:
             a, b, shared = _scaled(lengthscale, self.images(x1), self.images(x2))
             return ops.patch_rbf_gram(a, b, w, self.patch_size, shared, 1.0, **options)

@@ -106,7 +106,9 @@ def _parts(model: DeepConvGP, batches: Iterable[Tensor], draws: int) -> _Parts:
         for x in batch.split(max(1, _BATCH_VALUES // (draws * batch.shape[2:].numel())))
     ]
     mean, a, residual_sd, compared = zip(*parts, strict=True)
-    return _Parts(*(torch.cat(each, 1) for each in (mean, a, residual_sd)), torch.cat(compared))
+    return _Parts(
+        torch.cat(mean, 1), torch.cat(a, 1), torch.cat(residual_sd, 1), torch.cat(compared)
+    )
 
 
 def _strips(count: int) -> Iterator[tuple[slice, slice]]:

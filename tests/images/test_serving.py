@@ -21,9 +21,14 @@ COLOUR = np.concatenate([GREY, GREY[..., ::-1], GREY.swapaxes(2, 3)], 1)[..., :7
 TARGETS = np.c_[
     Y + 0.5, -30 * Y, 30.0 ** (Y + np.linspace(0, 1, 240) % 0.1 * 9)
 ]  # the last is skewed
+ROUGH = {"kernel": "matern32", "ard": True}
 CASES = {
     "softmax": (COLOUR, Y, {"layers": "3:1:same:max2,3:1:same,2:1", "flip": True, "whiten": True}),
-    "robust-max": (GREY, Y, {"layers": "2:1:pool2,3:1", "covariance": "full", "mean": "linear"}),
+    "robust-max": (
+        GREY,
+        Y,
+        {"layers": "2:1:pool2,3:1", "covariance": "full", "mean": "linear"} | ROUGH,
+    ),
     "gaussian": (GREY.reshape(-1, 1, 1, 64), TARGETS, {"layers": "1x4:1x2,1x5:1", "centre": True}),
     "bernoulli": (GREY, np.c_[Y > 0, Y < 2], {"layers": "4:2", "positions": False}),
 }

@@ -164,15 +164,6 @@ def test_the_command_resumes_with_the_runs_own_kernel(dcgp, data, tmp_path):
     assert (type(kernel), kernel.lengthscale.shape) == (Matern52, (2,))
 
 
-def test_a_model_exports(trained, data, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    from dcgp_cuda.export import save_onnx
-
-    save_onnx(trained, path := tmp_path / "model.onnx", novelty=False)
-    (probs,) = onnxruntime.InferenceSession(path).run(None, {"images": data[0].astype("float32")})
-    np.testing.assert_allclose(probs, trained.predict(data[0], novelty=False).probs, atol=1e-4)
-
-
 @pytest.mark.parametrize("layers", [0, 2])
 def test_a_regressor_has_its_kernel_in_every_layer_and_in_its_file(layers, tmp_path):
     x = np.random.default_rng(0).normal(size=(20, 2))

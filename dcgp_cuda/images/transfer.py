@@ -118,7 +118,8 @@ def _keep_units(new: Regression, old: Regression, shared: dict[int, int], count:
     chance = 0.2 + 3 / math.sqrt(count)
     for place, before in shared.items():
         centre, scale = float(old.centre[before]), float(old.scale[before])
-        moved = abs(new.centre[place] - centre) / scale, abs(math.log(new.scale[place] / scale))
+        shift = float(new.centre[place] - centre) / scale
+        moved = abs(shift), abs(math.log(new.scale[place] / scale))
         if bool(new.is_log[place]) == bool(old.is_log[before]) and max(moved) < chance:
             new.centre[place], new.scale[place] = centre, scale
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..limits import MAX_SIDE
 from ..models.architecture import Architecture
+from ..models.preprocessing import ZCA_RIDGE
 from ..options import documented, option
 from ..training.settings import FitSettings
 
@@ -25,6 +26,9 @@ class Settings(FitSettings, Architecture):
         otherwise="their own size",
     )
     whiten: bool = option(False, "Whether to remove the correlation of nearby pixels, by ZCA.")
+    whiten_ridge: float = option(
+        ZCA_RIDGE, "The larger it is, the less does whitening amplify noise.", minimum=1e-6
+    )
     centre: bool | None = option(
         None, "Whether to subtract each signal's or image's own mean, as a baseline."
     )

@@ -33,7 +33,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .. import reference
+from .. import reference, threads
 from ..likelihoods import Likelihood
 from ..modules import FusedModule, noise_on
 from ..ops.arguments import Pair, Prior, pair, patches_like
@@ -600,7 +600,7 @@ class DeepConvGP(DeepModel):
         Returns:
             What the likelihood's `predictive` gives: a `Prediction` for classes.
         """
-        with torch.set_grad_enabled(differentiable):
+        with torch.set_grad_enabled(differentiable), threads.for_kernels(self.output.z.device):
             return novelty.predict(self, _each(batches), samples)
 
     @torch.no_grad()
@@ -612,7 +612,9 @@ class DeepConvGP(DeepModel):
             held_out: Images of the same kind that training did not see, which set the limit.
         """
         unseen = None if held_out is None else _each(held_out)
-        self.novelty = novelty.Novelty.fit(self, _each(trained), unseen, PREDICTION_SAMPLES)
+        observe = novelty.observer(self, PREDICTION_SAMPLES)
+        fitted = novelty.Novelty.fit(observe, _each(trained), unseen, PREDICTION_SAMPLES)
+        self.novelty = fitted.to(self.output.z.device)
 
     @torch.no_grad()
     def fit_normalisation(self, batches: Batches) -> None:

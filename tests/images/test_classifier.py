@@ -145,14 +145,15 @@ def test_whitening_decorrelates_neighbouring_pixels():
     torch.manual_seed(0)
     images = torch.nn.functional.avg_pool2d(torch.randn(200, 3, 18, 18), 3, 1)
 
-    def correlation(whiten):
+    def correlation(whiten, *ridge):
         standardise = Standardise(3, whiten)
-        standardise.fit(images)
+        standardise.fit(images, *ridge)
         x = standardise(images)
         assert float(x.std()) == pytest.approx(1, abs=0.1)
         return float((x[..., 1:] * x[..., :-1]).mean())
 
     assert abs(correlation(whiten=True)) < 0.5 * correlation(whiten=False)
+    assert correlation(True) < correlation(True, 1.0) < correlation(False)
 
 
 def test_augmentation_only_flips_and_shifts(device):
@@ -198,5 +199,7 @@ def test_training_does_not_give_a_rare_class_up():
     rare, recalls = Images.of(*stripes(seed=1))[2::3], []
     for balance in None, False:
         classifier = trained(None, images[rows], labels[rows], steps=60, balance=balance)
-        recalls.append((classifier.predict(rare, novelty=False).probs.argmax(1) == 2).double().mean())
+        recalls.append(
+            (classifier.predict(rare, novelty=False).probs.argmax(1) == 2).double().mean()
+        )
     assert recalls[0] > 0.9 > recalls[1]

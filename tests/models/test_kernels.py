@@ -15,7 +15,7 @@ from dcgp_cuda.estimators import DeepConvGPClassifier, DeepGPRegressor
 from dcgp_cuda.images import recipe
 from dcgp_cuda.kernels import Kernel, Matern32, Matern52
 from dcgp_cuda.models.dense_layers import DenseLayer
-from dcgp_cuda.models.novelty import unexplained
+from dcgp_cuda.models.novelty_features import unexplained
 from dcgp_cuda.reference import to_bfloat16
 from dcgp_cuda.tables.settings import RegressionSettings
 from dcgp_cuda.training import replay

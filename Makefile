@@ -18,8 +18,9 @@ demo: install
 	$(PYTHON) -m dcgp_cuda train digits --out runs/demo --minutes 1
 	$(PYTHON) -m dcgp_cuda evaluate runs/demo digits
 
+# Two workers share the cores, so torch's idle threads must not spin.
 test: install
-	$(PYTHON) -m pytest -q
+	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile
 
 lint: install
 	$(PYTHON) -m ruff check .

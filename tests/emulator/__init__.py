@@ -12,6 +12,7 @@ from pathlib import Path
 
 import ninja
 import pybind11
+from filelock import FileLock
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -23,6 +24,7 @@ FLAGS = ["-std=c++17", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", f"-I{HERE}"]
 _WATCHED = "-Og -g1 -fsanitize=thread --param tsan-instrument-func-entry-exit=0"
 
 
+@FileLock(FOLDER.with_suffix(".lock"))  # the tests' workers share the folder
 def build(name, sources, watched=False):
     """A library of the emulator and these sources. If `watched`, it sees the first's accesses."""
     flags = [*FLAGS, "-O2", "-march=native", "-fPIC", "-fvisibility=hidden"]

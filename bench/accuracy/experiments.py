@@ -189,7 +189,8 @@ def run(experiment: Experiment, root: Path, runs: Path, name_of_device: str | No
     model, seconds = timed_training(training, folder.path, experiment.settings, device)
 
     log = folder.records()
-    scored = scored if log[-1]["step"] > 100 else scored[:200]  # such a run is for its timing
+    if log[-1]["step"] <= 100 and not experiment.on_test:  # such a run is for its timing
+        scored = scored[:200]
     predict = partial(unfamiliar.both_predictions, model, samples=8 if experiment.on_test else 2)
     predictions = predict(scored)
     scores = model.task.scores(predictions.scored, scored)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import torch  # before the extension, so that both use torch's OpenMP runtime
+import torch
 
 from . import _kernels
 from .errors import BackendError

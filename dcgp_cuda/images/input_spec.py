@@ -67,7 +67,7 @@ class InputSpec:
         if pixel_range.low == pixel_range.high:
             raise InputError(f"every pixel in {data.name} is {pixel_range.low:g}")
         if white := data.white:  # pictures have one scale, however dark these were
-            low, high = min(pixel_range.low, 0.0), max(pixel_range.high, white)
+            low, high = min(pixel_range.low, 0.0), max(pixel_range.high, float(white))
             pixel_range = replace(pixel_range, low=low, high=high)
             resizes = resizes or data.names is not None
         else:

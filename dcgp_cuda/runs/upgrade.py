@@ -82,7 +82,8 @@ def _fill_optional_keys(description: Description) -> None:
     _fill(description["architecture"], normalise=False, smoothing=0.0, kernel="rbf", ard=False)
     if run:
         _fill(run["settings"], optimiser="adam", balance=False, precision="float32", mean_rate=1.0)
-        _fill(run["settings"], centre=False, log_targets=False, **description["architecture"])
+        _fill(run["settings"], centre=False, log_targets=False)
+        run["settings"] |= description["architecture"]  # version 1 left its defaults open
 
 
 def _renamed(name: str) -> str:

@@ -11,6 +11,7 @@ from ..errors import InputError
 from ..likelihoods.categorical import Categorical, require_classes
 from ..models.convolutional import DeepConvGP
 from ..models.preprocessing import Standardise
+from ..modules import noise_from
 from ..options import resolved
 from .batches import Batches, balanced_rows
 from .distributed import joined
@@ -108,7 +109,8 @@ def fit(
             mean, var = model(
                 images, VALIDATION_SAMPLES, None, model.shared_noise(VALIDATION_SAMPLES)
             )
-            losses.append(-model.likelihood.expected_log_prob(mean, var, seen).mean(0))
+            with noise_from(step.generator):
+                losses.append(-model.likelihood.expected_log_prob(mean, var, seen).mean(0))
         each = torch.cat(losses).double().cpu()
         return Score({"loss": float(each.mean())}, each)
 

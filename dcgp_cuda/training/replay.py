@@ -34,7 +34,7 @@ def _require_plain(step: Step, internals: Any) -> None:
     if internals.has_hooks(step.model):
         raise NotReplayable("the model has hooks")
     for module in step.model, *step.model.named_layers().values():
-        if not module.forward.__module__.startswith(("dcgp_cuda.", "torch.")):
+        if not str(getattr(module.forward, "__module__", "")).startswith(("dcgp_cuda.", "torch.")):
             raise NotReplayable(f"{type(module).__name__} has a forward method of its own")
 
 

@@ -66,7 +66,8 @@ def test_every_kind_of_data_trains_to_the_same_bits(tmp_path, source, image_size
     settings = small(validation=0.2, image_size=image_size)
     expected = train((IMAGES, LABELS), tmp_path / "a", settings, device="cpu")
     found = train(source, tmp_path / "b", settings, device="cpu")
-    assert_same(found.state_dict(), expected.state_dict())
+    for part in "model", "standardise", "task":  # pictures and arrays are described differently
+        assert_same(getattr(found, part).state_dict(), getattr(expected, part).state_dict())
     predicted = found.predict(source[0] if source is TENSORS else source)
     torch.testing.assert_close(predicted, expected.predict(IMAGES), rtol=1e-4, atol=1e-5)
 

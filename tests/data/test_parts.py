@@ -61,8 +61,8 @@ def test_a_hold_out_keeps_copies_together_and_every_class_in_training(fraction):
 def test_an_npz_without_parts_is_held_out_and_a_new_one_is_scored_whole(dcgp, tmp_path):
     np.savez(tmp_path / "a.npz", x=X, y=Y)
     np.savez(tmp_path / "new.npz", x=255 - X, y=Y)
-    output = dcgp("train", tmp_path / "a.npz", "--out", tmp_path / "run", "--steps", 1, *SMALL)
-    assert "6 of its 30 images are held out" in output
+    dcgp("train", tmp_path / "a.npz", "--out", tmp_path / "run", "--steps", 1, *SMALL)
+    assert "6 of its 30 images are held out" in dcgp.stderr
     for name, count in ("a.npz", 6), ("new.npz", 30):
         scores = json.loads(dcgp("evaluate", tmp_path / "run", tmp_path / name, "--json"))
         assert scores["count"] == count
@@ -189,8 +189,8 @@ def test_cifar_classes_have_their_names_unless_the_model_knows_numbers(tmp_path)
     named = trained_on(tmp_path)
     assert (numbered.classes, named.classes) == ([0, 1, 2], ["bird", "car", "plane"])
     assert named.test_part(tmp_path).labels.tolist() == ["plane", "car", "bird"]
-    assert named.encode(data.test_part(tmp_path)).tolist() == [2, 1, 0]
-    assert numbered.encode(numbered.test_part(tmp_path)).tolist() == [0, 1, 2]
+    assert named.task.encode(data.test_part(tmp_path)).tolist() == [2, 1, 0]
+    assert numbered.task.encode(numbered.test_part(tmp_path)).tolist() == [0, 1, 2]
 
 
 def test_many_whole_numbers_are_said_to_be_classes():

@@ -91,13 +91,13 @@ def test_clutter_is_skipped_and_mixed_pictures_get_one_shape(tmp_path):
     assert "Skipped 2 of the files" in found.notes[0]
     classifier = train(found, tmp_path / "run", small(steps=1), device="cpu")
     assert classifier.classes == [*CLASSES]
-    assert classifier.encode(classifier.test_part(tmp_path)).tolist() == [1, 1, 2, 2]
+    assert classifier.task.encode(classifier.test_part(tmp_path)).tolist() == [1, 1, 2, 2]
 
 
 def test_evaluate_uses_only_held_out_pictures_even_if_the_folder_changes(dcgp, tmp_path):
     write(tmp_path / "a", 60)
-    output = dcgp("train", tmp_path / "a", "--out", tmp_path / "run", "--steps", 60, *SMALL)
-    assert "12 of its 60 pictures are held out" in output
+    dcgp("train", tmp_path / "a", "--out", tmp_path / "run", "--steps", 60, *SMALL)
+    assert "12 of its 60 pictures are held out" in dcgp.stderr
     trained, held = data.training_part(tmp_path / "a"), data.test_part(tmp_path / "a")
     assert not set(trained.names) & set(held.names)
     assert np.unique(held.labels, return_counts=True)[1].tolist() == [4, 4, 4]

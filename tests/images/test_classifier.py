@@ -196,10 +196,12 @@ def test_training_with_flips_predicts_an_image_and_its_mirror_alike(tmp_path):
 def test_training_does_not_give_a_rare_class_up():
     images, labels = stripes(6000)
     rows = np.flatnonzero((labels < 2) | (np.arange(6000) < 6))  # two images of the third
-    rare, recalls = Images.of(*stripes(seed=1))[2::3], []
+    test, recalls = Images.of(*stripes(seed=1)), []
     for balance in None, False:
         classifier = trained(None, images[rows], labels[rows], steps=60, balance=balance)
-        recalls.append(
-            (classifier.predict(rare, novelty=False).probs.argmax(1) == 2).double().mean()
-        )
+        raw = classifier.raw_prediction(test[2::3])  # calibration brings back how rare it is
+        recalls.append((raw.probs.argmax(1) == 2).double().mean())
+        if balance is None:
+            probs, is_rare = classifier.predict(test).probs[:, 2], test.labels == 2
+            assert metrics.auroc(probs[~is_rare], probs[is_rare]) > 0.99
     assert recalls[0] > 0.9 > recalls[1]

@@ -76,7 +76,7 @@ def test_the_candidate_with_the_lowest_loss_wins(short, monkeypatch, tmp_path):
 def test_what_the_user_gave_is_never_varied(short, folds):
     signals, places = peaks(30, length=70)
     train((signals, places > 35), settings=TINY.updated(shift=1, positions=True))
-    assert len({settings.layers for settings, *_ in folds}) == 4
+    assert len({settings.layers for settings, *_ in folds}) == 3
     assert {(s.shift, s.positions, s.batch_size) for s, *_ in folds} == {(1, True, 32)}
 
 

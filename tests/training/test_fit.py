@@ -74,7 +74,7 @@ class Seeded(Sampled):
 class Validated(Likelihood):
     def expected_log_prob(self, mean, var, y):
         f = torch.distributions.Normal(mean[..., 0], var[..., 0].sqrt()).rsample()
-        return torch.distributions.Normal(f, 0.3).log_prob(y)
+        return torch.distributions.Normal(f, 0.3, validate_args=True).log_prob(y)
 
 
 def error_of(model):

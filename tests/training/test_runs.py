@@ -276,8 +276,12 @@ def test_minutes_count_training_alone(tmp_path, rates, monkeypatch):
 
 def test_ctrl_c_during_the_set_up_is_not_put_off(tmp_path, monkeypatch):
     monkeypatch.setattr(Classifier, "from_data", lambda *_: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        train(DATA, tmp_path, small())
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(DATA, tmp_path, small())
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

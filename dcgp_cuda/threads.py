@@ -41,6 +41,12 @@ def count() -> int:
     return of_torch if of_torch > 1 else _reserved.count
 
 
+def make_way() -> None:
+    """Rest torch's idle threads, which would otherwise spin on the cores that a kernel needs."""
+    if torch.get_num_threads() > 1 and (pause := _torch_function("omp_pause_resource_all")):
+        pause(_SOFT_PAUSE)
+
+
 @contextmanager
 def for_kernels(device: torch.device | str = "cpu") -> Iterator[None]:
     """Within a `with` block, leave the cores to the kernels, and run torch's operators on one.

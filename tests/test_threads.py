@@ -49,6 +49,18 @@ def test_callers_that_compete_for_cores_get_the_same_bits(threads, operator):
         assert all(each == expected for each in callers.map(results_of, [operator] * 12))
 
 
+def test_torchs_operators_keep_their_threads_and_results_between_kernels(threads):
+    threads(3)
+    x, z, large = torch.randn(9, 2, 8, 8), torch.randn(5, 2, 3, 3), torch.randn(300, 300)
+    with for_kernels():
+        expected = ops.patch_rbf(x, z, 2.0, 1.0)
+    product = (large @ large).tanh()
+    for _ in range(3):
+        assert torch.equal(ops.patch_rbf(x, z, 2.0, 1.0), expected)
+        assert torch.equal((large @ large).tanh(), product)
+    assert torch.get_num_threads() == 3
+
+
 def counts():
     return torch.get_num_threads(), count()
 

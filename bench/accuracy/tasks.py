@@ -63,10 +63,13 @@ class Trial(NamedTuple):
     shown: tuple[str, ...]
     picture: str  # one of `dcgp plot`'s
     rival: str | None = None
+    shift: int | None = None  # in place of the default
 
 
 TRIALS = {
-    "turned": Trial(_of_mnist(turned), 2, ("rmse", "log_density", "coverage"), "observed", "CNN"),
+    "turned": Trial(
+        _of_mnist(turned), 2, ("rmse", "log_density", "coverage"), "observed", "CNN", shift=1
+    ),
     "pairs": Trial(_of_mnist(paired), 1, ("accuracy", "auc", "nll"), "roc", "CNN"),
     "signals": Trial(_mnist_1d, 1, ("accuracy", "nll"), "confusion"),
 }
@@ -84,7 +87,7 @@ def measure(trial: Trial, root: Path, picture: Path) -> dict[str, Record]:
     """Ours, and the rival's."""
     training, test = trial.parts(root)
     with tempfile.TemporaryDirectory() as name:
-        folder, settings = RunFolder(name), Settings(minutes=trial.minutes)
+        folder, settings = RunFolder(name), Settings(minutes=trial.minutes, shift=trial.shift)
         model, seconds = experiments.timed_training(training, folder.path, settings, CPU)
         settings, steps = folder.stored_settings(type(model)), folder.records()[-1]["step"]
     figure = next(each for key, each in plots.figures(model, test) if key == trial.picture)

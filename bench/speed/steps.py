@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcgp_cuda import Classifier, backends
 from dcgp_cuda.models.convolutional import PREDICTION_SAMPLES
+from dcgp_cuda.threads import for_kernels
 from dcgp_cuda.torch_internals import add_all, record
 from dcgp_cuda.training.step import Step
 
@@ -82,7 +83,13 @@ def stepping(step: Step | BaselineStep) -> Contender:
     if work is not step or step.device.type == "cuda":
         return taking(step, work)._replace(graphed=graphed)
     step.prepare(0)
-    replay = record(step)
+    with for_kernels():
+        recorded = record(step)
+
+    def replay() -> None:
+        with for_kernels():  # as the trainer has it
+            recorded()
+
     return taking(replay, replay)._replace(weighed=lambda: record(step))
 
 

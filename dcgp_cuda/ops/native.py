@@ -87,6 +87,8 @@ def _launch(
         return workspace[-1].data_ptr()
 
     on_gpu, backend = device.type == "cuda", backends.current(device)
+    if not on_gpu:
+        threads.make_way()
     with backends.selected(device):
         backends.KERNELS[backend].run(
             op,

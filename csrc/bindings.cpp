@@ -55,6 +55,7 @@ const Fields kSizes = {
     FIELD(max_w),
     FIELD(by_batch),
     FIELD(rounded),
+    FIELD(means),
     FIELD(cutout),
     FIELD(points),
     FIELD(smoothing),

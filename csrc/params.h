@@ -64,6 +64,7 @@ struct Shape {
   Index kernel;  // which covariance function; see covariance.h
 
   Index draws, noises;  // of a layer; see layer.h
+  Index means;          // whether its noise is all zeros, so that `out` needs no variance
 
   Index pool_h, pool_w, max_h, max_w;  // a layer's blocks: to average, and then to take the largest
   Index by_batch;                      // whether a layer normalises by its own statistics

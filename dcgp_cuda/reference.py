@@ -243,6 +243,35 @@ def to_bfloat16(tensor: Tensor) -> Tensor:
     return fixed.float().bfloat16().to(tensor.dtype) + (tensor - fixed)
 
 
+def convolve(x: Tensor, filters: Tensor, stride: Pair = 1, padding: Pair = 0) -> Tensor:
+    """Compute `conv2d` at full precision. cuDNN's float32 is TF32 by default.
+
+    Args:
+        x: The images, (N, C, H, W).
+        filters: The weights, (R, C, h, w).
+        stride: The step from one patch to the next.
+        padding: The zeros on each side of an image.
+
+    Returns:
+        Each filter's dot product with each patch, (N, R, Ho, Wo).
+    """
+    dtype = torch.float64 if x.is_cuda else x.dtype
+    with torch.autocast(x.device.type, enabled=False):
+        return functional.conv2d(x.to(dtype), filters.to(dtype), None, stride, padding).to(x.dtype)
+
+
+def _weighted_correlations(
+    x: Tensor, z: Tensor, weights: Tensor, lengthscale: Tensor, patches: Patches, kernel: str
+) -> Tensor:
+    """Compute Σ_m weights_rm · k(z_m, patch) / σ² as (N, R, Ho, Wo), by convolutions."""
+    centre = centre_of(z)
+    x, z = (patches.pad(x) - centre) / lengthscale, (z - centre) / lengthscale
+    norms = convolve(x.square().sum(1, keepdim=True), torch.ones_like(z[:1, :1]), patches.stride)
+    squared = convolve(x, -2 * z, patches.stride) + z.square().sum((1, 2, 3))[:, None, None] + norms
+    correlations = kernels.named(kernel).correlation(squared.clamp_min(0))
+    return convolve(correlations, weights[:, :, None, None])
+
+
 def hidden_layer(
     x: Tensor,
     z: Tensor,
@@ -252,7 +281,7 @@ def hidden_layer(
     raw_q_lower: Tensor | None,
     log_lengthscale: Tensor,
     log_variance: Tensor,
-    noise: Tensor,
+    noise: Tensor | None,
     *,
     mean_filter: Tensor | None = None,
     stride: Pair = 1,
@@ -270,12 +299,18 @@ def hidden_layer(
         x, z = to_bfloat16(x), to_bfloat16(z)
     posterior = factor, q_mu, log_q_diag.exp(), None if raw_q_lower is None else 0.1 * raw_q_lower
     scalars = log_lengthscale.exp(), log_variance.exp()
-    mean, var = whitened_conditional(
-        x, z, *posterior, *scalars, stride=stride, padding=padding, kernel=kernel
-    )
+    patches = patches_like(x, z, stride, padding)
+    if noise is None and not level:  # L⁻¹ folds into q_mu, and no variance is needed
+        weights = scalars[1] * q_mu @ factor.tril()
+        mean = _weighted_correlations(x, z, weights, scalars[0], patches, kernel)
+        var = torch.zeros_like(mean)
+    else:
+        mean, var = whitened_conditional(
+            x, z, *posterior, *scalars, stride=stride, padding=padding, kernel=kernel
+        )
     if mean_filter is not None:
-        patches = _unfold(x, patches_like(x, z, stride, padding))
-        mean = mean + (patches @ mean_filter.flatten(1).T).mT.unflatten(2, mean.shape[2:])
+        linear = _unfold(x, patches) @ mean_filter.flatten(1).T
+        mean = mean + linear.mT.unflatten(2, mean.shape[2:])
     if (cell := pair("pool", pool, 1)) != (1, 1):
         mean, var, count = (
             functional.avg_pool2d(moment, cell, ceil_mode=True, divisor_override=1)
@@ -290,7 +325,7 @@ def hidden_layer(
 def sample_moments(
     mean: Tensor,
     var: Tensor,
-    noise: Tensor,
+    noise: Tensor | None,
     *,
     max_pool: Pair = 1,
     draws: int = 1,
@@ -302,7 +337,7 @@ def sample_moments(
     Args:
         mean: The cells' means, (N, R, Hc, Wc).
         var: Their variances, in the same shape.
-        noise: Standard normal numbers, (groups, R, Hc, Wc), or a key, (2,).
+        noise: Standard normal numbers, (groups, R, Hc, Wc), a key, (2,), or None for the means.
         max_pool: The cells in a block, whose largest sample is taken.
         draws: The number of samples for each image.
         normalise: True for the batch's own statistics, an (R,) mean and variance, or False.
@@ -312,11 +347,15 @@ def sample_moments(
         The three values that `ops.hidden_layer` returns.
     """
     n, r, height, width = mean.shape
-    if noise.ndim == 1:
-        noise = normal(noise, draws * n, height * width * r).unflatten(1, (height, width, r))
-        noise = noise.movedim(3, 1)
-    noise = noise[:, None].expand(-1, draws * n // max(noise.shape[0], 1), -1, -1, -1)
-    y = torch.addcmul(mean, (var + 1e-10).sqrt(), noise.reshape(draws, *mean.shape)).flatten(0, 1)
+    if noise is None:
+        y = mean if draws == 1 else mean.repeat(draws, 1, 1, 1)
+    else:
+        if noise.ndim == 1:
+            noise = normal(noise, draws * n, height * width * r).unflatten(1, (height, width, r))
+            noise = noise.movedim(3, 1)
+        noise = noise[:, None].expand(-1, draws * n // max(noise.shape[0], 1), -1, -1, -1)
+        y = torch.addcmul(mean, (var + 1e-10).sqrt(), noise.reshape(draws, *mean.shape))
+        y = y.flatten(0, 1)
     if (block := pair("max_pool", max_pool, 1)) != (1, 1):
         y = functional.max_pool2d(y, block, ceil_mode=True)
     statistics = None

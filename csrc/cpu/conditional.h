@@ -51,26 +51,40 @@ template <class T>
 class Conditional {
  public:
   const Covariance<T> covariance;
+  const bool means_only;  // then neither a nor the variance is computed
 
-  Conditional(const Call<T>& call, const Tiling& tiling)
+  Conditional(const Call<T>& call, const Tiling& tiling, bool means_only = false)
       : covariance(call, tiling, distances_cost_more(call.shape)),
+        means_only(means_only),
         call_(call),
         rows_(tiling.rows),
         saves_a_(call.value.saved && !distances_cost_more(call.shape)),
-        whitener_(pack_transposed(call, call.value.whitener, call.shape.m, call.shape.m)),
-        q_mu_(pack_transposed(call, call.value.q_mu, call.shape.r, call.shape.m)),
-        weights_(pack_transposed(call, square_weights(call), call.shape.r, call.shape.m)),
-        factors_(unpack_factors(call)),
-        unsaved_(*call.workspace, tiling.workers, saves_a_ ? 0 : rows_, call.shape.m),
-        results_(*call.workspace, tiling.workers, 2 * rows_, call.shape.r) {}
+        unsaved_(*call.workspace, tiling.workers, saves_a_ || means_only ? 0 : rows_, call.shape.m),
+        results_(*call.workspace, tiling.workers, 2 * rows_, call.shape.r),
+        factors_(means_only ? Factors<T>{} : unpack_factors(call)),
+        q_mu_(pack_transposed(call, call.value.q_mu, call.shape.r, call.shape.m)) {
+    const Index m = call.shape.m, outputs = call.shape.r;
+    if (!means_only) {
+      whitener_ = pack_transposed(call, call.value.whitener, m, m);
+      weights_ = pack_transposed(call, square_weights(call), outputs, m);
+    }
+    if (!call.shape.means) return;
+    folded_ = take_matrix<T>(*call.workspace, m, outputs);
+    parallel_bands(call.threads, m, [&](Index begin, Index end) {
+      product(folded_, Strided<T>{call.value.whitener, 1, m}, q_mu_, {begin, end}, outputs, m,
+              kUpperA);
+    });
+  }
 
   Moments<T> operator()(const Tile& tile) const {
     const Index m = call_.shape.m, outputs = call_.shape.r, rows = tile.count;
     const Matrix<T> a = saves_a_ ? saved_rows(call_, tile) : unsaved_[tile.worker];
     const Matrix<T> mean = results_[tile.worker], var = mean.from(rows_);
     const Matrix<T> scratch = covariance(tile).values;
+    if (folded_.data) product(mean, plain(scratch), folded_, rows, outputs, m);
+    if (means_only) return {mean, var};
     product(a, plain(scratch), whitener_, rows, m, m, kUpperB);
-    product(mean, plain(a), q_mu_, rows, outputs, m);
+    if (!folded_.data) product(mean, plain(a), q_mu_, rows, outputs, m);
     for (Index p = 0; p < rows; ++p)
       for (Index j = 0; j < m; j += kLanes<T>)
         store(scratch[p] + j, load(a[p] + j) * load(a[p] + j));
@@ -88,9 +102,11 @@ class Conditional {
   const Call<T>& call_;
   const Index rows_;
   const bool saves_a_;
-  const Matrix<T> whitener_, q_mu_, weights_;
-  const Factors<T> factors_;
   const PerWorker<T> unsaved_, results_;
+  const Factors<T> factors_;
+  const Matrix<T> q_mu_;
+  Matrix<T> whitener_, weights_;
+  Matrix<T> folded_;  // (M, R): W^T q_mu, the weights of k in the mean, if a layer passes that on
 };
 
 // Upstream gradients of which each group of patches has one for each output: `mean` and `var` have

@@ -6,6 +6,7 @@
 
 #include "images.h"
 #include "lockstep.h"
+#include "winograd.h"
 
 namespace dcgp::DCGP_ISA {
 
@@ -82,6 +83,7 @@ class Covariance {
   const T* const centre;
   const Images<T> images;
   const Matrix<T> z;  // (M, D), centred or rounded like the images
+  Winograd<T> winograd;
 
   // With `save`, the forward pass leaves its squared distances in `saved`, if there is one.
   Covariance(const Call<T>& call, const Tiling& tiling, bool save)
@@ -95,6 +97,7 @@ class Covariance {
         centre(centre_of(call)),
         images(call, tiling, centre, multiplies_),
         z(take_matrix<T>(*call.workspace, m_, depth_)),
+        winograd(call, tiling, centre),
         scratch_(*call.workspace, tiling.workers,
                  (1 + keeps_slopes_ + (call.backward && !cached_)) * tiling.rows, m_),
         rows_(tiling.rows) {
@@ -104,18 +107,24 @@ class Covariance {
     parallel_for(call.threads, ceil_div(m_, kLanes<T>), [&](Index panel) {
       prepare(panel * kLanes<T>, lesser(kLanes<T>, m_ - panel * kLanes<T>));
     });
+    if (winograd.wanted && multiplies_) winograd.prepare_products(columns_);
+    if (winograd.wanted && call.backward && call.grad.x) winograd.prepare_pixel_gradients(z);
   }
 
-  void reset(Index worker) const { images.reset(worker); }
+  void reset(Index worker) const {
+    images.reset(worker);
+    winograd.reset(worker);
+  }
 
   // The values lie in the worker's own tile of memory, which the caller may then use.
   Kernels<T> operator()(const Tile& tile) const {
     images.load_tile(tile);
+    if (tile.group.opens) winograd.open(tile);
     const Matrix<T> k = scratch_[tile.worker];
     const Matrix<T> slopes = keeps_slopes_ ? k.from(rows_) : Matrix<T>{};
     const Matrix<T> squared =
         cached_ ? saved_rows(call_, tile) : k.from((call_.backward + keeps_slopes_) * rows_);
-    const Matrix<T> dots = cached_ ? k : squared;
+    const Matrix<T> dots = winograd.serves(tile) ? winograd.rows(tile) : cached_ ? k : squared;
     auto evaluate = [&](auto distance_at) {
       with_covariance(call_.shape.kernel, [&](auto functor) {
         evaluate_rows(functor, k, slopes, tile.count, distance_at);
@@ -125,11 +134,14 @@ class Covariance {
       evaluate([=](Index p, Index j) { return load(squared[p] + j); });
       return {squared, k, slopes};
     }
-    if (pairs)
+    if (winograd.serves(tile)) {
+      if (tile.group.opens) winograd.multiply(tile);
+    } else if (pairs) {
       product<PairDotOf<T>>(dots, images.patches_of_paired_channels(tile), columns_, tile.count, m_,
                             images.paired_depth());
-    else
+    } else {
       product(dots, images.patches(tile), columns_, tile.count, m_, depth_);
+    }
     const bool keeps = cached_ || call_.backward;
     evaluate([=, x_norms = images.norms(tile), z_norms = columns_[depth_]](Index p, Index j) {
       const Vec<T> distance =
@@ -244,6 +256,7 @@ class CovarianceGradient {
   // closing the pixels' gradient it calls more(). With Totals, returns each sum_m row_m * k_pm.
   template <bool Totals = false, class UpstreamOf, class More>
   const T* add_tile(const Tile& tile, Kernels<T> k, UpstreamOf upstream, More more) const {
+    const Winograd<T>& winograd = covariance_.winograd;
     const Matrix<T> g = k.values;
     const T *g_sums = sums_[tile.worker][0], *totals = sums_[tile.worker][1];
     if (k.slopes.data)
@@ -253,9 +266,13 @@ class CovarianceGradient {
     if (call_.grad.z) pull_inducing(tile, g);
     if (call_.grad.x) {
       pixels.open(tile);
-      pull_patches(tile, g);
+      if (!winograd.serves(tile)) pull_patches(tile, g);
       more();
       pixels.close(tile, g_sums);
+    }
+    if (winograd.serves(tile)) {
+      copy(winograd.rows(tile).data, g.data, tile.count * g.pitch);
+      if (tile.group.closes) winograd.add_gradients(tile);
     }
     return totals;
   }
@@ -268,6 +285,7 @@ class CovarianceGradient {
     if (grad.variance) *grad.variance = scalars[1] / *call_.value.variance;
     pixels.finish();
     if (!grad.z) return;
+    if (covariance_.winograd.wanted) covariance_.winograd.finish(dz_[0]);
     const T* g_sums = dz_.total(depth_);
     const Index span = padded<T>(ceil_div(depth_, call_.threads));
     parallel_for(call_.threads, ceil_div(depth_, span), [&](Index part) {
@@ -324,8 +342,8 @@ class CovarianceGradient {
     const Matrix<T> dz = dz_[tile.worker];
     if (!covariance_.pairs) {
       const Gathered<T> x = covariance_.images.patches(tile);
-      return product(dz, Gathered<T>{x.data, x.columns, x.rows}, g, depth_ + 1, m_, tile.count,
-                     kAdd);
+      const Rows rows(covariance_.winograd.serves(tile) ? depth_ : 0, depth_ + 1);
+      return product(dz, Gathered<T>{x.data, x.columns, x.rows}, g, rows, m_, tile.count, kAdd);
     }
     // A patch shares a word with the next if that is its neighbour to the right.
     const Gathered<T> x = covariance_.images.patches_beside_neighbours(tile);

@@ -144,7 +144,7 @@ struct LayerPass {
         saved(given.value.saved),
         parts(s),
         call(as_conditional(given)),
-        tiling(call) {}
+        tiling(call, winograd_group(call)) {}
 
   // A span's blocks in one draw: as rows of a part of `saved`, and as planes of an array like
   // `out`.
@@ -176,7 +176,7 @@ class LayerForward : LayerPass<T> {
  public:
   explicit LayerForward(const Call<T>& given)
       : Base(given),
-        conditional_(call, tiling),
+        conditional_(call, tiling, s.means && !saved && !call.value.level),
         noise_(call, tiling),
         drawn_(*call.workspace, tiling.workers, tiling.rows, s.r) {
     if (!call.value.filter) return;
@@ -205,14 +205,18 @@ class LayerForward : LayerPass<T> {
         map(this->saved_vars(tile)[p], padded<T>(s.r), [](Vec<T> var) { return var; }, all.var[p]);
       for (const Span& span : tile) {
         const Moments<T> cells{all.mean.from(span.row), all.var.from(span.row)};
-        if (this->averages) average(span, cells);
+        if (this->averages) average(span, cells.mean, false);
+        if (this->averages && !conditional_.means_only) average(span, cells.var, true);
         if (call.value.level) write_level(span, cells.var);
-        find_deviations(span, cells.var);
+        if (!conditional_.means_only) find_deviations(span, cells.var);
         for (Index draw = 0; draw < s.draws; ++draw) {
-          const Matrix<T> noise = noise_(tile.worker, draw, span.image),
-                          drawn = drawn_[tile.worker];
-          saved ? draw_blocks<true>(span, draw, cells, noise, drawn)
-                : draw_blocks<false>(span, draw, cells, noise, drawn);
+          const Matrix<T> drawn = drawn_[tile.worker];
+          if (conditional_.means_only)
+            take_largest(span, cells.mean, drawn);
+          else if (saved)
+            draw_blocks<true>(span, draw, cells, noise_(tile.worker, draw, span.image), drawn);
+          else
+            draw_blocks<false>(span, draw, cells, noise_(tile.worker, draw, span.image), drawn);
           transpose(this->planes(call.value.out, span, draw), drawn, span.blocks, s.r);
         }
       }
@@ -222,15 +226,14 @@ class LayerForward : LayerPass<T> {
 
  private:
   // Patches are drawn independently, so averaging the moments is averaging the draws. In place.
-  void average(const Span& span, Moments<T> rows) const {
+  void average(const Span& span, Matrix<T> rows, bool are_variances) const {
     this->for_each_cell(span, [&, outputs = s.r](Index cell, Index first, Index count) {
-      const T inverse_area = T(1) / count;
+      const T inverse_area = T(1) / count,
+              factor = inverse_area * (are_variances ? inverse_area : 1);
       for (Index r = 0; r < outputs; r += kLanes<T>) {
-        Vec<T> mean{}, var{};
-        for (Index p = first; p < first + count; ++p)
-          mean += load(rows.mean[p] + r), var += load(rows.var[p] + r);
-        store(rows.mean[cell] + r, mean * inverse_area),
-            store(rows.var[cell] + r, var * (inverse_area * inverse_area));
+        Vec<T> sum{};
+        for (Index p = first; p < first + count; ++p) sum += load(rows[p] + r);
+        store(rows[cell] + r, sum * factor);
       }
     });
   }
@@ -254,6 +257,19 @@ class LayerForward : LayerPass<T> {
         store(var[cell] + r, value == 0 ? -sd : sd);
       }
     });
+  }
+
+  void take_largest(const Span& span, Matrix<T> cells, Matrix<T> largest) const {
+    const Index* starts = order.block_starts + span.block;
+    for (Index block = 0, outputs = s.r, count = span.blocks; block < count; ++block) {
+      const Index first = starts[block] - starts[0], end = starts[block + 1] - starts[0];
+      for (Index r = 0; r < outputs; r += kLanes<T>) {
+        Vec<T> best = load(cells[first] + r);
+        for (Index cell = first + 1; cell < end; ++cell)
+          best = beats(load(cells[cell] + r), best) ? load(cells[cell] + r) : best;
+        store(largest[block] + r, best);
+      }
+    }
   }
 
   template <bool Saves>

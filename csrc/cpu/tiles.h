@@ -56,10 +56,17 @@ struct Span {
   bool opens, closes;   // whether it is this worker's first of the image, and its last
 };
 
+// Whole images whose tiles follow one another on one worker.
+struct Group {
+  Index first, images;
+  bool opens, closes;  // whether the present tile is its first, and its last
+};
+
 // Consecutive patches, counted through the whole batch. A tile may span several images.
 struct Tile {
   Index worker, first, count;
   Span *spans, *spans_end;
+  Group group;  // if the tiling has groups
 
   const Span* begin() const { return spans; }
   const Span* end() const { return spans_end; }
@@ -78,16 +85,19 @@ class Tiling {
 
  public:
   const Order order;
+  const Index group;  // the most images in a group, or zero for none
   const Index workers;
   const Index rows;   // the most in a tile: fewer where they are wide, but never less than a block
   const Index slots;  // the most images in a tile
 
   template <class T>
-  explicit Tiling(const Call<T>& call)
+  explicit Tiling(const Call<T>& call, Index group = 0)
       : shape_(with_pooling(call.shape)),
         threads_(call.threads),
         order(shape_, *call.workspace),
-        workers(lesser(lesser(threads_, blocks()), ceil_div(shape_.patches(), kMinPatches))),
+        group(group),
+        workers(lesser(lesser(threads_, group ? shape_.n : blocks()),
+                       ceil_div(shape_.patches(), kMinPatches))),
         rows(greater(shape_.m > 32 && shape_.m <= 128 ? kTile / 2 : kTile, order.first_patch(1))),
         slots(lesser(shape_.n, ceil_div(rows - 1, shape_.positions()) + 1)),
         spans_(call.workspace->template take<Span>(workers * slots)) {}
@@ -101,27 +111,9 @@ class Tiling {
     parallel_for(threads_, workers, [&](Index worker) {
       start(worker);
       const Index each = order.grid.blocks(), begin = first_block(worker);
-      const Index end = first_block(worker + 1), largest = order.first_patch(1);
-      Index image = begin / each, block = begin % each, slot = 0;
-      Tile tile{worker, image * shape_.positions() + order.first_patch(block), 0,
-                spans_ + worker * slots, nullptr};
-      for (Index at = begin; at < end; tile.first += tile.count) {
-        for (tile.count = 0, tile.spans_end = tile.spans; at < end;) {
-          const Index position = order.first_patch(block), room = rows - tile.count;
-          const Index most = lesser(each, block + end - at);
-          Index stop = lesser(most, block + room / largest);
-          while (stop < most && order.first_patch(stop + 1) - position <= room) ++stop;
-          if (stop == block) break;
-          const Index length = order.first_patch(stop) - position;
-          *tile.spans_end++ = {image,       slot,  tile.count,   length,
-                               position,    block, stop - block, !block || at == begin,
-                               stop == most};
-          tile.count += length, at += stop - block, block = stop;
-          if (block < each) break;
-          block = 0, ++image, slot = slot + 1 < slots ? slot + 1 : 0;
-        }
-        body(tile);
-      }
+      const Index end = first_block(worker + 1), images = (end - begin) / each;
+      const Index step = group ? ceil_div(images, ceil_div(images, group)) * each : end - begin;
+      for (Index at = begin; at < end; at += step) walk(worker, at, lesser(end, at + step), body);
     });
   }
 
@@ -132,7 +124,38 @@ class Tiling {
 
  private:
   Index blocks() const { return shape_.n * order.grid.blocks(); }
-  Index first_block(Index worker) const { return blocks() * worker / workers; }
+  Index first_block(Index worker) const {
+    return group ? shape_.n * worker / workers * order.grid.blocks() : blocks() * worker / workers;
+  }
+
+  // Calls body(tile) for the tiles of the blocks from `begin` to `end`.
+  template <class Body>
+  void walk(Index worker, Index begin, Index end, const Body& body) const {
+    const Index each = order.grid.blocks(), largest = order.first_patch(1);
+    Index image = begin / each, block = begin % each, slot = 0;
+    Tile tile{worker,  image * shape_.positions() + order.first_patch(block),
+              0,       spans_ + worker * slots,
+              nullptr, {image, (end - begin) / each, false, false}};
+    for (Index at = begin; at < end; tile.first += tile.count) {
+      tile.group.opens = group && at == begin;
+      for (tile.count = 0, tile.spans_end = tile.spans; at < end;) {
+        const Index position = order.first_patch(block), room = rows - tile.count;
+        const Index most = lesser(each, block + end - at);
+        Index stop = lesser(most, block + room / largest);
+        while (stop < most && order.first_patch(stop + 1) - position <= room) ++stop;
+        if (stop == block) break;
+        const Index length = order.first_patch(stop) - position;
+        *tile.spans_end++ = {image,       slot,  tile.count,   length,
+                             position,    block, stop - block, !block || at == begin,
+                             stop == most};
+        tile.count += length, at += stop - block, block = stop;
+        if (block < each) break;
+        block = 0, ++image, slot = slot + 1 < slots ? slot + 1 : 0;
+      }
+      tile.group.closes = group && at == end;
+      body(tile);
+    }
+  }
 
   Span* const spans_;
 };

@@ -352,7 +352,7 @@ def hidden_layer(
     raw_q_lower: Tensor | None,
     log_lengthscale: Tensor,
     log_variance: Tensor,
-    noise: Tensor,
+    noise: Tensor | None,
     *,
     mean_filter: Tensor | None = None,
     stride: Pair = 1,
@@ -383,6 +383,7 @@ def hidden_layer(
         log_variance: The logarithm of the kernel's variance, 0-d.
         noise: Standard normal numbers, (groups, R, Hc, Wc), of which each row serves an equal run
             of consecutive samples. Or a key, (2,) in [0, 1), from which the kernels make them.
+            None passes the means on in place of samples, which takes less work.
         mean_filter: The weights of a convolution that is added to the mean, (R, C, h, w).
         stride: The step from one patch to the next.
         padding: The zeros on each side of an image.
@@ -412,6 +413,8 @@ def hidden_layer(
     if draws < 1:
         raise ValueError(f"draws must be at least 1; found {draws}")
     cells = [-(-count // side) for count, side in zip(patches.grid, cell, strict=True)]
+    means = noise is None
+    noise = x.new_zeros(1, r, *cells) if noise is None else noise
     check_noise(noise, x, draws * x.shape[0], (r, *cells))
     if mean_filter is not None:
         check_tensor("mean_filter", mean_filter, x, (r, *z.shape[1:]))
@@ -430,6 +433,7 @@ def hidden_layer(
         rounded=int(rounded),
         statistics=int(by_batch),
         level=int(level),
+        means=int(means),
         kernel=functor_index(kernel),
     )
     return results[0], results[1] if by_batch else None, results[-1] if level else None

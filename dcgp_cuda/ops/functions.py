@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.forward_ad import unpack_dual
+from torch.func import debug_unwrap
 
 from . import native
 from .operators import OPERATORS, Operator, Plan, Slot
@@ -70,8 +71,13 @@ def fused_together(operator: Operator, items: Sequence[Item]) -> list[Tensor]:
         options += [named.get(name, 0) for name in operator.options]
         reals += [float(named.get(name, 0)) for name in operator.reals]
     # A traced graph can hold only torch operators. Its `_forward` enters `Fused` as it runs.
-    enter = FORWARD if torch.compiler.is_compiling() else _with_gradients
+    enter = FORWARD if torch.compiler.is_compiling() or _is_plain(inputs) else _with_gradients
     return enter(operator.name, options, reals, inputs, False)[:-1]
+
+
+def _is_plain(inputs: Inputs) -> bool:
+    """Whether a call is outside autograd and `torch.func`, so that `Fused` has nothing to add."""
+    return not torch.is_grad_enabled() and all(t is None or debug_unwrap(t) is t for t in inputs)
 
 
 class _Call(NamedTuple):

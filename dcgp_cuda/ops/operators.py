@@ -185,7 +185,7 @@ LAYER = Operator(
     "layer",
     X | Z | MEAN | STORED_S | STORED_KERNEL | _FIXED,
     {"out": ("samples", "r", *BLOCKS), "statistics": (2, "r"), "level": ("n", *CELLS)},
-    (*PADDED_OPTIONS, *_POOLS, "draws", "by_batch", "rounded", "statistics", "level"),
+    (*PADDED_OPTIONS, *_POOLS, "draws", "by_batch", "rounded", "statistics", "level", "means"),
     _pooling,
     constants=(*_FIXED, "statistics", "level"),
     kept={"out": "by_batch"},

@@ -27,7 +27,7 @@ def draw_with_torch(patch):
         return lambda layer, x: noise_on(x.device, generator)
 
     def with_noise(layer, x, noise, draws=1, *rest, **options):
-        if not isinstance(noise, torch.Tensor):
+        if isinstance(noise, dict):
             shape = draws * len(x), *layer.noise_shape(x)
             noise = torch.randn(*shape, **noise)
         return draw(layer, x, noise, draws, *rest, **options)

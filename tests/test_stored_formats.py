@@ -70,7 +70,7 @@ def test_a_stored_checkpoint_resumes(folder, tmp_path, monkeypatch):
     resumed = train(data, tmp_path, settings, device="cpu", resume=True)
     if folder.name == "v2":
         calibrate_as_format_2(resumed, data, settings)
-    probs = resumed.predict(expected["x"]).probs
+    probs = resumed.predict(expected["x"], 8).probs
     np.testing.assert_allclose(probs, expected["resumed_probs"], atol=1e-4)
 
 
@@ -90,7 +90,7 @@ def test_a_stored_regression_resumes(folder, tmp_path):
     settings = RunFolder(tmp_path).stored_settings(Regressor).updated(steps=22)
     table = Table.of(expected["x"], expected["y"], expected["side"])
     regressor = regress(table, tmp_path, settings, device="cpu", resume=True)
-    np.testing.assert_allclose(regressor.predict(table.x), expected["resumed_forecast"], 1e-5)
+    np.testing.assert_allclose(regressor.predict(table.x, 256), expected["resumed_forecast"], 1e-5)
 
 
 @each_version
@@ -114,4 +114,6 @@ def test_a_stored_model_of_another_task_predicts_the_same_and_resumes(name, vers
     resumed = train((expected["x"], expected["y"]), tmp_path, settings, device="cpu", resume=True)
     if (name, version) == ("bernoulli", "v2"):
         calibrate_as_format_2(resumed, Images.of(expected["x"], expected["y"]), settings)
-    np.testing.assert_allclose(resumed.predict(expected["x"])[0], expected["resumed"], 1e-2, 1e-2)
+    np.testing.assert_allclose(
+        resumed.predict(expected["x"], 8)[0], expected["resumed"], 1e-2, 1e-2
+    )

@@ -191,10 +191,11 @@ def run(experiment: Experiment, root: Path, runs: Path, name_of_device: str | No
     log = folder.records()
     if log[-1]["step"] <= 100 and not experiment.on_test:  # such a run is for its timing
         scored = scored[:200]
-    predict = partial(unfamiliar.both_predictions, model, samples=8 if experiment.on_test else 2)
+    predict = partial(unfamiliar.both_predictions, model)
     predictions = predict(scored)
     scores = model.task.scores(predictions.scored, scored)
     del scores["per_class"]
+    scores |= model.bound._asdict() if model.bound else {}
     result = {
         "command": experiment.command,
         "settings": json.loads(folder.settings.read_text()),
@@ -202,6 +203,7 @@ def run(experiment: Experiment, root: Path, runs: Path, name_of_device: str | No
         "threads": torch.get_num_threads(),
         "cpu_seconds": seconds,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "samples": model.samples,
         "scores": scores,
         "log": {key: [record[key] for record in log] for key in ("step", "seconds", "elbo")},
     }

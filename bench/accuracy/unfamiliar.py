@@ -69,10 +69,11 @@ class Predictions(NamedTuple):
     plain: Prediction
 
 
-def both_predictions(model: ImageModel, images: Any, samples: int) -> Predictions:
+def both_predictions(model: ImageModel, images: Any) -> Predictions:
     """What `predict` gives with `novelty` on and off, from one pass through the layers."""
-    tensors = model.raw_batches([images], samples, "NCHW", novelty=True)
-    return Predictions(model.present(tensors), model.present(tensors[: len(Prediction._fields)]))
+    tensors = model.raw_batches([images], model.samples, "NCHW", novelty=True)
+    plain = tensors[: len(Prediction._fields)]
+    return Predictions(*(model.present(each, model.samples) for each in (tensors, plain)))
 
 
 def _fraction(mask: Tensor) -> float:

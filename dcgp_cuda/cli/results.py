@@ -11,19 +11,18 @@ import typer
 from ..errors import InputError, require_extra
 from ..images.model import ImageModel
 from ..loading import load
-from ..models.convolutional import PREDICTION_SAMPLES
 from ..runs.folder import RunFolder
 from ..runs.predictor import Predictor
-from ..tables.regressor import SAMPLES
 from . import csv_output
 from .options import DATA_HELP, Device, Json, Run, columns
 from .progress import when_slow
 
 _HELP = f"{DATA_HELP}. For a model of a table, a CSV file"
 _SAMPLES = (
-    f"Samples through the hidden layers  [default: {PREDICTION_SAMPLES}; {SAMPLES} for a table]"
+    "Samples through the hidden layers. With 0, a model of images passes their means on  "
+    "[default: what training chose]"
 )
-Samples = Annotated[int | None, typer.Option(help=_SAMPLES, min=1)]
+Samples = Annotated[int | None, typer.Option(help=_SAMPLES, min=0)]
 Target = Annotated[list[str] | None, columns("In a table of file names, if not as in training")]
 _LINES = {
     "accuracy": "Test accuracy: {accuracy:.2%} of {count:,} images",
@@ -33,6 +32,7 @@ _LINES = {
     "rmse": "RMSE: {rmse}",
     "log_density": "Mean log density: {log_density:.4f}",
     "coverage": "The 95% intervals hold {coverage:.1%}",
+    "elbo": "ELBO for each training image: {elbo:.4f} ± {elbo_se:.4f}",
     "unfamiliar": "Flagged as unfamiliar: {unfamiliar:,} of {count:,} images",
     "auroc": "AUROC against the --ood images: {auroc:.4f}",
     "ood_unfamiliar": "Flagged among those: {ood_unfamiliar:,} of {ood_count:,}",
@@ -144,9 +144,7 @@ def plot(
 def export(
     run: Run,
     out: Annotated[Path, typer.Option(help="The .onnx file to write")],
-    samples: Annotated[
-        int, typer.Option(help="Samples through the hidden layers")
-    ] = PREDICTION_SAMPLES,
+    samples: Samples = None,
     novelty: Annotated[
         bool, typer.Option(help="Include the novelty score, and its effect on the predictions")
     ] = True,

@@ -14,8 +14,6 @@ from torch import Tensor
 
 from ..errors import BackendError, InputError
 from ..images.model import ImageModel
-from ..limits import require_range
-from ..models.convolutional import PREDICTION_SAMPLES
 from ..modules import unfuse
 from ..runs import storage
 from ..runs.predictor import Predictor
@@ -36,7 +34,7 @@ def _outputs(
 ) -> dict[str, Tensor]:
     """Give the file's outputs for raw images, by name."""
     x = predictor.standardise(images)
-    prediction = predictor.present(predictor.raw_batch(x, samples, whiteners, novelty))
+    prediction = predictor.present(predictor.raw_batch(x, samples, whiteners, novelty), samples)
     flags = () if prediction.novelty is None else ("novelty", "unfamiliar")
     return {name: getattr(prediction, name) for name in (*predictor.task.exported, *flags)}
 
@@ -70,7 +68,7 @@ def _check_results(content: bytes, images: Tensor, expected: dict[str, Tensor]) 
 def save_onnx(
     predictor: Predictor,
     path: str | Path,
-    samples: int = PREDICTION_SAMPLES,
+    samples: int | None = None,
     *,
     novelty: bool = True,
 ) -> None:
@@ -83,7 +81,7 @@ def save_onnx(
     Args:
         predictor: What `train` or `load` gave.
         path: The .onnx file to write. It replaces only a file that this function wrote.
-        samples: How many seeded samples go through the hidden layers.
+        samples: How many seeded samples go through the hidden layers, as in `predict`.
         novelty: Whether to include the novelty score, if the model has one. Without it, the file
             predicts as `predict(images, novelty=False)` does.
 
@@ -93,7 +91,7 @@ def save_onnx(
     """
     if not isinstance(predictor, ImageModel):
         raise InputError("only models of images or signals can be exported; this one is of a table")
-    require_range("samples", samples, 1)
+    samples = predictor.samples_or_own(samples)
     storage.check_destination(path := Path(path), ".onnx", "a model that dcgp exported", _is_own)
     model = copy.deepcopy(predictor).cpu().eval()
     images, whiteners = _noise(model), model.model.whiteners()

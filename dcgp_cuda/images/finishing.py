@@ -1,6 +1,8 @@
 """Puts a model into its best form: for a validation, and after the last step."""
 
+import copy
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from ..data import Images
 from ..errors import notify
-from ..models import novelty
+from ..models import bound, novelty
 from ..models.convolutional import PREDICTION_SAMPLES
 from ..options import resolved
 from ..training.fit import FINAL_NORMALISING_IMAGES, NORMALISING_IMAGES, VALIDATION_SAMPLES
@@ -21,13 +23,34 @@ from .tasks import Regression, Task
 
 MAX_VALIDATED = 2000  # images; more would tell little more, and take longer
 _FAMILIAR_PIXELS = 1 << 25  # in the training images that the last model is fitted to
+_MAX_EXCESS = 0.005  # nats for each image, that predicting without samples may cost
+
+
+class Unseen(NamedTuple):
+    """The tensors of raw predictions, for images that their model was not trained on."""
+
+    sampled: list[Tensor]
+    of_means: list[Tensor]  # without samples, or empty where the model is to keep them
+
+    @classmethod
+    def of(cls, predictor: ImageModel, images: Images) -> "Unseen":
+        """Predict the images both ways. On the plain ELBO, the samples are the posterior."""
+        needs_samples = predictor.kl_weight == 1 or not predictor.model.hidden
+        of_means = [] if needs_samples else [*predictor.raw_prediction(images, 0)]
+        return cls([*predictor.raw_prediction(images, PREDICTION_SAMPLES)], of_means)
+
+    @classmethod
+    def joined(cls, parts: "list[Unseen]") -> "Unseen":
+        """Put one part's images after another's. What a part lacks is left out."""
+        ways = zip(*parts, strict=True)
+        return cls(*([torch.cat(each) for each in zip(*way, strict=False)] for way in ways))
 
 
 class OutOfFold(NamedTuple):
-    """Raw predictions of training images, each by a model that was trained without it."""
+    """Predictions of training images, each by a model that was trained without it."""
 
     rows: Tensor  # (N,): which training images they are
-    raw: list[Tensor]  # the prediction's tensors
+    unseen: Unseen
 
 
 def some(images: Images, count: int) -> Images:
@@ -84,13 +107,52 @@ def _warn_if_no_better(task: Task, raw: Any, y: Tensor, base_rate: Tensor) -> No
         )
 
 
+def _means_suffice(task: Task, task_of_means: Task, unseen: Unseen, y: Tensor) -> bool:
+    """Tell whether predicting without samples costs next to nothing.
+
+    That is so if the held-out labels show it, with a standard error to spare. Few labels cannot, so
+    it is also so if the two predictions hardly differ, by their KL divergence.
+    """
+    sampled = task(task.raw_type(*unseen.sampled))
+    of_means = task_of_means(task.raw_type(*unseen.of_means))
+    excess = task.losses(of_means, y) - task.losses(sampled, y)
+    measured = excess.mean() + excess.std(correction=0) / len(y) ** 0.5
+    divergence = (of_means.cross_entropy(sampled) - sampled.cross_entropy(sampled)).mean()
+    return len(y) >= novelty.MIN_HELD_OUT and bool(min(measured, divergence) <= _MAX_EXCESS)
+
+
+def _calibrate(predictor: ImageModel, unseen: Unseen, y: Tensor, base_rate: Tensor) -> None:
+    """Calibrate the model for samples, and for its means too if they predict as well."""
+    task, task_of_means = predictor.task, copy.deepcopy(predictor.task)
+    task.calibrate(raw := task.raw_type(*unseen.sampled), y)
+    _warn_if_no_better(task, raw, y, base_rate)
+    if unseen.of_means:
+        task_of_means.calibrate(task.raw_type(*unseen.of_means), y)
+        if _means_suffice(task, task_of_means, unseen, y):
+            predictor.task_of_means = task_of_means
+
+
+def measure_bound(predictor: ImageModel, training: Images) -> None:
+    """Give a model its ELBO over all of its training images."""
+    images, size = some(training, len(training)), predictor.batch_size(1)
+    y, done = predictor.task.encode(images), 0
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        nonlocal done
+        for x in predictor.inputs(images, size):
+            yield x, y[done : (done := done + len(x))]
+
+    predictor.bound = bound.measure(predictor.model, batches())
+
+
 def _fit_novelty(
     predictor: ImageModel, training: Images, held_out: Images | None, base_rate: Tensor, size: int
 ) -> None:
     device = predictor.model.output.z.device
-    samples = predictor.samples_each_way(PREDICTION_SAMPLES)
+    samples = predictor.samples_each_way(predictor.samples)
+    task = predictor.task_with(samples)
     observe = novelty.observer(
-        predictor.model, samples, lambda x: predictor.standardise(x.to(device)), predictor.task
+        predictor.model, samples, lambda x: predictor.standardise(x.to(device)), task
     )
     trained = predictor.input_spec.batches(familiar(training), size)
     unseen = predictor.input_spec.batches(held_out, size) if held_out else None
@@ -109,17 +171,17 @@ def finish(
     model, task, size = predictor.model, predictor.task, resolved(settings.batch_size)
     model.fit_normalisation(predictor.inputs(some(training, _affordable(training)), size))
 
-    trained_y, unseen = task.encode(training), []
-    if held_out:
-        unseen.append((*predictor.raw_prediction(held_out), task.encode(held_out)))
+    trained_y, parts, labels = task.encode(training), [], []
+    if held_out and settings.calibrate:
+        parts.append(Unseen.of(predictor, held_out))
+        labels.append(task.encode(held_out))
     if out_of_fold:
-        unseen.append((*out_of_fold.raw, trained_y[out_of_fold.rows]))
+        parts.append(out_of_fold.unseen)
+        labels.append(trained_y[out_of_fold.rows])
     base_rate = task.base_rate(trained_y)
-    if unseen:
-        *tensors, y = (torch.cat(parts) for parts in zip(*unseen, strict=True))
-        task.calibrate(raw := task.raw_type(*tensors), y)
-        _warn_if_no_better(task, raw, y, base_rate)
-    elif isinstance(task, Regression):
+    if parts:
+        _calibrate(predictor, Unseen.joined(parts), torch.cat(labels), base_rate)
+    elif isinstance(task, Regression) and settings.calibrate:
         notify(
             "No image was held out, so the intervals are not calibrated, and are probably far too "
             "narrow. Give --validation, or leave out --steps so that folds can calibrate them."

@@ -1,5 +1,7 @@
 """A model together with all that it needs to take raw pixels and answer in the user's own terms."""
 
+import copy
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,10 +18,12 @@ from ..likelihoods import Estimate, Prediction
 from ..limits import require_range
 from ..models import initialise
 from ..models.architecture import Architecture, Shape
+from ..models.bound import Bound
 from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP, HiddenLayer
 from ..models.novelty import MAX_SCORE, Assessment, Novelty, assess
 from ..models.novelty_features import unexplained
 from ..models.preprocessing import Standardise
+from ..models.whiteners import KeptWhiteners
 from ..options import resolved
 from ..runs.predictor import Columns, Predictor, Progress
 from ..training.batches import Batches, Stream, balanced_rows
@@ -52,6 +56,14 @@ def _concatenated(batches: Iterable[Sequence[Tensor]]) -> list[Tensor]:
     ]
 
 
+@functools.lru_cache
+def _values_for_each(architecture: Architecture, shape: Shape, outputs: int, samples: int) -> int:
+    """Count the values that one image takes in the largest layer of a prediction."""
+    plans = architecture.plan(shape, outputs)
+    of_head = samples * (plans[-1].inducing + plans[-1].outputs) * _HEAD_COPIES
+    return max(of_head, *(size.values for size in architecture.sizes(plans, samples)))
+
+
 def _checked_limit(name: str, limit: float) -> float:
     """An infinite limit becomes one that no score passes, as a model file holds finite numbers."""
     if not limit >= 0:
@@ -73,6 +85,9 @@ class ImageModel(Predictor):
         input_spec: The images' form, and which of them the model has seen.
         mirror: Whether predictions average over the mirror image.
         kl_weight: The KL weight that the model was trained at, if that is known.
+        bound: After a run on the plain ELBO, that bound for each training image. Otherwise None.
+        task_of_means: If the hidden layers' means predict as well as samples do, the task as it was
+            calibrated for them. Otherwise None.
     """
 
     kind, settings_type, unit = "classifier", Settings, "images"
@@ -92,6 +107,24 @@ class ImageModel(Predictor):
         self.model, self.standardise, self.task = model, standardise, task
         self.architecture, self.input_spec = architecture, input_spec
         self.mirror, self.kl_weight = mirror, kl_weight
+        self.bound: Bound | None = None
+        self.task_of_means: Task | None = None
+        self._whiteners = KeptWhiteners()
+
+    @property
+    def samples(self) -> int:
+        """How many samples a prediction sends through the hidden layers by default: 8 or 0."""
+        return PREDICTION_SAMPLES if self.task_of_means is None else 0
+
+    def samples_or_own(self, samples: int | None) -> int:
+        """Check a number of samples, where None stands for the model's own."""
+        samples = self.samples if samples is None else samples
+        require_range("samples", samples, 0)
+        return samples
+
+    def task_with(self, samples: int) -> Task:
+        """Give the task whose calibration suits predictions with so many samples."""
+        return self.task if samples or self.task_of_means is None else self.task_of_means
 
     @property
     def classes(self) -> list[Any]:
@@ -211,6 +244,8 @@ class ImageModel(Predictor):
             "kl_weight": self.kl_weight,
             "mirror": self.mirror,
             "centre": self.standardise.centre,
+            "samples": self.samples,
+            "bound": self.bound,
         }
 
     def adopt(self, description: dict[str, Any]) -> None:
@@ -218,6 +253,8 @@ class ImageModel(Predictor):
         self.input_spec, self.task.names = InputSpec.described(description), description["classes"]
         self.mirror, self.kl_weight = description["mirror"], description["kl_weight"]
         self.standardise.centre = description["centre"]
+        self.bound = description["bound"] and Bound(*description["bound"])
+        self.task_of_means = None if description["samples"] else copy.deepcopy(self.task)
 
     @classmethod
     def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
@@ -236,9 +273,9 @@ class ImageModel(Predictor):
 
     def batch_size(self, samples: int) -> int:
         """Choose a prediction's batch: small enough for a CPU's cache, or enough to fill a GPU."""
-        plans = self.architecture.plan(self.image_shape, len(self.classes))
-        each = max(size.values for size in self.architecture.sizes(plans, samples))
-        each = max(each, samples * (plans[-1].inducing + plans[-1].outputs) * _HEAD_COPIES)
+        each = _values_for_each(
+            self.architecture, self.image_shape, len(self.classes), samples or 1
+        )
         return max(1, _BATCH_VALUES * (16 if self.standardise.mean.is_cuda else 1) // each)
 
     def inputs(self, images: Any, batch_size: int, layout: str | None = None) -> Iterator[Tensor]:
@@ -268,8 +305,7 @@ class ImageModel(Predictor):
         novelty: bool = False,
     ) -> list[Tensor]:
         """Give what `raw_batch` does, on the CPU, for the raw images of all parts in turn."""
-        require_range("samples", samples, 1)
-        size, whiteners = self.batch_size(samples), self.model.whiteners()
+        size, whiteners = self.batch_size(samples), self._whiteners.of(self.model)
 
         def batches() -> Iterator[list[Tensor]]:
             done, total = 0, sum(map(len, parts)) if progress else 0
@@ -286,17 +322,16 @@ class ImageModel(Predictor):
         """Give the likelihood's own prediction, without calibration or novelty."""
         return self.task.raw_type(*self.raw_batches([images], samples))
 
-    def present(self, tensors: Sequence[Tensor]) -> Prediction | Estimate:
-        """Turn what `raw_batch` gave into a calibrated and flagged prediction."""
-        count = len(self.task.raw_type._fields)
-        raw = self.task.raw_type(*tensors[:count])
+    def present(self, tensors: Sequence[Tensor], samples: int) -> Prediction | Estimate:
+        """Calibrate and flag what `raw_batch` gave for so many samples."""
+        task = self.task_with(samples)
+        count = len(task.raw_type._fields)
+        raw = task.raw_type(*tensors[:count])
         if self.model.novelty is None or len(tensors) == count:
-            return self.task.present(raw, lambda trusted: trusted)
+            return task.present(raw, lambda trusted: trusted)
         assessment = Assessment(*tensors[count:])
         base_rate = self.model.novelty.base_rate.to(assessment.trust)
-        result = self.task.present(
-            raw, lambda trusted: trusted.towards(base_rate, assessment.trust)
-        )
+        result = task.present(raw, lambda trusted: trusted.towards(base_rate, assessment.trust))
         return assessment.applied_to(result)
 
     def _predict_parts(
@@ -313,14 +348,16 @@ class ImageModel(Predictor):
                 "own. It is of format 1, a checkpoint, or from a run that was killed: train it "
                 "again, or --resume its run."
             )
-        samples = PREDICTION_SAMPLES if samples is None else samples
+        samples = self.samples_or_own(samples)
         with threads.for_kernels(self.standardise.mean.device):
-            return self.present(self.raw_batches(parts, samples, layout, progress, novelty))
+            return self.present(
+                self.raw_batches(parts, samples, layout, progress, novelty), samples
+            )
 
     def predict(
         self,
         images: Any,
-        samples: int = PREDICTION_SAMPLES,
+        samples: int | None = None,
         layout: str | None = None,
         *,
         novelty: bool = True,
@@ -331,7 +368,8 @@ class ImageModel(Predictor):
             images: Pixels on the training images' scale, as an array or tensor of one image or
                 many; a Pillow image; one path or a list of them; or a torch Dataset.
             samples: How many samples go through the hidden layers. They are seeded and shared by
-                all images, so that no result depends on its batch.
+                all images, so that no result depends on its batch. With 0, the layers pass their
+                means on. By default it is the attribute `samples`, which training chose.
             layout: The axes of an array, such as "NCHW" or "NHWC", if its shape does not tell.
             novelty: Whether to score how unfamiliar each image is, and to trust the model less for
                 those that are far from all that it knows.
@@ -342,7 +380,10 @@ class ImageModel(Predictor):
         """
         if isinstance(images, Tensor) and images.requires_grad and torch.is_grad_enabled():
             x = self.standardise(self.input_spec.tensor(images, layout).to(self.standardise.mean))
-            return self.present(self.raw_batch(x, samples, self.model.whiteners(), novelty))
+            samples = self.samples_or_own(samples)
+            return self.present(
+                self.raw_batch(x, samples, self.model.whiteners(), novelty), samples
+            )
         return self._predict_parts([images], samples, layout, novelty=novelty)
 
     def sample_f(
@@ -407,6 +448,8 @@ class ImageModel(Predictor):
         self.task.encode(data)  # refuses unknown labels before the work
         prediction = self._predict_parts([data], samples, progress=progress)
         scores = self.task.scores(prediction, data)
+        if self.bound:
+            scores |= self.bound._asdict()
         if prediction.unfamiliar is not None:
             scores["unfamiliar"] = int(prediction.unfamiliar.sum())
         if ood is None:

@@ -20,9 +20,15 @@ _PAPER = Settings(
     samples=10,
     steps=250_000,
     learning_rate=0.01,
+    covariance_rate=1.0,
+    kl_warm_up=0.0,
 )
 
 _CIFAR = Settings(steps=20_000, whiten=True, flip=True)
+
+_ELBO = Settings(
+    kl_weight=1.0, validation=0.0, smoothing=0.0, balance=False, calibrate=False, shift=0
+)
 
 PRESETS = {
     "mnist": Settings(steps=15_000),
@@ -36,6 +42,8 @@ PRESETS = {
         shift=3,
         cutout=8,
     ),
+    "mnist-elbo": _ELBO.updated(steps=30_000),
+    "cifar-elbo": _ELBO.updated(steps=30_000, whiten=True),
     "paper-mnist-1": _PAPER.updated(layers="5:1"),
     "paper-mnist-2": _PAPER.updated(layers="5:2,5:1"),
     "paper-mnist-3": _PAPER.updated(layers="4:2,5:1,5:1"),

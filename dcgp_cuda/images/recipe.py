@@ -15,7 +15,6 @@ from .settings import Settings
 SCARCE_IMAGES = 3000
 _FEW_CLASSES = 20
 _MIN_STEPS, _MAX_IMAGES = 300, 1_000_000  # in a run
-_IMAGES_A_MINUTE = 150_000  # roughly, on a small CPU
 _DROWNING_BASELINE = 10.0
 
 
@@ -49,37 +48,32 @@ def usual_shift(images: Images, epochs: float) -> int:
     return min(max(images.shape[1:]) // (14 if few else 16), (epochs > 4) + (epochs > 15))
 
 
-def epochs_of(settings: Settings, count: int) -> float:
-    """Count the passes that a run makes over so many images. For a timed one, that is a guess."""
-    if settings.minutes:
-        return settings.minutes * _IMAGES_A_MINUTE / count
-    return (settings.steps or 0) * (settings.batch_size or 0) / count
-
-
-def _training(images: Images, given: Settings) -> dict[str, Any]:
+def _training(images: Images, given: Settings, epochs: float | None) -> dict[str, Any]:
     count, classes = len(images), 10 if images.numeric else len(np.unique(images.classes()))
     few = count < MANY_IMAGES
     batch_size = given.batch_size or (64 if few else 128)
     seen = min(500 * (count * min(classes, 10)) ** 0.5, _MAX_IMAGES)
-    length = {
-        "batch_size": batch_size,
-        "steps": max(math.ceil(seen / max(batch_size, 64)), _MIN_STEPS),
-    }
-    epochs = epochs_of(given.filled_from(length), count)  # the more, the more there is to over-fit
-    smooths = few and given.likelihood == "softmax" and given.kl_weight != 1
+    steps = given.steps or max(math.ceil(seen / max(batch_size, 64)), _MIN_STEPS)
+    epochs = epochs or steps * batch_size / count  # the more, the more there is to over-fit
+    plain = given.kl_weight == 1
+    smooths = few and given.likelihood == "softmax" and not plain
     # From scarce images, a few classes are learnt best by fast inducing patches and slow means.
     scarce = (
         smooths and count < SCARCE_IMAGES and classes <= _FEW_CLASSES and given.optimiser != "adam"
     )
     kl_weight = 1e-3 if few else min(max(round(epochs / 25_000, 4), 1e-4), 1e-3)
     can_spare = count >= 10 * (1 if images.numeric else classes) and not images.validation
-    return length | {
+    return {
+        "batch_size": batch_size,
+        "steps": steps,
         "normalise": True,
         "optimiser": "muon",
         "balance": not images.numeric,
         "samples": 1,
         "learning_rate": 0.1 if scarce else 0.025,
         "mean_rate": 0.125 if scarce else 1.0,
+        "covariance_rate": 4.0 if plain else 1.0,
+        "kl_warm_up": 0.5 if plain else 0.0,
         "kl_weight": 3e-3 if scarce else kl_weight,
         "smoothing": 0.1 if smooths else 0.0,
         # A continuous target may be a position, which a shift would blur.
@@ -89,16 +83,21 @@ def _training(images: Images, given: Settings) -> dict[str, Any]:
     }
 
 
-def resolve(settings: Settings, images: Images, fast_bfloat16: bool = False) -> Settings:
+def resolve(
+    settings: Settings, images: Images, fast_bfloat16: bool = False, epochs: float | None = None
+) -> Settings:
     """Fill in every open setting by the fixed rules.
 
     Args:
         settings: What the user gave.
         images: The training part.
         fast_bfloat16: Whether bfloat16 is faster than float32 on the run's device.
+        epochs: For a timed run, the passes that it will make over the images. Without them, it is
+            regularised like a run of the default length.
     """
     settings = settings.filled_from({"likelihood": _likelihood(images)})
-    settings = settings.filled_from(_training(labelled(images, settings.likelihood), settings))
-    settings = settings.suited_to(images.shape, len(images))
+    images = labelled(images, settings.likelihood)
+    settings = settings.filled_from(_training(images, settings, epochs))
+    settings = settings.suited_to(images.shape, len(images), settings.kl_weight == 1)
     rounds = settings.normalise and fast_bfloat16  # only normalised inputs are rounded
     return settings.filled_from({"precision": "bfloat16" if rounds else "float32"})

@@ -19,7 +19,7 @@ from ..training.batches import balanced_rows
 from ..training.loop import Loop
 from ..training.reporting import Reporter
 from . import finishing, recipe
-from .finishing import OutOfFold
+from .finishing import OutOfFold, Unseen
 from .model import ImageModel
 from .settings import Settings
 
@@ -30,7 +30,7 @@ _TIME_FRACTION, _MIN_MINUTES = 0.3, 0.1  # of a timed run, and the least that ha
 _CLEARLY = 2.0  # standard errors
 _LONG_SIGNAL = 64  # samples
 _VARYING_BASELINE = 3.0
-_PREFIX = "folds."
+_PREFIX, _MEANS_PREFIX = "folds.", "folds_of_means."
 
 
 @dataclass(frozen=True)
@@ -53,17 +53,29 @@ class Result:
         """Give what a checkpoint must hold, so that a resumed run is calibrated alike."""
         if not self.out_of_fold:
             return {}
-        raw = {f"{_PREFIX}{index}": tensor for index, tensor in enumerate(self.out_of_fold.raw)}
-        return raw | {f"{_PREFIX}rows": self.out_of_fold.rows}
+        rows, unseen = self.out_of_fold
+        return {f"{_PREFIX}rows": rows} | {
+            f"{prefix}{index}": tensor
+            for prefix, raw in zip((_PREFIX, _MEANS_PREFIX), unseen, strict=True)
+            for index, tensor in enumerate(raw)
+        }
 
     @classmethod
     def stored(cls, settings: Settings, checkpoint: Contents) -> Self:
         """Read the result of the search, if any, that a checkpoint's run began with."""
-        stored = sorted(name for name in checkpoint.tensors if name.startswith(_PREFIX))
-        if not stored:
+        of_folds, of_means = (
+            [
+                tensor
+                for name, tensor in sorted(checkpoint.tensors.items())
+                if name.startswith(prefix)
+            ]
+            for prefix in (_PREFIX, _MEANS_PREFIX)
+        )
+        if not of_folds:
             return cls(settings)
-        *raw, rows = (checkpoint.tensors[name] for name in stored)
-        return cls(settings, OutOfFold(rows, raw), checkpoint.training["search_seconds"])
+        *sampled, rows = of_folds
+        out_of_fold = OutOfFold(rows, Unseen(sampled, of_means))
+        return cls(settings, out_of_fold, checkpoint.training["search_seconds"])
 
 
 @dataclass
@@ -74,7 +86,7 @@ class _Candidate:
     settings: Settings
     started: ImageModel
     rows: list[np.ndarray] = field(default_factory=list)
-    predictions: list[Any] = field(default_factory=list)
+    predictions: list[Unseen] = field(default_factory=list)
 
     def predict_fold(self, images: Images, fold: np.ndarray, length: dict[str, Any]) -> None:
         """Train a copy of the model without the fold's rows, and predict those."""
@@ -82,32 +94,33 @@ class _Candidate:
         predictor, settings = copy.deepcopy(self.started), self.settings.updated(**length)
         Loop(predictor.training_step(training, settings)).run()
         finishing.normalise(predictor, training, settings)
-        self.predictions.append(predictor.raw_prediction(replace(images[fold], on_scale=True)))
+        self.predictions.append(Unseen.of(predictor, replace(images[fold], on_scale=True)))
         self.rows.append(fold)
 
     def out_of_fold(self) -> OutOfFold:
-        raw = [torch.cat(parts) for parts in zip(*self.predictions, strict=True)]
-        return OutOfFold(torch.from_numpy(np.concatenate(self.rows)), raw)
+        rows = torch.from_numpy(np.concatenate(self.rows))
+        return OutOfFold(rows, Unseen.joined(self.predictions))
 
     def losses(self, images: Images) -> Tensor:
         """The calibrated loss of each image that has been predicted."""
-        (rows, raw), task = self.out_of_fold(), self.started.task
-        return task.validate(task.raw_type(*raw), task.encode(images)[rows]).losses
+        (rows, unseen), task = self.out_of_fold(), self.started.task
+        return task.validate(task.raw_type(*unseen.sampled), task.encode(images)[rows]).losses
 
 
-def _has_time(given: Settings) -> bool:
-    return given.steps is None and (given.minutes is None or given.minutes >= _MIN_MINUTES)
+def _allows_folds(given: Settings) -> bool:
+    is_long = given.steps is None and (given.minutes is None or given.minutes >= _MIN_MINUTES)
+    return is_long and given.calibrate
 
 
 def chooses(given: Settings, images: Images) -> bool:
     """Tell whether a new run with these settings chooses among candidates."""
-    return _has_time(given) and len(images) < recipe.SCARCE_IMAGES
+    return _allows_folds(given) and len(images) < recipe.SCARCE_IMAGES
 
 
 def needs_folds(given: Settings, training: Images, held_out: Images | None) -> bool:
     """Tell whether a new run can afford folds, and has too little held out to do without."""
     has_rare_class = not training.numeric and len(balanced_rows(training.classes())) > len(training)
-    return _has_time(given) and len(training) < MANY_IMAGES and (not held_out or has_rare_class)
+    return _allows_folds(given) and len(training) < MANY_IMAGES and (not held_out or has_rare_class)
 
 
 def _signal_models(length: int, given: Settings) -> dict[str, dict[str, Any]]:
@@ -143,12 +156,14 @@ def _signal_models(length: int, given: Settings) -> dict[str, dict[str, Any]]:
     return {name: changes | {"batch_size": 32} for name, changes in models.items()}
 
 
-def _variations(images: Images, given: Settings, usual: Settings) -> dict[str, dict[str, Any]]:
+def _variations(
+    images: Images, given: Settings, usual: Settings, epochs: float
+) -> dict[str, dict[str, Any]]:
     """Give each candidate's name and changes. Only what the user left open is varied."""
     open_options, length = given.open_options(), images.shape[2]
     variations: dict[str, dict[str, Any]] = {"the given settings": {}}
     if "shift" in open_options:
-        shift = recipe.usual_shift(images, recipe.epochs_of(usual, len(images)))
+        shift = recipe.usual_shift(images, epochs)
         variations = {f"shifts of {n}" if n else "no shifts": {"shift": n} for n in (shift, 0)}
     if is_signal(images.shape) and length >= _LONG_SIGNAL and "layers" in open_options:
         for name, changes in _signal_models(length, given).items():
@@ -163,12 +178,12 @@ def _variations(images: Images, given: Settings, usual: Settings) -> dict[str, d
 
 
 def _candidates(
-    images: Images, given: Settings, usual: Settings, device: torch.device
+    images: Images, given: Settings, usual: Settings, epochs: float, device: torch.device
 ) -> list[_Candidate]:
     """The start looks at no image's own label, so one start serves all folds and all shifts."""
     started: dict[Settings, ImageModel] = {}
     candidates = []
-    for name, changes in _variations(images, given, usual).items():
+    for name, changes in _variations(images, given, usual, epochs).items():
         settings = usual.updated(**changes)
         if (key := settings.updated(shift=0)) not in started:
             started[key] = ImageModel.from_data(images, settings).to(device)
@@ -190,7 +205,12 @@ def _survivors(candidates: list[_Candidate], images: Images) -> list[_Candidate]
 
 
 def cross_validate(
-    images: Images, given: Settings, usual: Settings, device: torch.device, reporter: Reporter
+    images: Images,
+    given: Settings,
+    usual: Settings,
+    epochs: float,
+    device: torch.device,
+    reporter: Reporter,
 ) -> Result:
     """Choose among a few candidates by their out-of-fold negative log likelihood.
 
@@ -200,6 +220,7 @@ def cross_validate(
         images: The training images.
         given: The user's settings, none of which is varied.
         usual: Those with the rest filled in by the fixed rules.
+        epochs: How many passes over the images the run will make.
         device: Where to train.
         reporter: Is told what was chosen.
     """
@@ -207,7 +228,7 @@ def cross_validate(
     folds = [rows for fold in range(_FOLDS) if (rows := np.flatnonzero(fold_of == fold)).size]
     if not folds:  # every image is the last of its class
         return Result(usual)
-    candidates = _candidates(images, given, usual, device)
+    candidates = _candidates(images, given, usual, epochs, device)
     tried = [candidate.name for candidate in candidates]
     reporter.note(f"Cross-validating in {len(folds)} folds: {'; '.join(tried)}")
     if usual.minutes:

@@ -32,6 +32,11 @@ class Settings(FitSettings, Architecture):
     centre: bool | None = option(
         None, "Whether to subtract each signal's or image's own mean, as a baseline."
     )
+    calibrate: bool = option(
+        True,
+        "Whether to calibrate the predictions, on held-out images or on folds, which for small "
+        "data also choose among settings.",
+    )
     log_targets: bool | None = option(
         None,
         "Whether continuous targets are modelled by their logarithms.",

@@ -13,7 +13,7 @@ from ..options import resolved
 from ..runs.run import Job, Run, opened
 from ..training.batches import balanced_rows
 from ..training.reporting import Reporter
-from . import finishing, recipe, search, transfer
+from . import finishing, recipe, search, timing, transfer
 from .input_spec import read_for_training, validation_split
 from .model import ImageModel
 from .settings import Settings
@@ -54,11 +54,14 @@ def _plan_in_words(training: Images, held_out: Images | None, settings: Settings
     ]
     if settings.balance and (added := len(balanced_rows(training.classes())) - len(training)):
         lines.append(f"Each epoch repeats {added:,} {things} of rare classes")
+    if settings.kl_warm_up:
+        lines.append(f"The KL weight rises over the first {settings.kl_warm_up:.0%} of the run")
     if settings.rounds:
         lines.append("Training rounds the patches between layers to bfloat16; prediction does not")
     if held_out:
         kind = "are held out of training to" if settings.validation else "of the validation part"
-        lines.append(f"{len(held_out):,} {things} {kind} choose the model to keep and calibrate it")
+        purpose = " and calibrate it" * settings.calibrate
+        lines.append(f"{len(held_out):,} {things} {kind} choose the model to keep{purpose}")
     return lines
 
 
@@ -81,12 +84,18 @@ def _train(
     is_new = not (known or shallower)  # a trained model may have seen the folds
     if chooses := is_new and search.chooses(given, images):
         given = given.filled_from({"validation": 0.0})  # the folds take the place of a hold-out
-    settings = recipe.resolve(given, images, backends.has_fast_bfloat16(device))
+    fast_bfloat16 = backends.has_fast_bfloat16(device)
+    settings = recipe.resolve(given, images, fast_bfloat16)
     images = recipe.labelled(images, settings.likelihood)
+    _require_room(images, settings, device)
+    epochs = (settings.steps or 0) * resolved(settings.batch_size) / len(images)
+    if settings.minutes and given.open_options() & {"kl_weight", "shift"}:
+        alone = run.group.from_rank_zero(lambda: timing.epochs_in_time(images, settings, device))
+        epochs = alone * run.group.size
+        settings = recipe.resolve(given, images, fast_bfloat16, epochs)
     if earlier and given.learning_rate is None:
         factor = transfer.rate_factor(earlier, images, settings)
         settings = settings.updated(learning_rate=factor * resolved(settings.learning_rate))
-    _require_room(images, settings, device)
     known_spec = known.input_spec if known else None
     training, aside = validation_split(images, resolved(settings.validation), known_spec)
     held_out = finishing.some(aside, finishing.MAX_VALIDATED) if aside else None
@@ -101,7 +110,7 @@ def _train(
     elif chooses or (is_new and search.needs_folds(given, training, held_out)):
         fixed = given if chooses else settings
         result = run.group.from_rank_zero(
-            lambda: search.cross_validate(training, fixed, settings, device, run.reporter)
+            lambda: search.cross_validate(training, fixed, settings, epochs, device, run.reporter)
         )
     settings = result.settings
     for line in _plan_in_words(training, held_out, settings):
@@ -124,6 +133,10 @@ def _train(
     def finish(predictor: ImageModel) -> None:
         run.reporter.note("Learning which images are familiar")
         finishing.finish(predictor, training, held_out, result.out_of_fold, settings)
+        if settings.kl_weight == 1:
+            run.reporter.note("Computing the evidence lower bound over all training images")
+            finishing.measure_bound(predictor, training)
+            run.reporter.note(str(predictor.bound))
 
     return run.train(
         Job(

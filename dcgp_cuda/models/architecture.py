@@ -24,6 +24,9 @@ Size = tuple[int, int]  # (rows, columns)
 # The default layers: each hidden one's inducing patches and channels, then the last one's patches.
 _NARROW = ((16, 16), (48, 32), (64, 48), (96, 64)), 128
 _WIDE = ((32, 32), (96, 64), (128, 64), (128, 96)), 256
+# On the plain ELBO every function costs its KL, so there are fewer channels, and one layer less.
+_PLAIN_NARROW = ((16, 8), (48, 16), (96, 16)), 128
+_PLAIN_WIDE = ((32, 12), (96, 16), (128, 16)), 256
 _SMALL_SIDE, _LAST_SIDE = 8, 4
 
 _COUNT = r"[1-9]\d*"
@@ -94,7 +97,7 @@ def unread_pixels(plans: list[LayerPlan]) -> int:
     return math.prod(plans[0].input_shape[1:]) - math.prod(read)
 
 
-def _default_geometry(sides: list[int]) -> Iterator[str]:
+def _default_geometry(sides: list[int], plain: bool) -> Iterator[str]:
     """Spell each default layer's patches and pooling, for images of this height and width.
 
     Padding, and pooling that rounds up, leave no pixel unread.
@@ -103,7 +106,7 @@ def _default_geometry(sides: list[int]) -> Iterator[str]:
     along = 3 if min(sides) > 1 else 5  # a signal's patches have one axis to see with
     late_layers = 0
     while late_layers < 2:
-        late_layers += max(sides) <= _SMALL_SIDE
+        late_layers += (max(sides) <= _SMALL_SIDE) * (2 if plain else 1)
         sizes = [
             2 * s if s > 1 else along if n > 1 else 1 for n, s in zip(sides, strides, strict=True)
         ]
@@ -195,11 +198,17 @@ class Architecture(Options):
             case _:
                 return Softmax(smoothing=self.smoothing or 0.0)
 
-    def suited_to(self, image_shape: Shape, count: int) -> Self:
-        """Make a copy with the model's shape filled in, for so many training images."""
+    def suited_to(self, image_shape: Shape, count: int, plain: bool = False) -> Self:
+        """Make a copy with the model's shape filled in.
+
+        Args:
+            image_shape: The images' (C, H, W).
+            count: The number of training images.
+            plain: Whether the layers are to suit the plain ELBO, and not a tempered objective.
+        """
         return self.filled_from(
             {
-                "layers": self.layers or self._default_layers(image_shape, count),
+                "layers": self.layers or self._default_layers(image_shape, count, plain),
                 "inducing": INDUCING,
                 "channels": CHANNELS,
                 "positions": True,
@@ -208,13 +217,15 @@ class Architecture(Options):
             }
         )
 
-    def _default_layers(self, shape: Shape, count: int) -> str:
+    def _default_layers(self, shape: Shape, count: int, plain: bool = False) -> str:
         """A number of inducing patches or channels that was given holds for every layer."""
-        widths, last = _WIDE if count >= MANY_IMAGES and shape[0] > 1 else _NARROW
-        *hidden, output = _default_geometry(list(shape[1:]))
-        # The last two layers are the widest, and those before them grow towards that.
-        early = [widths[min(depth, 2)] for depth in range(len(hidden) - 2)]
-        sizes = [*early, *widths[2:]] if early else widths[1:3]
+        narrow, wide = (_PLAIN_NARROW, _PLAIN_WIDE) if plain else (_NARROW, _WIDE)
+        widths, last = wide if count >= MANY_IMAGES and shape[0] > 1 else narrow
+        *hidden, output = _default_geometry(list(shape[1:]), plain)
+        # The late layers are the widest, and those before them grow towards that.
+        late = widths[2:]
+        early = [widths[min(depth, 2)] for depth in range(len(hidden) - len(late))]
+        sizes = [*early, *late] if early else widths[1 : 1 + len(late)]
         layers = [
             text + f":m{m}" * (not self.inducing) + f":c{c}" * (not self.channels)
             for text, (m, c) in zip(hidden, sizes, strict=True)

@@ -47,14 +47,14 @@ OUTPUT_VARIANCE = 25.0  # at the start: wide enough for confident logits
 _NEGLIGIBLE = 2.0**-36  # its square is below float64's rounding, and a power of two rounds nothing
 
 Batches = Tensor | Iterable[Tensor]
-Noise = Callable[["HiddenLayer", Tensor], Tensor]  # gives a layer's ε, for its input
-Observer = Callable[[Tensor, Tensor], None]  # takes a hidden layer's sample, and its mean variance
+Noise = Callable[["HiddenLayer", Tensor], Tensor | None]  # gives a layer's ε, for its input
+Observer = Callable[[Tensor, Tensor | None], None]  # takes a layer's sample, and its mean variance
 
 
 class Sampling(NamedTuple):
     """Asks `HiddenLayer.forward` for a sample. `HiddenLayer.draw` explains the fields."""
 
-    noise: Tensor
+    noise: Tensor | None
     draws: int
     normalise: tuple[Tensor, Tensor] | bool
     level: bool
@@ -172,7 +172,7 @@ class HiddenLayer(SparseGP):
             kernel=self.kernel.name,
         )
         if self.mean_filter is not None:
-            mean = mean + _convolve(x, self.mean_filter, self.stride, self.padding)
+            mean = mean + reference.convolve(x, self.mean_filter, self.stride, self.padding)
         if self.pool == (1, 1):
             return mean, var
         # Patches are sampled independently, so pooling the moments is pooling the samples.
@@ -190,7 +190,7 @@ class HiddenLayer(SparseGP):
     def draw(
         self,
         x: Tensor,
-        noise: Tensor,
+        noise: Tensor | None,
         draws: int = 1,
         whitener: Tensor | None = None,
         *,
@@ -202,7 +202,8 @@ class HiddenLayer(SparseGP):
         Args:
             x: The input images, (N, C, H, W).
             noise: Either two numbers in [0, 1), from which the operator makes fresh ε as it goes,
-                or ε itself as (groups, R, Ho, Wo), each shared by consecutive results.
+                or ε itself as (groups, R, Ho, Wo), each shared by consecutive results. With None,
+                ε is zero: the means are passed on, and their variance need not be computed.
             draws: The number of samples of each image.
             whitener: This layer's L⁻¹, if it has already been computed.
             momentum: If given, the batch is normalised by its own statistics, which get this
@@ -217,7 +218,7 @@ class HiddenLayer(SparseGP):
         if running is not None:
             by_batch = momentum is not None and self._has_several_values(x, draws)
             normalise = by_batch or (running[0], running[1])
-        sampling = Sampling(noise.to(self.z), draws, normalise, level)
+        sampling = Sampling(noise if noise is None else noise.to(self.z), draws, normalise, level)
         if _is_overridden(self):
             sample, statistics, mean_var = reference.sample_moments(
                 *self(x), max_pool=self.max_pool, **sampling._asdict()
@@ -240,7 +241,11 @@ class HiddenLayer(SparseGP):
     def parameter_groups(self, rates: Rates) -> dict[nn.Parameter, ParameterGroup]:
         """A tempered layer starts with less variance, so its means must move further."""
         scale = rates.kl_weight**-0.5 * rates.mean_rate * (0.4 if rates.muon else 1)
-        return {self.z: rates.group(matrix=True), self.q_mu: rates.group(scale, matrix=True)}
+        return {
+            self.z: rates.group(matrix=True),
+            self.q_mu: rates.group(scale, matrix=True),
+            self.log_q_diag: rates.group(rates.covariance_rate),
+        }
 
 
 def _with_mean_channels(
@@ -257,13 +262,6 @@ def _with_mean_channels(
         torch.cat([z, torch.zeros_like(z)], 1),
         torch.cat([torch.zeros_like(mean_filter), mean_filter / _NEGLIGIBLE], 1),
     )
-
-
-def _convolve(x: Tensor, filters: Tensor, stride: Pair, padding: Pair) -> Tensor:
-    """conv2d at full precision: cuDNN's float32 is TF32 by default."""
-    dtype = torch.float64 if x.is_cuda else x.dtype
-    with torch.autocast(x.device.type, enabled=False):
-        return functional.conv2d(x.to(dtype), filters.to(dtype), None, stride, padding).to(x.dtype)
 
 
 class Sample(nn.Module):
@@ -392,7 +390,11 @@ class OutputLayer(SparseGP):
         """Where the layer starts with less variance, its means must move further."""
         scale = (OUTPUT_VARIANCE / self.start_variance(rates.kl_weight)) ** 0.5
         scale *= rates.mean_rate * (3 if rates.muon else 1)
-        return {self.z: rates.group(matrix=True), self.q_mu: rates.group(scale)}
+        return {
+            self.z: rates.group(matrix=True),
+            self.q_mu: rates.group(scale),
+            self.log_q_diag: rates.group(rates.covariance_rate),
+        }
 
 
 class DeepModel(FusedModule):
@@ -505,24 +507,27 @@ class DeepConvGP(DeepModel):
 
         Args:
             x: The images, (N, C, H, W).
-            samples: How many samples go through the hidden layers for each image.
+            samples: How many samples go through the hidden layers for each image. With 0, each
+                layer passes its means on, and uses its running statistics.
             whiteners: The result of `whiteners()`, if it has already been computed.
             noise: Fixed noise from `shared_noise`, with which the layers also use their running
                 statistics. By default, the noise is fresh.
-            observer: Is called with each hidden layer's sample and its mean variance.
+            observer: Is called with each hidden layer's sample and its mean variance, or with its
+                means and None.
 
         Returns:
-            The mean and variance of f, both (samples, N, R). Without a hidden layer nothing is
-            sampled, and the first axis has size one.
+            The mean and variance of f, both (samples, N, R). Where nothing is sampled, the first
+            axis has size one.
         """
         whiteners = whiteners or self.whiteners()
-        shape = samples if self.hidden else 1, x.shape[0]
+        shape = max(samples, 1) if self.hidden else 1, x.shape[0]
+        noise = noise if samples else self.shared_noise(0)
         momentum = MOMENTUM if self.training and noise is None else None
-        noise = noise or self.fresh_noise(x)
+        noise, level = noise or self.fresh_noise(x), bool(observer and samples)
         for depth, layer in enumerate(self.layers[:-1]):
-            draws = 1 if depth else samples  # the first layer's moments serve all samples
+            draws = 1 if depth else shape[0]  # the first layer's moments serve all samples
             x, mean_var = layer.draw(
-                x, noise(layer, x), draws, whiteners[depth], momentum=momentum, level=bool(observer)
+                x, noise(layer, x), draws, whiteners[depth], momentum=momentum, level=level
             )
             if observer:
                 observer(x, mean_var)
@@ -537,6 +542,8 @@ class DeepConvGP(DeepModel):
     @staticmethod
     def shared_noise(samples: int, seed: int = 0) -> Noise:
         """Make seeded noise for one pass. All images share it, so none depends on its batch."""
+        if not samples:
+            return lambda layer, x: None
         generator = torch.Generator().manual_seed(seed)
         return lambda layer, x: torch.randn(samples, *layer.noise_shape(x), generator=generator)
 
@@ -594,7 +601,8 @@ class DeepConvGP(DeepModel):
 
         Args:
             batches: One batch of images, (N, C, H, W), or an iterable of batches.
-            samples: How many samples go through the hidden layers. They are seeded.
+            samples: How many samples go through the hidden layers. They are seeded. With 0, only
+                the layers' means do.
             differentiable: Whether the result is to have gradients.
 
         Returns:
@@ -604,16 +612,20 @@ class DeepConvGP(DeepModel):
             return novelty.predict(self, _each(batches), samples)
 
     @torch.no_grad()
-    def fit_novelty(self, trained: Batches, held_out: Batches | None = None) -> None:
+    def fit_novelty(
+        self, trained: Batches, held_out: Batches | None = None, samples: int = PREDICTION_SAMPLES
+    ) -> None:
         """Give later predictions a novelty score.
 
         Args:
             trained: Training images, in one batch or several, which show what is familiar.
             held_out: Images of the same kind that training did not see, which set the limit.
+            samples: The number that predictions will usually have. With any other, the score is
+                the same, and takes a pass of its own.
         """
         unseen = None if held_out is None else _each(held_out)
-        observe = novelty.observer(self, PREDICTION_SAMPLES)
-        fitted = novelty.Novelty.fit(observe, _each(trained), unseen, PREDICTION_SAMPLES)
+        observe = novelty.observer(self, samples)
+        fitted = novelty.Novelty.fit(observe, _each(trained), unseen, samples)
         self.novelty = fitted.to(self.output.z.device)
 
     @torch.no_grad()

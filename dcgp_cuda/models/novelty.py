@@ -208,7 +208,8 @@ class Novelty(nn.Module):
         strict: The distance from the training images. Past its limit, an image is unfamiliar.
         tolerant: The distance from perturbed ones. Past its limit too, an image is distrusted.
         base_rate: What a prediction falls back on where it is not trusted.
-        samples: The features come from the first sample of a prediction that has so many.
+        samples: The features come from the first sample of a prediction that has so many or, if
+            that is 0, from the layers' means.
     """
 
     base_rate: Tensor
@@ -349,7 +350,7 @@ def assess(
     Args:
         model: The model.
         x: The images, (N, C, H, W).
-        samples: How many seeded samples go through the hidden layers.
+        samples: How many seeded samples go through the hidden layers, or 0 for their means.
         whiteners: The model's.
         mirror: Whether the mirror image goes through them too, with as many samples.
         novelty: Whether the assessment is wanted.

@@ -23,7 +23,7 @@ from ..likelihoods import Bernoulli, Categorical, Likelihood
 from .sparse import SparseGP
 
 if TYPE_CHECKING:
-    from .convolutional import DeepConvGP, Noise
+    from .convolutional import DeepConvGP, HiddenLayer, Noise
 
 _MAX_CHANNELS = 64  # of a layer; the cost of more would be cubic
 
@@ -93,8 +93,9 @@ def observe(
     """Give the moments of f, and the features of the first sample of the first `count` images."""
     textures = [outline(x[:count])]
 
-    def observer(sample: Tensor, mean_var: Tensor) -> None:
-        textures.append(texture(sample[:count], mean_var[:count], jointly=len(textures) == 1))
+    def observer(sample: Tensor, mean_var: Tensor | None) -> None:
+        level = None if mean_var is None else mean_var[:count]
+        textures.append(texture(sample[:count], level, jointly=len(textures) == 1))
 
     mean, var = model(x, samples, whiteners, noise, observer)
     late = [*textures[2:], (var[0, :count].double().mean(1) + 1e-12).log()]
@@ -104,9 +105,13 @@ def observe(
 def observe_once(
     model: DeepConvGP, x: Tensor, whiteners: Sequence[Tensor], samples: int
 ) -> tuple[Tensor, Tensor, Features]:
-    """Run only the first sample of a prediction that has so many."""
+    """Run only the first sample of a prediction that has so many or, if that is 0, the means."""
     noise = model.shared_noise(samples)
-    return observe(model, x, len(x), 1, whiteners, lambda layer, x: noise(layer, x)[:1])
+
+    def first(layer: HiddenLayer, x: Tensor) -> Tensor | None:
+        return None if (every := noise(layer, x)) is None else every[:1]
+
+    return observe(model, x, len(x), min(samples, 1), whiteners, first)
 
 
 @torch.no_grad()

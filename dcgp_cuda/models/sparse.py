@@ -23,6 +23,7 @@ class Rates(NamedTuple):
     muon: bool = False
     kl_weight: float = 1.0
     mean_rate: float = 1.0
+    covariance_rate: float = 1.0
 
     def group(self, scale: float = 1.0, matrix: bool = False) -> ParameterGroup:
         """Make a group with `scale` times the learning rate. Muon moves only a `matrix`."""

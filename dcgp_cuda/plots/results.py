@@ -30,12 +30,15 @@ _CURVES = {
 
 def training_curves(records: list[dict[str, float]]) -> Figure:
     """Plot each figure of a run's log against the step."""
+    titles = dict(_CURVES)
+    if weight := records[-1].get("kl_weight"):
+        titles["elbo"] = f"{'ELBO' if weight == 1 else 'Tempered objective'} for each datum"
     names = [name for name in _CURVES if any(name in record for record in records)]
     figure, (row,) = panels(1, len(names), 3.4, 2.6)
     for axes, name in zip(row, names, strict=True):
         steps, values = zip(*((r["step"], r[name]) for r in records if name in r), strict=True)
         axes.plot(steps, values, ".-", markersize=3)
-        axes.set(title=_CURVES[name], xlabel="step")
+        axes.set(title=titles[name], xlabel="step")
     return figure
 
 

@@ -166,7 +166,9 @@ class Run(Generic[P]):
         group, folder = self.group, self.folder if self.group.rank == 0 else None
         self._require_same_run(job)
         if (weight := resolved(job.settings.kl_weight)) < 1:
-            self.reporter.note(f"The ELBO is tempered: its KL term has a weight of {weight:g}")
+            self.reporter.note(
+                f"The objective is tempered, and no bound: its KL term has a weight of {weight:g}"
+            )
         predictor = (
             self.checkpoint.predictor if self.checkpoint else group.from_rank_zero(job.start)
         )

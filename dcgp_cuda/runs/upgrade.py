@@ -137,6 +137,16 @@ def _add_calibration(description: Description, tensors: Tensors) -> None:
         _split_novelty(tensors, 1 if likelihood == "gaussian" else count)
 
 
+def _fill_later_keys(description: Description) -> None:
+    """A file without these keys was trained, and predicts, as they say."""
+    if description["kind"] == "regressor":
+        _fill(description, samples=256)
+        return
+    _fill(description, samples=8, bound=None)
+    if run := description["training"]:
+        _fill(run["settings"], covariance_rate=1.0, kl_warm_up=0.0)
+
+
 def upgraded(description: Description, tensors: Tensors) -> tuple[Description, Tensors]:
     """Give a file's contents as today's format has them. The description is changed in place."""
     if description["format_version"] == 1:
@@ -147,4 +157,5 @@ def upgraded(description: Description, tensors: Tensors) -> tuple[Description, T
         _join_statistics(tensors)
         if description["kind"] == "classifier":
             _add_calibration(description, tensors)
+    _fill_later_keys(description)
     return description, tensors

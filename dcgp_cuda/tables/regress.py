@@ -18,6 +18,7 @@ from .seen import Seen
 from .settings import RegressionSettings
 
 _VALIDATION_SAMPLES = 32
+_CHOOSING_ROWS = 1000  # on which the number of samples is chosen
 
 
 def _fit_exact(table: Table, settings: RegressionSettings, run: Run[Regressor]) -> Regressor:
@@ -44,12 +45,14 @@ def _fit_deep(table: Table, settings: RegressionSettings, run: Run[Regressor]) -
         training, held_out = table.hold_out(settings.validation, 0)
     seen = Seen.of(table.hashes())  # those held out too, which choose the model to keep
 
-    def remember(regressor: Regressor) -> None:
-        regressor.seen = seen
-
     def start() -> Regressor:
-        remember(regressor := Regressor.from_data(training, settings, run.group.device))
+        regressor = Regressor.from_data(training, settings, run.group.device)
+        regressor.seen = seen
         return regressor
+
+    def finish(regressor: Regressor) -> None:
+        regressor.seen = seen
+        regressor.choose_samples((held_out if len(held_out) else table).sample(_CHOOSING_ROWS, 0))
 
     def evaluate(regressor: Regressor) -> Score:
         y = held_out.y[:, : len(regressor.main_targets)]
@@ -59,7 +62,7 @@ def _fit_deep(table: Table, settings: RegressionSettings, run: Run[Regressor]) -
     run.claim_folder()
     run.announce(table.summary())
     fingerprint = table.fingerprint()
-    return run.train(Job(settings, fingerprint, training, start, len(held_out), evaluate, remember))
+    return run.train(Job(settings, fingerprint, training, start, len(held_out), evaluate, finish))
 
 
 def regress(

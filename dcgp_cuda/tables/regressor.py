@@ -26,7 +26,9 @@ from . import initialise
 from .seen import Seen
 from .settings import RegressionSettings
 
-SAMPLES = 256  # through the hidden layers, for each prediction
+SAMPLES = 256  # through the hidden layers, where fewer are not known to do as well
+_FEWER_SAMPLES = 32, 64, 128
+_MAX_EXCESS, _MAX_SD_CHANGE = 0.005, 0.02  # of the mean log density, and of an average deviation
 _BATCH_VALUES = 1 << 18  # rows × draws × width, in one prediction batch
 
 
@@ -61,6 +63,7 @@ class Regressor(Predictor):
         inputs: The names of the input columns.
         targets: The names of the targets, which the last axis of every result follows.
         sides: How many of the last targets are a side node's.
+        samples: How many samples a prediction sends through the hidden layers by default.
     """
 
     kind, settings_type, unit = "regressor", RegressionSettings, "rows"
@@ -72,7 +75,7 @@ class Regressor(Predictor):
         self.inputs, self.targets, self.sides = table.inputs, table.targets, table.sides
         self.shape = settings.suited_to(table).shape
         self.x_units, self.y_units = Units(table.x), Units(table.y)
-        self.seen = Seen.of(table[:0].hashes())
+        self.seen, self.samples = Seen.of(table[:0].hashes()), SAMPLES
 
     @classmethod
     def from_data(cls, table: Table, settings: RegressionSettings, device: torch.device) -> Self:
@@ -111,12 +114,14 @@ class Regressor(Predictor):
     def adopt(self, description: dict[str, Any]) -> None:
         """Take over the columns' names, and the record of the training rows."""
         self.inputs, self.targets = tuple(description["inputs"]), tuple(description["targets"])
-        self.seen = Seen.described(description)
+        self.seen, self.samples = Seen.described(description), description["samples"]
 
     def description(self) -> dict[str, Any]:
         """Give all that the model file holds beside the tensors."""
         names = {"inputs": self.inputs, "targets": self.targets, "sides": self.sides}
-        return names | {"shape": asdict(self.shape)} | self.seen.description()
+        return (
+            names | {"shape": asdict(self.shape), "samples": self.samples} | self.seen.description()
+        )
 
     @classmethod
     def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
@@ -137,11 +142,12 @@ class Regressor(Predictor):
     def _summarise(
         self,
         x: np.ndarray,
-        draws: int,
+        draws: int | None,
         summary: Callable[[Mixture, slice], Tensor],
         progress: Progress | None = None,
     ) -> Tensor:
         """Joins the summaries, (N, …), of each batch's mixture, which is given with its rows."""
+        draws = self.samples if draws is None else draws
         require_range("samples", draws, 1, 100_000)
         rows = torch.from_numpy(x)
         exact = isinstance(self.model, ExactGP)  # which holds a row's covariances with its own
@@ -162,12 +168,13 @@ class Regressor(Predictor):
     def _rows(self, x: Any) -> np.ndarray:
         return as_rows(x, "x", self.inputs)
 
-    def predict(self, x: Any, samples: int = SAMPLES) -> Forecast:
+    def predict(self, x: Any, samples: int | None = None) -> Forecast:
         """Predict each target's mean and variance.
 
         Args:
             x: The inputs: an (N, inputs) array or tensor, or a DataFrame.
-            samples: How many samples go through the hidden layers.
+            samples: How many samples go through the hidden layers. By default it is the attribute
+                `samples`, which training chose.
 
         Returns:
             A pair of `mean` and `variance`, both (N, targets).
@@ -175,7 +182,7 @@ class Regressor(Predictor):
         moments = self._summarise(self._rows(x), samples, lambda each, _: each.moments())
         return Forecast(*moments.unbind(1))
 
-    def quantiles(self, x: Any, levels: Sequence[float], samples: int = SAMPLES) -> Tensor:
+    def quantiles(self, x: Any, levels: Sequence[float], samples: int | None = None) -> Tensor:
         """Predict the quantiles at these levels between 0 and 1, as (levels, N, targets)."""
         return self.predict_with_quantiles(x, levels, samples)[1]
 
@@ -183,7 +190,7 @@ class Regressor(Predictor):
         self,
         x: Any,
         levels: Sequence[float],
-        samples: int = SAMPLES,
+        samples: int | None = None,
         progress: Progress | None = None,
     ) -> tuple[Forecast, Tensor]:
         """Give the results of `predict` and of `quantiles`, from one pass through the model."""
@@ -199,7 +206,7 @@ class Regressor(Predictor):
         """The names of the targets that are not a side node's."""
         return self.targets[: len(self.targets) - self.sides]
 
-    def log_density(self, x: Any, y: Any, samples: int = SAMPLES) -> Tensor:
+    def log_density(self, x: Any, y: Any, samples: int | None = None) -> Tensor:
         """Compute the (N,) log predictive densities of y, whose columns are the `main_targets`."""
         x, y = self._rows(x), as_rows(y, "y", self.main_targets)
         if len(y) != len(x):
@@ -208,7 +215,7 @@ class Regressor(Predictor):
         return self.outcomes(x, y, samples)[:, 0]
 
     def outcomes(
-        self, x: np.ndarray, y: np.ndarray, draws: int, progress: Progress | None = None
+        self, x: np.ndarray, y: np.ndarray, draws: int | None, progress: Progress | None = None
     ) -> Tensor:
         """Give each row's log density and then its squared errors, as (N, 1 + main targets)."""
 
@@ -219,16 +226,36 @@ class Regressor(Predictor):
 
         return self._summarise(x, draws, of_batch, progress)
 
+    def choose_samples(self, table: Table) -> None:
+        """Set `samples` to the fewest that predict these rows as well as 256 do."""
+        y = table.y[:, : len(self.main_targets)]
+
+        def densities_and_sds(samples: int) -> tuple[Tensor, Tensor]:
+            return self.outcomes(table.x, y, samples)[:, 0], self.predict(table.x, samples)[
+                1
+            ].sqrt()
+
+        densities, sds = densities_and_sds(SAMPLES)
+
+        def suffices(samples: int) -> bool:
+            own_densities, own_sds = densities_and_sds(samples)
+            excess = densities - own_densities
+            worst = excess.mean() + 2 * excess.std(correction=0) / len(y) ** 0.5
+            return bool(worst <= _MAX_EXCESS and (own_sds / sds - 1).abs().mean() <= _MAX_SD_CHANGE)
+
+        self.samples = next(filter(suffices, _FEWER_SAMPLES), SAMPLES)
+
     def _joint_rows(self, x: Any) -> Tensor:
         rows = self.x_units(torch.from_numpy(self._rows(x)))
         require_range("the number of rows in a joint draw", len(rows), 1, MAX_JOINT_ROWS)
         return rows
 
     @torch.no_grad()
-    def covariance(self, x: Any, samples: int = SAMPLES) -> Tensor:
+    def covariance(self, x: Any, samples: int | None = None) -> Tensor:
         """Estimate the (N, N, targets) covariance between rows. Its diagonal is as in `predict`."""
         variance = self.predict(x, samples).variance.T
-        joint = self.model.covariance(self._joint_rows(x), samples).cpu()  # from other draws
+        # These are other draws, and not stratified, so it takes many.
+        joint = self.model.covariance(self._joint_rows(x), samples or SAMPLES).cpu()
         scale = (variance / joint.diagonal(dim1=1, dim2=2)).sqrt()
         return (scale[:, :, None] * scale[:, None] * joint).movedim(0, -1)
 
@@ -257,7 +284,7 @@ class Regressor(Predictor):
             raise InputError("--ood is for models of images, and this one is of a table")
         x, y = data.columns("x", self.inputs), data.columns("y", self.main_targets)
         self.seen.warn_of(row_hashes(x, y))
-        means = self.outcomes(x, y, samples or SAMPLES, progress).mean(0)
+        means = self.outcomes(x, y, samples, progress).mean(0)
         return {"rmse": means[1:].sqrt().squeeze().tolist(), "log_density": float(means[0])}
 
     def tabulate(
@@ -274,7 +301,7 @@ class Regressor(Predictor):
         headers = (csv_file.Header.find(Path(path), self.inputs) for path in sources)
         x = np.concatenate([header.read(self.inputs) for header in headers])
         (mean, variance), (low, high) = self.predict_with_quantiles(
-            x, (0.025, 0.975), samples or SAMPLES, progress
+            x, (0.025, 0.975), samples, progress
         )
         columns = interval_columns(self.targets, mean, variance.sqrt(), low, high)
         return [("index", range(len(x))), *columns]

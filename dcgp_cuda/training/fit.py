@@ -29,6 +29,7 @@ _PLAIN = {
     "kl_weight": 1.0,
     "optimiser": "muon",
     "mean_rate": 1.0,
+    "covariance_rate": 1.0,
     "shift": 0,
 }
 VALIDATION_SAMPLES = 2

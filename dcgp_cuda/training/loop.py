@@ -157,6 +157,7 @@ class Loop:
                 "step": self.done,
                 "seconds": round(self.seconds, 2),
                 "elbo": elbo / steps,
+                "kl_weight": resolved(self.settings.kl_weight),
                 f"{self.unit}_per_second": round(rate, 1),
             }
             if validation and group.rank == 0 and (self.done == due or fraction == 1):

@@ -14,6 +14,7 @@ _PLAIN_LINES = 20  # in a run, where there is no terminal
 _STATUS = {
     "step": "step {:,}",
     "elbo": "ELBO {:.4f}",
+    "tempered": "tempered objective {:.4f}",
     "images_per_second": "{:,.0f} images/s",
     "rows_per_second": "{:,.0f} rows/s",
     "validation_accuracy": "validation accuracy {:.2%}",
@@ -53,6 +54,8 @@ def display(stderr: bool = False) -> Iterator[Reporter]:
     task = bar.add_task("starting", total=1)
 
     def show(fraction: float, record: dict[str, float]) -> None:
+        if record["kl_weight"] < 1:  # then it is no bound
+            record = {"tempered" if key == "elbo" else key: value for key, value in record.items()}
         status = "  ".join(form.format(record[k]) for k, form in _STATUS.items() if k in record)
         due = int(fraction * _PLAIN_LINES) > int(bar.tasks[0].completed * _PLAIN_LINES)
         if "validation" in status or (due and plain):

@@ -8,6 +8,8 @@ from ..limits import MAX_SIDE
 from ..models.sparse import Rates
 from ..options import Options, option, resolved
 
+_FIRST_KL_FACTOR = 0.01  # on the KL weight, as a warm-up begins
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(Options):
@@ -70,6 +72,10 @@ class RunSettings(Options):
         """Whether training rounds the patches between hidden layers to bfloat16."""
         return False
 
+    def kl_weight_at(self, fraction_done: float) -> float:
+        """Give the KL weight of a step's gradient, when so much of the run is done."""
+        return resolved(self.kl_weight)
+
 
 @dataclass(frozen=True, kw_only=True)
 class FitSettings(RunSettings):
@@ -84,6 +90,18 @@ class FitSettings(RunSettings):
     )
     mean_rate: float | None = option(
         None, "A factor on the learning rates of the posterior means.", minimum=1e-12
+    )
+    covariance_rate: float | None = option(
+        None,
+        "A factor on the learning rates of the posterior standard deviations.",
+        minimum=1e-12,
+    )
+    kl_warm_up: float | None = option(
+        None,
+        "The fraction of the run over which the KL weight rises, from a hundredth of its value.",
+        minimum=0,
+        maximum=0.9,
+        otherwise="none, but for the plain ELBO",
     )
     precision: str | None = option(
         None,
@@ -108,9 +126,15 @@ class FitSettings(RunSettings):
     @property
     def rates(self) -> Rates:
         """What the layers need in order to choose their learning rates."""
-        return Rates(self.optimiser == "muon", resolved(self.kl_weight), resolved(self.mean_rate))
+        factors = self.kl_weight, self.mean_rate, self.covariance_rate
+        return Rates(self.optimiser == "muon", *map(resolved, factors))
 
     @property
     def rounds(self) -> bool:
         """Whether training rounds the patches between hidden layers to bfloat16."""
         return self.precision == "bfloat16"
+
+    def kl_weight_at(self, fraction_done: float) -> float:
+        """Let the weight rise geometrically, so that the layers learn before the prior prunes."""
+        left = max(0, 1 - fraction_done / self.kl_warm_up) if self.kl_warm_up else 0
+        return resolved(self.kl_weight) * _FIRST_KL_FACTOR**left

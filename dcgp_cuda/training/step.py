@@ -61,7 +61,8 @@ class Step:
         self.count = torch.zeros(1, dtype=torch.long, device=self.device)
         self.elbo_sum = torch.zeros((), dtype=torch.float64, device=self.device)  # for each datum
         # The fraction of the run that is left at step k is left[0] + k * left[1].
-        self.left = torch.tensor([1.0, 0.0], dtype=torch.float64, device=self.device)
+        self.line = [1.0, 0.0]  # the same, on the host
+        self.left = torch.tensor(self.line, dtype=torch.float64, device=self.device)
 
         self.states = {
             name: _new_state(model.get_parameter(name), group)
@@ -79,6 +80,7 @@ class Step:
         # The loss is minus the ELBO for each datum. These are its slopes in the two terms.
         self.kl_weight = resolved(settings.kl_weight) / len(batches.targets)
         self.slopes = [self.parameters[0].new_full((), slope) for slope in (-1, self.kl_weight)]
+        self.kl_slope = self.kl_weight  # the second, on the host. It is lower during a warm-up.
 
     def optimiser_state(self) -> dict[str, Tensor]:
         """Give the live tensors that a checkpoint holds beside the model, by their names there."""
@@ -97,13 +99,17 @@ class Step:
 
     def plan(self, step: int, fraction_left: float, fraction_per_step: float) -> None:
         """Say how much of the run is left before the given step, and how much a step takes."""
-        line = [fraction_left + step * fraction_per_step, -fraction_per_step]
-        self.left.copy_(torch.tensor(line, dtype=torch.float64))
+        self.line = [fraction_left + step * fraction_per_step, -fraction_per_step]
+        self.left.copy_(torch.tensor(self.line, dtype=torch.float64))
 
     def prepare(self, step: int) -> None:
-        """Load the given step's batch, and seed its noise."""
+        """Load the given step's batch, seed its noise, and set its KL weight."""
         self.batches.load(step)
         self.generator.manual_seed(self.batches.seed_of(step, NOISE))
+        weight = self.settings.kl_weight_at(1 - self.line[0] - step * self.line[1])
+        if (slope := weight / len(self.batches.targets)) != self.kl_slope:
+            self.kl_slope = slope
+            self.slopes[1].fill_(slope)
 
     @contextmanager
     def context(self) -> Iterator[None]:

@@ -92,14 +92,18 @@ def test_brighter_images_are_flagged_but_only_garbage_is_distrusted(likelihood, 
         noisy = y + np.random.default_rng(seed).normal(0, 0.1, count)
         return x, {"bernoulli": np.eye(2)[y], "gaussian": noisy}.get(likelihood, y)
 
-    settings = small(steps=100, validation=0.2, likelihood=likelihood)
-    model = train(labelled(200, 0), settings=settings, device="cpu")
     x, y = labelled(200, 1)
     brighter = as_bytes(x + 22.0)
-    assert model.predict(brighter).unfamiliar.float().mean() > 0.5
-    assert cost_of_distrust(model, brighter, y) < 0.05
+    # A log density's cost comes from a handful of images, and varies tenfold with the seed.
+    settings = small(steps=100, validation=0.2, likelihood=likelihood)
+    models = [
+        train(labelled(200, 0), settings=settings.updated(seed=seed), device="cpu")
+        for seed in range(3 if likelihood == "gaussian" else 1)
+    ]
+    assert models[0].predict(brighter).unfamiliar.float().mean() > 0.5
+    assert np.mean([cost_of_distrust(model, brighter, y) for model in models]) < 0.05
     specks = as_bytes(255.0 * (np.random.default_rng(0).random(x.shape) < 0.2))
-    assert model.predict(specks).trust.mean() < 0.1
+    assert models[0].predict(specks).trust.mean() < 0.1
 
 
 @pytest.mark.parametrize("count", [20, 600])

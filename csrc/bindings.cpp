@@ -68,6 +68,7 @@ const Fields kSizes = {
     FIELD(warp_tile),
     FIELD(stages),
     FIELD(splits),
+    FIELD(fetches),
     // clang-format on
 };
 #undef FIELD

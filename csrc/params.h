@@ -81,6 +81,7 @@ struct Shape {
   Index warp_tile;  // the side of a warp's square of results: 16 or 32
   Index stages;     // slabs that a gathered operand comes through: 2 or 4
   Index splits;     // how many blocks the sums over patches are to make
+  Index fetches;    // 1, or 2 if a warp fetches its next weights while it multiplies
 
   DCGP_INLINE Index padded_h() const { return height + 2 * pad_h; }
   DCGP_INLINE Index padded_w() const { return width + 2 * pad_w; }

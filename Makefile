@@ -18,9 +18,10 @@ demo: install
 	$(PYTHON) -m dcgp_cuda train digits --out runs/demo --minutes 1
 	$(PYTHON) -m dcgp_cuda evaluate runs/demo digits
 
-# Two workers share the cores, so torch's idle threads must not spin.
+# Two workers share the cores, so torch's idle threads must not spin. A worker that has finished
+# takes over half of the tests that the other has left.
 test: install
-	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE $(PYTHON) -m pytest -q --numprocesses 2 --dist worksteal
 
 lint: install
 	$(PYTHON) -m ruff check .

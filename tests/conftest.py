@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import sys
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from dcgp_cuda import backends, cli
+from dcgp_cuda.models import perturbations
 from dcgp_cuda.ops import functions, native
 from tests import emulator, standin
 
@@ -29,6 +31,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "standin: uses the stand-in GPU even beside a real one")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of torch, and all of the tests
 
 
 def pytest_itemcollected(item):
@@ -103,6 +109,18 @@ def gpu():
     """A real card if there is one, and otherwise the stand-in."""
     with contextlib.nullcontext() if torch.cuda.is_available() else standin.gpus():
         yield torch.device("cuda:0")
+
+
+@pytest.fixture(scope="module")
+def brief_novelty():
+    """Novelty scores are fitted to 56 perturbed images, and not 700, which is half of a short run.
+
+    It is for modules that do not test how far unfamiliar images are trusted.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(perturbations, "COPIES", perturbations.COPIES // perturbations._EACH_WAY * 4)
+        patch.setattr(perturbations, "_EACH_WAY", 4)
+        yield
 
 
 @pytest.fixture

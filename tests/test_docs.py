@@ -11,6 +11,7 @@ import torch
 from tests.data.test_pictures import write
 from tests.tables.test_regressor import fan
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -43,8 +44,10 @@ COMMANDS = {name: code for name, code in blocks("sh").items() if re.search("^dcg
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_runs_and_gives_finite_tensors(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(EXAMPLES[name], names)
+    code, names = EXAMPLES[name], {}
+    if "assert" not in code:  # then it claims nothing that more steps would decide
+        code = re.sub(r"\bsteps=\d+", "steps=3", code)
+    exec(code, names)
     values = [*names.values(), *names.get("prediction", ())]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     assert tensors

@@ -17,6 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from dcgp_cuda import DeepConvGPClassifier, DeepGPRegressor, Settings, estimators, train
 from dcgp_cuda.errors import InputError, Notice
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 DIGITS = load_digits(n_class=3)
 X, Y = DIGITS.images[:150], np.array(["one", "two", "zero"])[DIGITS.target[:150] - 1]
 SMALL = {"layers": "3:2,3:1", "inducing": 12, "channels": 4, "steps": 40, "batch_size": 16}

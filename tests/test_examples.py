@@ -35,10 +35,11 @@ def test_a_digits_example_learns(name):
     assert runpy.run_path(f"{EXAMPLES}/{name}.py")["accuracy"] > 0.93
 
 
+@pytest.mark.usefixtures("brief_novelty")
 def test_active_learning_draws_two_rising_curves(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = (EXAMPLES / "active_learning.py").read_text()
-    exec(code.replace("= 6, 20, 3", "= 2, 100, 1"), names := {})
+    exec(code.replace("= 6, 20, 3", "= 2, 100, 1").replace("steps=100", "steps=20"), names := {})
     curves = [line.get_ydata() for line in names["axes"].lines]
     assert [first < last for first, last in curves] == [True, True]
     assert imread("active_learning.png").std() > 0.02

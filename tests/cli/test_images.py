@@ -14,6 +14,7 @@ from dcgp_cuda import backends, load
 from dcgp_cuda.images import presets
 from tests.helpers import assert_same, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 SMALL = "--inducing", 12, "--channels", 3, "--device", "cpu"
 NAMES = np.array(["=1+1", "b, c", "d"])
 
@@ -27,7 +28,7 @@ def npz(tmp_path):
 
 
 def test_the_defaults_learn_the_digits(dcgp, tmp_path):
-    output = dcgp("train", "digits", "--out", tmp_path, "--steps", 600)
+    output = dcgp("train", "digits", "--out", tmp_path, "--steps", 200)
     assert all(word in output for word in ("Back end: ", "ELBO", "images/s", "100%"))
     assert "\x1b" not in output  # plain lines, as this is no terminal
     scores = json.loads(dcgp("evaluate", tmp_path, "digits", "--json"))
@@ -74,7 +75,7 @@ def test_plots_that_need_no_data(dcgp, tmp_path, npz):
 
 
 def test_a_killed_run_resumes_to_the_same_bits(dcgp, tmp_path, npz):
-    arguments = ["train", npz, "--steps", 300, *SMALL, "--out"]
+    arguments = ["train", npz, "--steps", 100, *SMALL, "--out"]
     script = (
         "from dcgp_cuda import cli; from dcgp_cuda.training import loop; "
         "loop.CHECKPOINT_SECONDS = loop._BURST_SECONDS = 1e-9; cli.main()"

@@ -29,6 +29,7 @@ from dcgp_cuda.training.reporting import Reporter
 from tests.data.test_arrays import assert_holds, cifar_bytes, idx_bytes
 from tests.helpers import assert_same, small, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 IMAGES, LABELS = stripes(70, shape=(3, 8, 9))
 TENSORS = torch.from_numpy(IMAGES), torch.from_numpy(LABELS)
 
@@ -49,6 +50,13 @@ class Flowing(IterableDataset):
         return zip(IMAGES, LABELS, strict=True)
 
 
+@pytest.fixture(scope="module", params=[None, 6])
+def of_arrays(request):
+    """Settings with that image size, and what they make of plain arrays."""
+    settings = small(steps=4, validation=0.2, image_size=request.param)
+    return settings, train((IMAGES, LABELS), settings=settings, device="cpu")
+
+
 @pytest.mark.parametrize(
     "source",
     [
@@ -61,11 +69,9 @@ class Flowing(IterableDataset):
     ],
     ids=["tensors", "dataset", "loader", "pillow", "channels last", "iterable"],
 )
-@pytest.mark.parametrize("image_size", [None, 6])
-def test_every_kind_of_data_trains_to_the_same_bits(tmp_path, source, image_size):
-    settings = small(validation=0.2, image_size=image_size)
-    expected = train((IMAGES, LABELS), tmp_path / "a", settings, device="cpu")
-    found = train(source, tmp_path / "b", settings, device="cpu")
+def test_every_kind_of_data_trains_to_the_same_bits(tmp_path, source, of_arrays):
+    settings, expected = of_arrays
+    found = train(source, tmp_path, settings, device="cpu")
     for part in "model", "standardise", "task":  # pictures and arrays are described differently
         assert_same(getattr(found, part).state_dict(), getattr(expected, part).state_dict())
     predicted = found.predict(source[0] if source is TENSORS else source)
@@ -79,7 +85,7 @@ def test_a_stream_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(
         LazyPixels, "array", property(lambda s: (counts.append(len(s)), images(s))[1])
     )
-    train(Made(count=5000), tmp_path, small(validation=0.2), device="cpu")
+    train(Made(count=5000), tmp_path, small(steps=2, validation=0.2), device="cpu")
     assert max(counts) == 500  # those that the start looks at
 
 

@@ -13,6 +13,7 @@ from dcgp_cuda.data import pictures
 from dcgp_cuda.errors import InputError
 from tests.helpers import small, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 WORDS = np.random.default_rng(0).integers(0, 65536, (6, 8, 4))
 GREY, COLOUR, ALPHA = WORDS[..., :1], WORDS[..., :3], WORDS[..., 3:]
 

@@ -13,6 +13,7 @@ from dcgp_cuda.runs.folder import RunFolder
 from tests.data.test_arrays import cifar_bytes
 from tests.helpers import draw_with_torch
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 RUNS = Path(__file__).parents[1] / "stored" / "v1" / "runs"
 KINDS = "folder", "deep", "unlabelled-test", "npz", "dataset", "cifar"
 

@@ -15,6 +15,7 @@ from dcgp_cuda.data import csv_file, image_tables
 from dcgp_cuda.errors import InputError
 from tests.helpers import stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 IMAGES, LABELS = stripes(30)
 FRAME = pandas.DataFrame(
     {

@@ -17,6 +17,7 @@ from dcgp_cuda.data import pictures, sources
 from dcgp_cuda.errors import InputError
 from tests.helpers import assert_same, small, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 SMALL = "--inducing", 12, "--channels", 3, "--device", "cpu"
 CLASSES = "=1+1", "café au lait", "train"
 COLOUR = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)

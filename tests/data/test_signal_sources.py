@@ -10,6 +10,7 @@ from dcgp_cuda.data import Images, Reading
 from dcgp_cuda.data.pixels import PixelSpec
 from dcgp_cuda.errors import InputError, Notice
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(12, 20)).round(4).astype("f4"), np.arange(12) % 2 + 1
 LENGTHS = [7, 20, *RANDOM.integers(10, 21, 10)]

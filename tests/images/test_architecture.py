@@ -12,6 +12,8 @@ from dcgp_cuda.models.architecture import unread_pixels
 from dcgp_cuda.training.reporting import Reporter
 from tests.helpers import small, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
+
 
 @pytest.mark.parametrize("count", [100, 100_000])
 def test_default_layers_read_every_pixel_of_any_shape(count):

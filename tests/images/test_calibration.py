@@ -12,6 +12,8 @@ from dcgp_cuda.errors import InputError, Notice
 from dcgp_cuda.images.calibration import ProbabilityCalibration
 from tests.helpers import small, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
+
 
 def bright(count, seed=0):
     """Images, and their brightness a ~ N(0, 1)."""

@@ -13,6 +13,7 @@ from dcgp_cuda.errors import InputError
 from tests.helpers import assert_same, small, stripes
 from tests.images.test_tasks import SETTINGS, measured
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 NAMES = np.array(["d", "c", "b", "a"])
 STILL = Settings(steps=1, learning_rate=1e-12)
 

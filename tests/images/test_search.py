@@ -15,6 +15,7 @@ from dcgp_cuda.training import loop
 from dcgp_cuda.training.reporting import Reporter
 from tests.helpers import assert_same, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 TINY = Settings(inducing=12, channels=4, batch_size=32)
 
 

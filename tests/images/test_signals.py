@@ -10,6 +10,8 @@ from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError, Notice
 from tests.helpers import small
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
+
 
 def tones(count, length, channels=1, seed=0):
     """(N, C, L) noise, whose last channel has a burst of one of two pitches anywhere."""

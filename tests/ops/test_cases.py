@@ -86,16 +86,17 @@ def free_bytes(device):
 def test_an_output_of_over_two_billion_elements(device):
     if free_bytes(device) < 11e9:
         pytest.skip("needs 11 GB of memory")
-    problem = Problem("rbf", (513, 1, 64, 64), (1, 1), inducing=1024)
+    # Sizes that are powers of two would thrash the cache, and take four times as long.
+    problem = Problem("rbf", (8226, 1, 60, 68), (1, 1), inducing=64)
     inputs = problem.inputs(torch.float32, device)
     (k,) = problem.call(ops, inputs)
-    assert k.numel() > 2**31
-    ends = changed(inputs, lambda x: x[[0, 256, -1]], ["x"])
+    assert k[:-1].numel() > 2**31
+    ends = changed(inputs, lambda x: x[[0, 4113, -1]], ["x"])
     (expected,) = problem.call(reference, ends)
-    torch.testing.assert_close(k[[0, 256, -1]], expected)
+    torch.testing.assert_close(k[[0, 4113, -1]], expected)
     (dx,) = torch.autograd.grad(k, inputs["x"], k.detach())
     (expected_dx,) = torch.autograd.grad(expected, ends["x"], expected.detach())
-    torch.testing.assert_close(dx[[0, 256, -1]], expected_dx, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(dx[[0, 4113, -1]], expected_dx, rtol=1e-4, atol=1e-3)
 
 
 @each_operator

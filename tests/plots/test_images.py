@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from matplotlib.image import imread
 
@@ -12,6 +13,8 @@ from dcgp_cuda.data import Images
 from dcgp_cuda.plots import layers, results
 from dcgp_cuda.runs.folder import RunFolder
 from tests.helpers import small, stripes
+
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 
 
 def test_every_picture_is_written_whatever_the_labels(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from dcgp_cuda.training import cuda_graph, loop, step
 from dcgp_cuda.training.reporting import Reporter
 from tests.helpers import assert_same, small, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 DATA = Images.of(*stripes())
 ADAM = {"optimiser": "adam", "learning_rate": 0.04}
 

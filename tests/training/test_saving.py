@@ -15,6 +15,7 @@ from tests.images.test_tasks import measured, tagged
 from tests.tables.test_regressor import fan, quick
 from tests.training.test_fit import X, Y, new_model
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 SETTINGS = small(layers="3:1:max2,2:1", validation=0.25)
 
 

@@ -16,6 +16,7 @@ from dcgp_cuda.runs import storage
 from dcgp_cuda.runs.folder import RunFolder
 from tests.helpers import small, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 IMAGES, LABELS = stripes(shape=(3, 9, 8))
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "v1"
 

@@ -18,6 +18,7 @@ from dcgp_cuda.training.reporting import Reporter
 from dcgp_cuda.training.validation import Score, Validation
 from tests.helpers import assert_same, small, stripes
 
+pytestmark = pytest.mark.usefixtures("brief_novelty")
 DATA = Images.of(*stripes())
 
 

@@ -238,6 +238,6 @@ def test_bad_weights_are_refused(class_weight, sample_weight, message):
 
 def test_it_shows_its_progress_and_its_sizes(capsys):
     model = small(steps=3, verbose=True).fit(X, Y).classifier_
-    assert "100%  step 3  ELBO" in capsys.readouterr().out
+    assert "100%  step 3  tempered objective" in capsys.readouterr().out
     assert "image_shape=(1, 8, 8)" in repr(model)
     assert "inputs=1, outputs=4, inducing=12, patch=(3, 3), stride=(2, 2)" in repr(model)

@@ -29,7 +29,7 @@ def npz(tmp_path):
 
 def test_the_defaults_learn_the_digits(dcgp, tmp_path):
     output = dcgp("train", "digits", "--out", tmp_path, "--steps", 200)
-    assert all(word in output for word in ("Back end: ", "ELBO", "images/s", "100%"))
+    assert all(word in output for word in ("Back end: ", "tempered objective", "images/s", "100%"))
     assert "\x1b" not in output  # plain lines, as this is no terminal
     scores = json.loads(dcgp("evaluate", tmp_path, "digits", "--json"))
     assert scores.keys() == {"accuracy", "nll", "ece", "count", "auc", "per_class", "unfamiliar"}

@@ -32,6 +32,13 @@ def quick(table, out=None, device="cpu", **changes):
     return regress(table, out, settings, device=device)
 
 
+@pytest.fixture
+def few_samples(monkeypatch):
+    """For tests in which the accuracy of a prediction's mixture plays no part."""
+    monkeypatch.setattr("dcgp_cuda.tables.regressor.SAMPLES", 16)
+    monkeypatch.setattr("dcgp_cuda.tables.regressor._FEWER_SAMPLES", (8,))
+
+
 def test_error_bars_follow_the_noise():
     table, test = Table.of(*fan(300)), Table.of(*fan(1000, seed=1))
     deep, exact = quick(table, steps=600, inducing=30), quick(table, layers=0)
@@ -70,6 +77,7 @@ def test_all_that_it_predicts_is_one_distribution(layers, device):
 
 
 @each_depth
+@pytest.mark.usefixtures("few_samples")
 def test_units_change_nothing(layers):
     x, y = fan()
     plain, scaled = (
@@ -126,6 +134,7 @@ def test_a_side_node_shapes_its_hidden_layer():
         quick(Table.of(x, y, side), layers=1)
 
 
+@pytest.mark.usefixtures("few_samples")
 def test_the_noise_is_held_at_first_and_a_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "_BURST_SECONDS", 1e-9)
     table, settings = Table.of(*fan()), RegressionSettings(layers=3, inducing=9, steps=20)
@@ -166,6 +175,7 @@ def test_the_noise_is_held_at_first_and_a_run_resumes_to_the_same_bits(tmp_path,
         (np.random.default_rng(0).normal(size=(5, 300)), np.arange(5), {}),
     ],
 )
+@pytest.mark.usefixtures("few_samples")
 def test_unusual_tables_train(layers, x, y, changes):
     mean, variance = quick(Table.of(x, y), layers=layers, **changes).predict(x)
     assert abs(float(mean.mean()) - np.mean(y)) < 0.5 * np.std(y) + 0.05
@@ -193,6 +203,7 @@ def test_a_frames_columns_are_matched_by_name_and_bad_values_are_named():
 
 
 @parametrize_with_checks([DeepGPRegressor(steps=3, inducing=30, device="cpu")])
+@pytest.mark.usefixtures("few_samples")
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
@@ -269,6 +280,7 @@ def test_the_estimators_covariance_is_that_of_its_samples(layers, shape):
 
 @pytest.mark.parametrize("layers", [0, 2])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.usefixtures("few_samples")
 def test_fitting_works_where_gradients_are_off(layers, mode):
     estimator, (x, y) = DeepGPRegressor(layers, steps=3, inducing=5), fan(20)
     with mode():

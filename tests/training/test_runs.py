@@ -22,7 +22,7 @@ from tests.helpers import assert_same, small, stripes
 
 pytestmark = pytest.mark.usefixtures("brief_novelty")
 DATA = Images.of(*stripes())
-ADAM = {"optimiser": "adam", "learning_rate": 0.04}
+ADAM = {"optimiser": "adam", "learning_rate": 0.04, "covariance_rate": 1, "kl_warm_up": 0}
 
 
 @pytest.fixture
@@ -88,11 +88,17 @@ def test_minutes_fit_the_whole_schedule_and_resume_with_the_time_left(tmp_path, 
         train(
             DATA,
             tmp_path,
-            small(kl_weight=1, **ADAM).updated(minutes=1),
+            small(kl_weight=1, **ADAM).updated(minutes=1, shift=0),
             device="cpu",
             reporter=stop,
         )
-    train(DATA, tmp_path, small(kl_weight=1, **ADAM).updated(minutes=1), device="cpu", resume=True)
+    train(
+        DATA,
+        tmp_path,
+        small(kl_weight=1, **ADAM).updated(minutes=1, shift=0),
+        device="cpu",
+        resume=True,
+    )
     assert rates == pytest.approx([0.04 * min(1, (60 - k) / 48) for k in range(60)])
 
 
@@ -271,7 +277,7 @@ def test_minutes_count_training_alone(tmp_path, rates, monkeypatch):
     set_up, start = [], Classifier.from_data
     monkeypatch.setattr(loop.time, "monotonic", lambda: 1000.0 * len(set_up) + len(rates))
     monkeypatch.setattr(Classifier, "from_data", lambda *a: (set_up.append(1), start(*a))[1])
-    train(DATA, tmp_path, small(kl_weight=1, **ADAM).updated(minutes=0.25), device="cpu")
+    train(DATA, tmp_path, small(kl_weight=1, **ADAM).updated(minutes=0.25, shift=0), device="cpu")
     assert len(rates) == 15
 
 

@@ -89,6 +89,7 @@ def _feature(name: str, **changes: Any) -> Experiment:
 def _finding(name: str, **changes: Any) -> Experiment:
     """In the paper's kind of model."""
     plain = {"optimiser": "adam", "learning_rate": 0.04, "normalise": False, "positions": False}
+    plain |= {"kl_warm_up": 0, "covariance_rate": 1}
     run = {"steps": 1500, "batch_size": 32, "kl_weight": 1, "shift": 0, "validation": 0}
     return Experiment(name, "cifar-10", plain | run | changes)
 
@@ -109,6 +110,7 @@ GROUPS = {
         _tested("mnist-5", "mnist", minutes=5, rivals=_CNN),
         _tested("mnist-10", "mnist", minutes=10),
     ],
+    "elbo": [],
     "precision": [
         Experiment(
             f"{name}-{seed}", "cifar-10", {"steps": 1200, "precision": name, "seed": seed}, "cifar"
@@ -144,7 +146,6 @@ GROUPS = {
         _feature("no normalisation", normalise=False),
         _feature("no whitening", whiten=False),
         _feature("a KL weight of 0.03", kl_weight=0.03),
-        _feature("the plain ELBO", kl_weight=1),
     ],
     "depth": [
         _finding(f"{depth}", layers=layers)

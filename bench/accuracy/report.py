@@ -55,7 +55,7 @@ def _rows(group: str, *cells: Callable[[Record], str]) -> list[list[str]]:
     return [[name, *(cell(r) for cell in cells)] for name, r in _in_order(group).items()]
 
 
-def _test_runs(group: str) -> str:
+def _test_runs(group: str, with_bound: bool = False) -> str:
     rows = [
         [
             _command(r),
@@ -65,10 +65,11 @@ def _test_runs(group: str) -> str:
             _accuracy(r),
             _nll(r),
             f"{r['scores']['ece']:.4f}",
+            *(["{elbo:.4f} ± {elbo_se:.4f}".format(**r["scores"])] if with_bound else []),
         ]
         for r in _in_order(group).values()
     ]
-    header = "`dcgp train …`|Steps|On|Core minutes|Accuracy|NLL|ECE"
+    header = "`dcgp train …`|Steps|On|Core minutes|Accuracy|NLL|ECE" + "|ELBO" * with_bound
     return table(header, rows) if rows else "None has been run."
 
 
@@ -202,6 +203,7 @@ def parts() -> dict[str, str]:
 
     return {
         "headline": _test_runs("headline"),
+        "elbo": _test_runs("elbo", with_bound=True),
         "gpu": _test_runs("gpu"),
         "rivals": _contests(),
         "features": table("Run|Options|Accuracy|NLL", _rows("features", change, _accuracy, _nll)),
@@ -230,7 +232,7 @@ def curves(path: Path) -> None:
         axes.plot(result["log"]["step"][2:], result["log"]["elbo"][2:])
         axes.set_title(textwrap.fill(_command(result).strip("`"), 38), size=8)
         axes.set(xlabel="step")
-    figure.supylabel("tempered ELBO for each image", size=10)
+    figure.supylabel("tempered objective for each image", size=10)
     figure.savefig(path, dpi=110)
 
 

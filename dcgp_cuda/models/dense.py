@@ -21,6 +21,14 @@ def _stratified(order: Tensor, offset: Tensor | float) -> Tensor:
     return torch.special.ndtri(((order.argsort(0) + offset) / len(order)).clamp(1e-7, 1 - 1e-7))
 
 
+def _matched(draws: int, width: int, generator: torch.Generator) -> Tensor:
+    """(draws, 1, width) normal draws in opposite pairs, whose covariance is exactly I."""
+    half = _stratified(torch.rand(draws // 2, width, generator=generator), 0.5).double()
+    left, _, right = torch.linalg.svd(half, full_matrices=False)
+    half = len(half) ** 0.5 * left @ right
+    return torch.cat([half, -half])[:, None]
+
+
 def _noisy(layer: DenseLayer, h: Tensor, generator: torch.Generator) -> Tensor:
     f = layer.draw(h, generator)
     return f + layer.noise.sqrt() * torch.randn(f.shape, generator=generator).to(f)
@@ -91,14 +99,20 @@ class DeepGP(DeepModel):
         logs = self.likelihood.expected_log_prob(*self._outputs(values, known), y)
         return logs.logsumexp(0).mean() - math.log(len(logs))
 
-    def mixtures(self, batches: Iterable[Tensor], draws: int) -> Iterator[Mixture]:
+    def mixtures(
+        self, batches: Iterable[Tensor], draws: int, matched: bool = False
+    ) -> Iterator[Mixture]:
         """Yield the distribution of y for each batch of (N, D) rows, from so many samples.
 
-        All rows share the same noise, so that none depends on its batch.
+        All rows share the same noise, so that none depends on its batch. If it is `matched`, it has
+        a normal's first three moments exactly, and few samples then give the mean and variance of y
+        well. That needs twice as many samples as a hidden layer is wide.
         """
         generator = torch.Generator().manual_seed(0)
         noises = [
-            _stratified(torch.rand(draws, 1, len(layer.q_mu), generator=generator), 0.5)
+            _matched(draws, len(layer.q_mu), generator)
+            if matched
+            else _stratified(torch.rand(draws, 1, len(layer.q_mu), generator=generator), 0.5)
             for layer in self.layers[:-1]
         ]
         known: dict[DenseLayer, Posterior] = {}

@@ -118,7 +118,9 @@ class ExactGP(WithKernel):
         ((mean, a),) = self._conditionals([x])
         return mean, self.kernel_matrix(x, x) - a @ a.T
 
-    def mixtures(self, batches: Iterable[Tensor], draws: int) -> Iterator[Mixture]:
+    def mixtures(
+        self, batches: Iterable[Tensor], draws: int, matched: bool = False
+    ) -> Iterator[Mixture]:
         """Yield the distribution of y for each batch of rows. It is exact, so needs no draws."""
         for mean, a in self._conditionals(batches):
             var = (self.variance - a.square().sum(1, keepdim=True)).clamp_min(0)

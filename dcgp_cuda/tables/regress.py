@@ -18,7 +18,7 @@ from .seen import Seen
 from .settings import RegressionSettings
 
 _VALIDATION_SAMPLES = 32
-_CHOOSING_ROWS = 1000  # on which the number of samples is chosen
+_CHOOSING_ROWS = 500  # on which the number of samples is chosen
 
 
 def _fit_exact(table: Table, settings: RegressionSettings, run: Run[Regressor]) -> Regressor:
@@ -52,7 +52,7 @@ def _fit_deep(table: Table, settings: RegressionSettings, run: Run[Regressor]) -
 
     def finish(regressor: Regressor) -> None:
         regressor.seen = seen
-        regressor.choose_samples((held_out if len(held_out) else table).sample(_CHOOSING_ROWS, 0))
+        regressor.choose_samples(table.sample(_CHOOSING_ROWS, 0).x)
 
     def evaluate(regressor: Regressor) -> Score:
         y = held_out.y[:, : len(regressor.main_targets)]

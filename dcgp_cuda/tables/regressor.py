@@ -26,9 +26,10 @@ from . import initialise
 from .seen import Seen
 from .settings import RegressionSettings
 
-SAMPLES = 256  # through the hidden layers, where fewer are not known to do as well
+SAMPLES = 256  # through the hidden layers, for a density, and where fewer do not do as well
 _FEWER_SAMPLES = 32, 64, 128
-_MAX_EXCESS, _MAX_SD_CHANGE = 0.005, 0.02  # of the mean log density, and of an average deviation
+# What fewer may change, in deviations: the mean, the deviation, and the 95% interval's two ends
+_MAX_CHANGES = 0.02, 0.02, 0.06, 0.06
 _BATCH_VALUES = 1 << 18  # rows × draws × width, in one prediction batch
 
 
@@ -63,7 +64,8 @@ class Regressor(Predictor):
         inputs: The names of the input columns.
         targets: The names of the targets, which the last axis of every result follows.
         sides: How many of the last targets are a side node's.
-        samples: How many samples a prediction sends through the hidden layers by default.
+        samples: How many samples go through the hidden layers by default, for moments and
+            quantiles. A density depends on the tails, and takes 256.
     """
 
     kind, settings_type, unit = "regressor", RegressionSettings, "rows"
@@ -147,13 +149,14 @@ class Regressor(Predictor):
         progress: Progress | None = None,
     ) -> Tensor:
         """Joins the summaries, (N, …), of each batch's mixture, which is given with its rows."""
+        fewer = draws is None and self.samples < SAMPLES
         draws = self.samples if draws is None else draws
         require_range("samples", draws, 1, 100_000)
         rows = torch.from_numpy(x)
         exact = isinstance(self.model, ExactGP)  # which holds a row's covariances with its own
         each = 250 if exact else self.shape.width * (draws if self.shape.layers > 1 else 1)
         size = max(1, _BATCH_VALUES // (each * len(self.targets)))
-        mixtures = self.model.mixtures(map(self.x_units, rows.split(size)), draws)
+        mixtures = self.model.mixtures(map(self.x_units, rows.split(size)), draws, fewer)
         units, joined = self.y_units, torch.empty(0)
         for index, standardised in enumerate(mixtures):
             mixture = standardised.rescaled(units.mean, units.std)
@@ -206,7 +209,7 @@ class Regressor(Predictor):
         """The names of the targets that are not a side node's."""
         return self.targets[: len(self.targets) - self.sides]
 
-    def log_density(self, x: Any, y: Any, samples: int | None = None) -> Tensor:
+    def log_density(self, x: Any, y: Any, samples: int = SAMPLES) -> Tensor:
         """Compute the (N,) log predictive densities of y, whose columns are the `main_targets`."""
         x, y = self._rows(x), as_rows(y, "y", self.main_targets)
         if len(y) != len(x):
@@ -215,7 +218,7 @@ class Regressor(Predictor):
         return self.outcomes(x, y, samples)[:, 0]
 
     def outcomes(
-        self, x: np.ndarray, y: np.ndarray, draws: int | None, progress: Progress | None = None
+        self, x: np.ndarray, y: np.ndarray, draws: int, progress: Progress | None = None
     ) -> Tensor:
         """Give each row's log density and then its squared errors, as (N, 1 + main targets)."""
 
@@ -226,24 +229,20 @@ class Regressor(Predictor):
 
         return self._summarise(x, draws, of_batch, progress)
 
-    def choose_samples(self, table: Table) -> None:
-        """Set `samples` to the fewest that predict these rows as well as 256 do."""
-        y = table.y[:, : len(self.main_targets)]
+    def choose_samples(self, x: np.ndarray) -> None:
+        """Set `samples` to the fewest that give these rows the moments and intervals of 256."""
 
-        def densities_and_sds(samples: int) -> tuple[Tensor, Tensor]:
-            return self.outcomes(table.x, y, samples)[:, 0], self.predict(table.x, samples)[
-                1
-            ].sqrt()
+        def summary(samples: int) -> Tensor:
+            self.samples = samples
+            (mean, variance), ends = self.predict_with_quantiles(x, (0.025, 0.975))
+            return torch.stack([mean, variance.sqrt(), *ends])
 
-        densities, sds = densities_and_sds(SAMPLES)
-
-        def suffices(samples: int) -> bool:
-            own_densities, own_sds = densities_and_sds(samples)
-            excess = densities - own_densities
-            worst = excess.mean() + 2 * excess.std(correction=0) / len(y) ** 0.5
-            return bool(worst <= _MAX_EXCESS and (own_sds / sds - 1).abs().mean() <= _MAX_SD_CHANGE)
-
-        self.samples = next(filter(suffices, _FEWER_SAMPLES), SAMPLES)
+        expected = summary(SAMPLES)
+        for samples in _FEWER_SAMPLES if self.shape.layers > 1 else ():
+            changes = ((summary(samples) - expected) / expected[1]).abs().mean(1).amax(1)
+            if samples >= 2 * self.shape.width and (changes <= torch.tensor(_MAX_CHANGES)).all():
+                return
+        self.samples = SAMPLES
 
     def _joint_rows(self, x: Any) -> Tensor:
         rows = self.x_units(torch.from_numpy(self._rows(x)))
@@ -284,7 +283,7 @@ class Regressor(Predictor):
             raise InputError("--ood is for models of images, and this one is of a table")
         x, y = data.columns("x", self.inputs), data.columns("y", self.main_targets)
         self.seen.warn_of(row_hashes(x, y))
-        means = self.outcomes(x, y, samples, progress).mean(0)
+        means = self.outcomes(x, y, SAMPLES if samples is None else samples, progress).mean(0)
         return {"rmse": means[1:].sqrt().squeeze().tolist(), "log_density": float(means[0])}
 
     def tabulate(

@@ -63,7 +63,7 @@ def test_all_that_it_predicts_is_one_distribution(layers, device):
     regressor = quick(Table.of(x, 300 + 50 * y), device=device, layers=layers)
     grid, row = torch.linspace(-200, 800, 2001).double(), x[:1]
     density = regressor.log_density(row.repeat(len(grid), 0), grid).exp() * 0.5
-    mean, variance = map(float, regressor.predict(row))
+    mean, variance = map(float, regressor.predict(row, 256))
     moments = [float(density @ each) for each in (grid**0, grid, (grid - mean) ** 2)]
     assert moments == pytest.approx([1, mean, variance], rel=1e-3)
     quantiles = regressor.quantiles(row, [0.1, 0.5, 0.9]).flatten()
@@ -103,9 +103,9 @@ def test_more_rows_are_predicted_in_more_batches_of_the_same_size():
     x, y = fan()
     regressor, sizes = quick(Table.of(x, y)), []
     regressor.model.output.register_forward_pre_hook(lambda _, h: sizes.append(h[0].numel()))
-    regressor.predict(x.repeat(20, 0))
+    regressor.predict(x.repeat(20, 0), 256)
     largest = max(sizes)
-    regressor.predict(x.repeat(100, 0))
+    regressor.predict(x.repeat(100, 0), 256)
     assert max(sizes) == largest
 
 

@@ -43,7 +43,11 @@ PRESETS = {
         cutout=8,
     ),
     "mnist-elbo": _ELBO.updated(steps=30_000),
-    "cifar-elbo": _ELBO.updated(steps=30_000, whiten=True),
+    "cifar-elbo": _ELBO.updated(
+        steps=30_000,
+        whiten=True,
+        layers="3:1:max2:m48:c16,3:1:max2:m128:c16,3:1:same:max2:m192:c16,3:1:m256",
+    ),
     "paper-mnist-1": _PAPER.updated(layers="5:1"),
     "paper-mnist-2": _PAPER.updated(layers="5:2,5:1"),
     "paper-mnist-3": _PAPER.updated(layers="4:2,5:1,5:1"),

@@ -113,15 +113,16 @@ inline Index squares_of(const Shape& s) {
 
 // The images in a group, or zero where little would be gained: with few channels or inducing
 // patches, with squares that are half empty, and with too few to repay Z's transform. The largest
-// images are left out too, as their transforms would fit no cache.
+// images are left out too, as their transforms would fit no cache. A layer that passes its means on
+// does little else, so there less is enough.
 template <class T>
 Index winograd_group(const Call<T>& call) {
   constexpr Index kGroupSquares = 48, kMaxSquares = 1024;
   const Shape& s = call.shape;
   const Index squares = squares_of(s);
   const bool fits = s.patch_h == 3 && s.patch_w == 3 && s.stride_h == 1 && s.stride_w == 1;
-  const bool wide = s.channels >= 16 && s.channels * s.m >= 2048;
-  const bool filled = 2 * 9 * s.positions() >= 5 * kTerms * squares && squares <= kMaxSquares;
+  const bool wide = s.channels >= 16 && s.channels * s.m >= (s.means ? 768 : 2048);
+  const bool filled = s.positions() >= (s.means ? 9 : 10) * squares && squares <= kMaxSquares;
   const bool many = s.n / call.threads * squares >= kGroupSquares;
   return fits && wide && filled && many && !s.rounded ? ceil_div(kGroupSquares, squares) : 0;
 }

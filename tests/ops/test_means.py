@@ -26,6 +26,7 @@ class Means(Layer):
 LAYERS = {
     "usual": Means(),
     "all at once": Means(pool=(2, 1), draws=2, full=True, linear=True, padding=(1, 2)),
+    "by Winograd, though narrow": Means((12, 16, 6, 6), padding=(1, 1), inducing=48),
     "by Winograd": Means((12, 32, 7, 7), padding=(1, 1), inducing=70, outputs=17),
 }
 

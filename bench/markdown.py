@@ -13,18 +13,18 @@ def table(header: str, rows: Iterable[Sequence[object]]) -> str:
     )
 
 
-def publish(page: Path, parts: dict[str, str]) -> None:
-    """Put each part between <!-- name --> and <!-- end -->. A new page gets them all."""
+def publish(page: Path, parts: dict[str, str], absent: str | None = None) -> None:
+    """Put each part between <!-- name --> and <!-- end -->. A new page gets them all.
+
+    A place without a part gets the text `absent` or, by default, stays as it is.
+    """
     if not page.exists():
         page.write_text(
             "".join(f"## {name}\n\n<!-- {name} -->\n<!-- end -->\n\n" for name in parts)
         )
 
     def filled(match: re.Match[str]) -> str:
-        return (
-            f"<!-- {match[1]} -->\n{parts[match[1]]}\n<!-- end -->"
-            if match[1] in parts
-            else match[0]
-        )
+        text = parts.get(match[1], absent)
+        return match[0] if text is None else f"<!-- {match[1]} -->\n{text}\n<!-- end -->"
 
     page.write_text(re.sub(r"<!-- (\w+) -->.*?<!-- end -->", filled, page.read_text(), flags=re.S))

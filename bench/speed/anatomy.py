@@ -13,10 +13,11 @@ from dcgp_cuda import backends
 from dcgp_cuda.torch_internals import TorchDispatchMode, run_opened
 
 from .cases import Suite
-from .measure import Record, seconds_of
+from .measure import Record
 from .steps import our_step, stepping
+from .timing import seconds_of
 
-_STEPS = 30
+_STEPS = 15
 
 
 class Counted(TorchDispatchMode):
@@ -66,7 +67,7 @@ def anatomy(suite: Suite, device: torch.device) -> Iterator[Record]:
         run(*arguments)
         inside.append(time.perf_counter() - began)
 
-    for case in [*suite.recipes, suite.three_layers] * (device.type == "cpu"):
+    for case in suite.main_recipes * (device.type == "cpu"):
         case, fractions = case.changed(batch_size=suite.batches[0]), []
         with around_kernels(backends.current(device), clocked):
             run = stepping(step := our_step(case, case.classifier())).run

@@ -31,7 +31,8 @@ def _copied(name: str, tensor: Tensor, m: int) -> Tensor:
     return dense.index_copy(1, below_diagonal(tensor, m), tensor.detach()).view(-1, m, m).clone()
 
 
-def _fixed(layer: Layer) -> Fixed:
+def fixed_of(layer: Layer) -> Fixed:
+    """Compute the parts of a layer that no image changes."""
     rows = layer.z.flatten(1).double() / layer.log_lengthscale.exp()
     if hasattr(layer, "locations"):
         rows = torch.cat([rows, layer.locations.double() / layer.log_position_lengthscale.exp()], 1)
@@ -46,12 +47,13 @@ class BaselineModel:
 
     def __init__(self, classifier: Classifier, form: Form) -> None:
         self.form, self.architecture = form, classifier.architecture
+        self.last_form = Form(form.name)  # without bfloat16, as its L⁻¹ is the worst conditioned
         if self.architecture.kernel != "rbf" or self.architecture.ard:
             raise ValueError(
                 "the baselines have only the RBF kernel with one lengthscale; found "
                 f"kernel={self.architecture.kernel!r} and ard={self.architecture.ard}"
             )
-        self.mirror, stored = classifier.mirror, classifier.model.state_dict()
+        stored = classifier.model.state_dict()
         plans = self.architecture.plan(classifier.image_shape, len(classifier.classes))
         self.tensors = {name: t.clone() for name, t in classifier.standardise.state_dict().items()}
         self.layers = [Layer(plan=plan) for plan in plans]
@@ -83,10 +85,11 @@ class BaselineModel:
 
     def _correlations(self, layer: Layer, x: Tensor) -> Tensor:
         lengthscale, plan = layer.log_lengthscale.exp(), layer.plan
-        return self.form.correlations(x, layer.z, lengthscale, plan.stride, plan.padding)
+        form = self.last_form if layer is self.layers[-1] else self.form
+        return form.correlations(x, layer.z, lengthscale, plan.stride, plan.padding)
 
-    def _hidden(self, layer: Layer, fixed: Fixed, x: Tensor, noise: Tensor, train: bool) -> Tensor:
-        """`noise` is (draws, N or 1, H, W, R). Images are channels-last in memory throughout."""
+    def _hidden(self, layer: Layer, fixed: Fixed, x: Tensor, noise: Tensor) -> Tensor:
+        """`noise` is (draws, N, H, W, R). Images are channels-last in memory throughout."""
         plan, a = layer.plan, self.form.linear(self._correlations(layer, x), fixed[0].to(x.dtype))
         moments = self.form.moments(a, layer.q_mu, fixed[1], layer.log_variance.exp())
         mean, var = (moment.permute(0, 3, 1, 2) for moment in moments)
@@ -105,10 +108,11 @@ class BaselineModel:
         if plan.max_pool != (1, 1):
             x = functional.max_pool2d(x, plan.max_pool, ceil_mode=True)
         if hasattr(layer, "running_statistics"):
-            x = functional.batch_norm(x, *layer.running_statistics, None, None, train, 0.1, 1e-8)
+            x = functional.batch_norm(x, *layer.running_statistics, None, None, True, 0.1, 1e-8)
         return x
 
-    def _output(self, fixed: Fixed, x: Tensor) -> tuple[Tensor, Tensor]:
+    def output(self, fixed: Fixed, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The last layer's mean and variance, both (N, R)."""
         layer, plan = self.layers[-1], self.layers[-1].plan
         w, k = layer.raw_w.flatten() / layer.raw_w.numel(), self._correlations(layer, x)
         rows = patches(x / layer.log_lengthscale.exp(), plan.size, plan.stride, plan.padding)
@@ -122,14 +126,14 @@ class BaselineModel:
             k = w @ k.flatten(1, 2)
         prior = correlation(rows, rows).flatten(1) @ (layer.log_variance.exp() * pairs.flatten())
         a = (k.double() @ fixed[0].T).to(x.dtype)
-        return self.form.moments(a, layer.q_mu, fixed[1], prior[:, None])
+        return self.last_form.moments(a, layer.q_mu, fixed[1], prior[:, None])
 
-    def _f(self, x: Tensor, fixed: list[Fixed], noises: list[Tensor], train: bool) -> list[Tensor]:
+    def _f(self, x: Tensor, fixed: list[Fixed], noises: list[Tensor]) -> list[Tensor]:
         """The last layer's mean and standard deviation, as (draws, N, R)."""
         n = len(x)
         for layer, its_fixed, noise in zip(self.layers[:-1], fixed, noises, strict=False):
-            x = self._hidden(layer, its_fixed, x, noise, train)
-        mean, var = (each.unflatten(0, (-1, n)) for each in self._output(fixed[-1], x))
+            x = self._hidden(layer, its_fixed, x, noise)
+        mean, var = (each.unflatten(0, (-1, n)) for each in self.output(fixed[-1], x))
         return [mean, var.clamp_min(FLOOR).sqrt()]
 
     def _softmax(self, mean: Tensor, sd: Tensor, y: Tensor, noise: Tensor) -> Tensor:
@@ -145,10 +149,10 @@ class BaselineModel:
         chance = ((below.log() * ~own).sum(-2).exp() @ weights).mean() / math.pi**0.5
         return chance * math.log(1 - 1e-3) + (1 - chance) * math.log(1e-3 / (classes - 1))
 
-    def elbo(self, x: Tensor, y: Tensor, noises: list[Tensor], kl_weight: float) -> Tensor:
+    def elbo(self, x: Tensor, y: Tensor, noises: list[Tensor], kl_weight: Tensor | float) -> Tensor:
         """For each datum. `noises` has each hidden layer's, and then the softmax's."""
-        fixed = [_fixed(layer) for layer in self.layers]
-        mean, sd = self._f(x, fixed, noises, train=True)
+        fixed = [fixed_of(layer) for layer in self.layers]
+        mean, sd = self._f(x, fixed, noises)
         twice_kl = sum(
             (layer.q_mu.square() - 1 - 2 * layer.log_q_diag).sum() + q_sqrt.square().sum()
             for layer, (_, q_sqrt) in zip(self.layers, fixed, strict=True)
@@ -156,22 +160,3 @@ class BaselineModel:
         if self.architecture.likelihood == "softmax":
             return self._softmax(mean, sd, y, noises[-1]) - 0.5 * kl_weight * twice_kl
         return self._robust_max(mean, sd, y) - 0.5 * kl_weight * twice_kl
-
-    @torch.no_grad()
-    def probabilities(self, images: Tensor, samples: int) -> Tensor:
-        """Of a softmax, with the draws that our prediction takes. Images are on the host."""
-        like, fixed = self.layers[0].z, [_fixed(layer) for layer in self.layers]
-        draws, generator = samples // (1 + self.mirror), torch.Generator().manual_seed(0)
-        noises = [
-            torch.randn(draws, 1, r, h, w, generator=generator).movedim(2, -1).contiguous().to(like)
-            for h, w, r in self.cells()
-        ]
-        shape = 32, samples, 1, self.layers[-1].plan.outputs
-        noise, probs = torch.randn(shape, generator=generator.manual_seed(1)).to(like), []
-        for batch in images.split(256 if like.is_cuda else 32):  # a CPU gains from its cache
-            x = self.standardised(batch.to(like.device))
-            both = torch.cat([x, x.flip(3)]) if self.mirror else x
-            mean, sd = (t.reshape(samples, len(x), -1) for t in self._f(both, fixed, noises, False))
-            f = torch.addcmul(mean, sd, torch.cat([noise, -noise]))
-            probs.append(f.softmax(-1).mean((0, 1)).cpu())
-        return torch.cat(probs)

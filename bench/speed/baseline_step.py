@@ -85,6 +85,7 @@ class BaselineStep:
         self.first = {name: torch.zeros_like(p) for name, p in parameters.items()}
         self.second = {name: torch.zeros_like(p) for name, p in parameters.items()}
         self.ages = {name: torch.zeros((), device=device) for name in parameters}
+        self.kl_weight = self.model.positions.new_full((), settings.kl_weight / len(data))
         self.done = torch.zeros((), device=device)  # the fraction of the run
         self.elbo_sum = torch.zeros((), dtype=torch.float64, device=device)
         if compiles:
@@ -134,8 +135,7 @@ class BaselineStep:
     def _elbo(self, images: Tensor, random: Randomness) -> Tensor:
         x = self.model.standardised(images)
         x = x if random.cuts is None else _cut(x, random.cuts, self.settings.cutout)
-        kl_weight = self.settings.kl_weight / len(self.images)
-        return self.model.elbo(x, self.labels[self.rows], random.noises, kl_weight)
+        return self.model.elbo(x, self.labels[self.rows], random.noises, self.kl_weight)
 
     def _muons(self, gradients: dict[str, Tensor], rates: dict[str, Tensor]) -> None:
         for name, rate in rates.items():
@@ -145,7 +145,10 @@ class BaselineStep:
         self(self.given)
 
     def __call__(self, random: Randomness | None = None) -> None:
-        random = random or self.draw()
+        with self.model.form.tf32():
+            self._step(random or self.draw())
+
+    def _step(self, random: Randomness) -> None:
         elbo = self._elbo(self._batch(random), random)
         slopes = torch.autograd.grad(-elbo, [*self.parameters.values()])
         gradients = {name: g.contiguous() for name, g in zip(self.parameters, slopes, strict=True)}

@@ -4,23 +4,54 @@ Scales and norms are folded into the products, nothing is centred, and wᵀKw is
 second copy of K. As in the fused code, the M×M algebra is in float64.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 Pair = tuple[int, int]
+Correlator = Callable[[Tensor], Tensor]  # from (N, C, H, W) to (N, Ho, Wo, M)
 JITTER = 1e-4  # of the variance
 FORMS = "unfold", "conv2d", "all conv2d"
 
 
-def correlation(a: Tensor, b: Tensor) -> Tensor:
+class Precision(NamedTuple):
+    """Which of a baseline's products are rounded.
+
+    bfloat16 is as under `torch.autocast`, product by product. The whitening L⁻¹k never takes it, as
+    that cancels: it errs by 1% at a condition number of 3, and by 10% or far more at 100.
+    """
+
+    bfloat16_distances: bool = False
+    bfloat16_moments: bool = False
+    tf32_convolutions: bool = False
+    tf32_matrices: bool = False
+
+
+PRECISIONS = {
+    "float32": Precision(),
+    "TF32": Precision(tf32_convolutions=True, tf32_matrices=True),
+    "TF32 convolutions": Precision(tf32_convolutions=True),
+    "bfloat16 and TF32": Precision(True, True, True, True),
+    "bfloat16": Precision(bfloat16_distances=True, bfloat16_moments=True),
+    "bfloat16 distances": Precision(bfloat16_distances=True),
+    "bfloat16 moments": Precision(bfloat16_moments=True),
+}
+
+
+def _cast(rounded: bool, *tensors: Tensor) -> Sequence[Tensor]:
+    return [tensor.bfloat16() for tensor in tensors] if rounded else tensors
+
+
+def correlation(a: Tensor, b: Tensor, rounded: bool = False) -> Tensor:
     """exp(−|a_i − b_j|² / 2) as one product: each side gains two columns that bring the norms."""
     half_a, half_b = (-0.5 * rows.square().sum(-1, keepdim=True) for rows in (a, b))
     left = torch.cat([a, half_a, torch.ones_like(half_a)], -1)
-    return (left @ torch.cat([b, torch.ones_like(half_b), half_b], -1).mT).exp()
+    left, right = _cast(rounded, left, torch.cat([b, torch.ones_like(half_b), half_b], -1))
+    return (left @ right.mT).to(a.dtype).exp()
 
 
 def padded(x: Tensor, padding: Pair) -> Tensor:
@@ -57,30 +88,61 @@ def whitener(rows: Tensor, variance: Tensor) -> Tensor:
     return _InverseCholesky.apply(correlation(rows, rows)) * variance.double().sqrt()
 
 
-@dataclass(frozen=True)
 class Form:
     """How the large products are taken. Which of FORMS is the quickest depends on the device.
 
     "conv2d" takes k(Z, patches) by a channels-last convolution. "all conv2d" takes the products
     that follow by 1×1 convolutions too, which on some CPUs are faster than torch's `mm`.
+
+    Args:
+        name: One of FORMS, alone or with one of PRECISIONS, as in "conv2d in TF32".
     """
 
-    name: str
+    def __init__(self, name: str) -> None:
+        self.name, _, precision = name.partition(" in ")
+        self.precision = PRECISIONS[precision or "float32"]
+
+    @contextmanager
+    def tf32(self) -> Iterator[None]:
+        """Within this, cuDNN and cuBLAS use TF32 or not, as this form's precision says."""
+        cudnn, cublas = torch.backends.cudnn, torch.backends.cuda.matmul
+        before = cudnn.allow_tf32, cublas.allow_tf32
+        cudnn.allow_tf32 = self.precision.tf32_convolutions
+        cublas.allow_tf32 = self.precision.tf32_matrices
+        try:
+            yield
+        finally:
+            cudnn.allow_tf32, cublas.allow_tf32 = before
+
+    def correlator(self, z, lengthscale, stride: Pair, padding: Pair) -> Correlator:
+        """Do all that needs no image, and give the function from images to k(patch, z) / σ²."""
+        rounded, size, precision = self.precision.bfloat16_distances, z.shape[2:], lengthscale**-2
+        if self.name == "unfold":
+            inducing = z.flatten(1) / lengthscale
+
+            def by_unfolding(x: Tensor) -> Tensor:
+                rows = patches(x / lengthscale, size, stride, padding)
+                height = (x.shape[2] + 2 * padding[0] - size[0]) // stride[0] + 1
+                return correlation(rows, inducing, rounded).unflatten(1, (height, -1))
+
+            return by_unfolding
+
+        half, filters = 0.5 * precision, (z * precision).to(memory_format=torch.channels_last)
+        bias = z.square().sum((1, 2, 3)) * -half
+
+        def by_convolution(x: Tensor) -> Tensor:
+            norms = padded(x.square().sum(1, keepdim=True) * half, padding)
+            for axis in 2, 3:  # as fast as avg_pool2d, which takes torch.compile 20 s a shape
+                norms = norms.unfold(axis, size[axis - 2], stride[axis - 2]).sum(-1)
+            operands = _cast(rounded, x.to(memory_format=torch.channels_last), filters, bias)
+            dots = functional.conv2d(*operands, stride, padding).to(x.dtype)
+            return dots.sub_(norms).exp_().permute(0, 2, 3, 1)
+
+        return by_convolution
 
     def correlations(self, x, z, lengthscale, stride: Pair, padding: Pair) -> Tensor:
         """(N, Ho, Wo, M): k(patch, z) / σ²"""
-        if self.name == "unfold":
-            rows = patches(x / lengthscale, z.shape[2:], stride, padding)
-            height = (x.shape[2] + 2 * padding[0] - z.shape[2]) // stride[0] + 1
-            return correlation(rows, z.flatten(1) / lengthscale).unflatten(1, (height, -1))
-        precision = lengthscale**-2
-        norms = padded(x.square().sum(1, keepdim=True) * (0.5 * precision), padding)
-        for axis in 2, 3:  # as fast as avg_pool2d, which takes torch.compile 20 s a shape
-            norms = norms.unfold(axis, z.shape[axis], stride[axis - 2]).sum(-1)
-        bias = z.square().sum((1, 2, 3)) * (-0.5 * precision)
-        x, filters = (each.to(memory_format=torch.channels_last) for each in (x, z * precision))
-        dots = functional.conv2d(x, filters, bias, stride, padding)
-        return dots.sub_(norms).exp_().permute(0, 2, 3, 1)
+        return self.correlator(z, lengthscale, stride, padding)(x)
 
     def linear(self, rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.name != "all conv2d" or rows.ndim != 4:
@@ -90,15 +152,19 @@ class Form:
 
     def moments(self, a: Tensor, q_mu: Tensor, q_sqrt: Tensor, prior: Tensor) -> Sequence[Tensor]:
         """The mean, and prior + |S_rᵀ a|² − |a|², both (..., R)."""
+        rounded = self.precision.bfloat16_moments
+        rows, q_mu = _cast(rounded, a, q_mu)
         if q_sqrt.ndim == 2:
-            var = self.linear(a * a, q_sqrt.square() - 1, prior.expand(len(q_mu)))
+            var = self.linear(*_cast(rounded, a * a, q_sqrt.square() - 1, prior.expand(len(q_mu))))
         else:
-            moved = self.linear(a, q_sqrt.mT.flatten(0, 1)).unflatten(-1, q_sqrt.shape[:2])
+            moved = self.linear(rows, *_cast(rounded, q_sqrt.mT.flatten(0, 1)))
+            moved = moved.unflatten(-1, q_sqrt.shape[:2])
             var = torch.linalg.vecdot(moved, moved) + (prior - (a * a).sum(-1, keepdim=True))
-        return self.linear(a, q_mu), var
+        return self.linear(rows, q_mu).to(a.dtype), var.to(a.dtype)
 
 
-def compiled(function):
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a whole function for static shapes."""
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 

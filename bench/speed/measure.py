@@ -1,13 +1,15 @@
-"""Checking, timing and weighing. Nothing is timed until its results have been checked."""
+"""A race between contenders for the same work. None is timed until its results have been checked.
 
-import math
+A contender's name says what it is: "fused" is ours, and "compiled conv2d in TF32 graph" is a
+baseline of the form "conv2d", compiled, in the precision "TF32", and replayed as a CUDA graph.
+"""
+
 import os
 import platform
 import re
-import statistics
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,36 +20,28 @@ from dcgp_cuda.errors import NotReplayable
 from dcgp_cuda.training import cuda_graph
 
 from .baselines import FORMS
+from .timing import MIN_ROUNDS as ROUNDS  # noqa: F401  (tests/bench/test_gpu_check.py names it)
+from .timing import Times, rounds, seconds_of, turn_of
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or the profiler announces each start and stop
 
 TOLERANCE = 0.01  # of a tensor's norm. The baselines' float32 gradients need much of it.
 MAX_POOL_TOLERANCE = 0.05  # where rounding decides a maximum, its gradient goes elsewhere
-ROUNDS = 3, 15  # the least and the most
-_SECONDS, _SAMPLE_SECONDS = 2.0, 0.05
-_BEHIND = 1.25  # times the fastest baseline
-ROUNDED = "fused bfloat16"  # not the same maths, so it is held only to these, and roughly
-_ROUNDED_KEYS, _ROUNDED_TOLERANCE = ("elbo", "gradient of output.q_mu"), 0.1
-OURS = "fused", "1", "2"  # how the names of our contenders begin
+# Mixed precision is not the same maths, so one step of it is held only to these, and roughly.
+_MIXED_KEYS, _MIXED_TOLERANCE = ("elbo", "gradient of output.q_mu"), 0.1
+_BEHIND, _NEAR_TIE, _LONG_SECONDS = 1.25, 1.15, 0.5
+OURS, PEAK, ONNX = "fused", "peak", "ONNX"  # how the names begin that are not a baseline's
 Record = dict[str, Any]
 T = TypeVar("T")
 
 
 class Contender(NamedTuple):
+    """One way to do a piece of work."""
+
     run: Callable[[], object]
     outcome: Callable[[], dict[str, Tensor]]  # runs once, from a known state, for the check
     graphed: Callable[[], "Contender"] | None = None  # captures the same work as a CUDA graph
     weighed: Callable[[], object] | None = None  # in place of `run`, if that holds memory already
-
-
-def seconds_of(run: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
-    wait(device)
-    began = time.perf_counter()
-    for _ in range(repeats):
-        run()
-    wait(device)
-    return (time.perf_counter() - began) / repeats
 
 
 def peak_bytes(run: Callable[[], Any], device: torch.device) -> tuple[Any, int]:
@@ -84,36 +78,85 @@ def require_agreement(
             raise AssertionError(f"{name} is wrong: its {key} is off by {error:.2g} of the norm")
 
 
-def baselines_among(names: Iterable[str]) -> list[str]:
-    return [name for name in names if not name.startswith(OURS)]
+def is_mixed(name: str) -> bool:
+    """Tell whether a contender takes some of its products in less than float32."""
+    return " in " in name
+
+
+def _side(names: Iterable[str], ours: bool, mixed: bool) -> list[str]:
+    """Pick our contenders or the baselines: those in float32 and, if `mixed`, the others too."""
+    names = [name for name in names if mixed or not is_mixed(name)]
+    if ours:
+        return [name for name in names if name.startswith(OURS)]
+    return [name for name in names if not name.startswith((OURS, PEAK, ONNX))]
+
+
+def fastest(results: dict[str, Record], ours: bool, mixed: bool = False) -> str | None:
+    """Name the fastest of ours or of the baselines, in float32 or in any precision."""
+    names = _side(results, ours, mixed)
+    return min(names, key=lambda name: geometric_mean(results[name]["seconds"]), default=None)
+
+
+def _beaten(times: Times) -> list[str]:
+    """Name the baselines that are a quarter behind one of like precision.
+
+    One round is too little to go by, unless it is a long one.
+    """
+    best = {name: min(seconds) for name, seconds in times.items()}
+    return [
+        name
+        for name in _side(best, ours=False, mixed=True)
+        if (len(times[name]) > 1 or best[name] > _LONG_SECONDS)
+        and best[name] > _BEHIND * min(best[rival] for rival in _side(best, False, is_mixed(name)))
+    ]
 
 
 def interleaved(runs: dict[str, Callable[[], object]], device: torch.device) -> dict[str, Record]:
-    """Each run's median time, with the least and the most, over rounds that take them in turn.
+    """Time runs that have been checked. The first is the one that the others are compared with."""
+    times = rounds({name: turn_of(run, device) for name, run in runs.items()}, _beaten)
+    return {name: {"seconds": seconds} for name, seconds in times.items()}
 
-    To save time, a slow baseline drops out once it is well behind another.
+
+class _Checked:
+    """The contenders that give the same results as the first."""
+
+    def __init__(self, tolerance: float) -> None:
+        self.tolerance = tolerance
+        self.contenders: dict[str, Contender] = {}
+        self.expected: dict[str, Tensor] = {}
+
+    def add(self, name: str, contender: Contender) -> None:
+        """A wrong contender stops the run, unless it is a baseline in mixed precision."""
+        actual = contender.outcome()
+        self.expected = expected = self.expected or actual
+        if is_mixed(name):
+            expected = {key: expected[key] for key in _MIXED_KEYS}
+        try:
+            tolerance = _MIXED_TOLERANCE if is_mixed(name) else self.tolerance
+            require_agreement(name, actual, expected, tolerance)
+        except AssertionError as error:
+            if name.startswith(OURS) or not is_mixed(name):
+                raise
+            print(f"Skipped a baseline: {error}", flush=True)
+        else:
+            self.contenders[name] = contender
+
+
+def _to_compile(contenders: dict[str, Contender], device: torch.device) -> list[str]:
+    """Name the quickest form in float32 and, if there is any, the quickest in mixed precision.
+
+    A near tie goes to the last of FORMS, so that chance does not make the next run compile anew.
     """
-    samples: dict[str, list[float]] = {name: [] for name in runs}
-    repeats, began = dict.fromkeys(runs, 1), time.perf_counter()
-    for finished in range(ROUNDS[1]):
-        if finished >= ROUNDS[0] and time.perf_counter() - began > _SECONDS:
-            break
-        for name, run in runs.items():
-            samples[name].append(seconds_of(run, device, repeats[name]))
-            repeats[name] = max(1, int(_SAMPLE_SECONDS / samples[name][-1]))
-        best = {name: min(samples[name]) for name in baselines_among(runs)}
-        # One round is too little to go by, unless it is a long one.
-        limit = max(0 if finished else 0.5, _BEHIND * min(best.values(), default=0))
-        runs = {name: run for name, run in runs.items() if best.get(name, 0) <= limit}
-    summaries = {"ms": statistics.median, "least_ms": min, "most_ms": max}
-    return {
-        name: {key: round(1e3 * summary(times), 4) for key, summary in summaries.items()}
-        for name, times in samples.items()
-    }
 
+    def rough_seconds(name: str) -> float:
+        seconds = [seconds_of(contenders[name].run, device)]
+        while len(seconds) < 3 and sum(seconds) < 2 * _LONG_SECONDS:
+            seconds.append(seconds_of(contenders[name].run, device))
+        return min(seconds) / (_NEAR_TIE if name.startswith(FORMS[-1]) else 1)
 
-def fastest_baseline(results: dict[str, Record]) -> str | None:
-    return min(baselines_among(results), key=lambda name: results[name]["ms"], default=None)
+    forms = [name for name in contenders if name.startswith((*FORMS, "unfused"))]
+    kinds = ([name for name in forms if is_mixed(name) == mixed] for mixed in (False, True))
+    return [min(names, key=rough_seconds) for names in kinds if names]
 
 
 def race(
@@ -121,53 +164,42 @@ def race(
     device: torch.device,
     compiled: Callable[[str], Contender] | None = None,
     tolerance: float = TOLERANCE,
+    beside: dict[str, Callable[[], object]] | None = None,
 ) -> dict[str, Record]:
-    """Check all against the first, time them, and weigh ours and the fastest baseline.
+    """Check all contenders against the first, time them, and weigh ours and the fastest baselines.
 
-    `compiled(form)` joins for the quickest form. On a GPU each also runs as a graph, if it can.
+    On a GPU each also runs as a graph, if it can.
+
+    Args:
+        contenders: By their names.
+        device: Where they work.
+        compiled: Makes the compiled form of the named baseline.
+        tolerance: How far a result in float32 may be from the first's, as a fraction of its norm.
+        beside: Other work to time in the same rounds.
+
+    Returns:
+        By name, the `seconds` in each round and, for those that were weighed, the peak `mb`.
     """
-    expected: dict[str, Tensor] = {}
-    peaks, first_seconds = {}, {}
-
-    def check(name: str) -> None:
-        began, actual = time.perf_counter(), contenders[name].outcome()
-        first_seconds[name] = time.perf_counter() - began
-        expected.update(expected or actual)
-        if name.startswith(ROUNDED):
-            require_agreement(
-                name, actual, {key: expected[key] for key in _ROUNDED_KEYS}, _ROUNDED_TOLERANCE
-            )
-        else:
-            require_agreement(name, actual, expected, tolerance)
-
-    def rough_seconds(name: str) -> float:
-        if first_seconds[name] > 1 and device.type == "cpu":
-            return first_seconds[name]
-        return min(seconds_of(contenders[name].run, device) for _ in range(2))
-
-    for name in contenders:
-        check(name)
-    if compiled:
-        form = min(contenders.keys() & FORMS, key=rough_seconds)
-        contenders = contenders | {"compiled": compiled(form)}
-        check("compiled")
-        contenders["compiled"].run()
-    for name, eager in contenders.items():
+    checked, peaks = _Checked(tolerance), {}
+    for name, contender in contenders.items():
+        checked.add(name, contender)
+    for name in _to_compile(checked.contenders, device) if compiled else ():
+        checked.add(f"compiled {name}", contender := compiled(name))
+        contender.run()  # with noise of its own, which may compile once more
+    for name, eager in [*checked.contenders.items()]:
         if device.type != "cuda" or not eager.graphed:
             continue
         try:  # a replay allocates nothing: the capture does
             graphed, peaks[f"{name} graph"] = peak_bytes(eager.graphed, device)
         except NotReplayable as reason:
             print(f"No graph for {name}, because {reason}", flush=True)
-            continue
-        contenders = contenders | {f"{name} graph": graphed}
-        check(f"{name} graph")
-    first = {name: first_seconds[name] for name in contenders.keys() & FORMS}
-    limit = max(2, 1.5 * min(first.values(), default=0)) if device.type == "cpu" else math.inf
-    runs = {name: each.run for name, each in contenders.items() if first.get(name, 0) <= limit}
-    results = interleaved(runs, device)
-    for name in results.keys() & {"fused", "fused graph", fastest_baseline(results)}:
-        weighed = contenders[name].weighed or contenders[name].run
+        else:
+            checked.add(f"{name} graph", graphed)
+    runs = {name: each.run for name, each in checked.contenders.items()}
+    results = interleaved(runs | (beside or {}), device)
+    rivals = {fastest(results, ours=False, mixed=mixed) for mixed in (True, False)}
+    for name in {*_side(results, ours=True, mixed=True), *rivals} - {None}:
+        weighed = checked.contenders[name].weighed or checked.contenders[name].run
         peak = peaks[name] if name in peaks else peak_bytes(weighed, device)[1]
         results[name]["mb"] = round(peak / 1e6, 4)
     return results

@@ -44,7 +44,7 @@ def speed(suite: Suite, device: torch.device) -> Iterator[Record]:
         inputs = problem.inputs(torch.float32, device)
         for name in {"x", "x2"} & inputs.keys():
             inputs[name].requires_grad_(depth > 1)  # the first layer's input is data
-        modules = {"reference": reference, "fused": ops}
+        modules = {"fused": ops, "reference": reference}
         modules |= {form: Operators(form) for form in (FORMS if "z" in inputs else FORMS[:1])}
 
         def compiling(form: str, p: Problem = problem, i: dict[str, Tensor] = inputs) -> Contender:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 from unittest import mock
 
@@ -20,7 +21,20 @@ from dcgp_cuda import Settings, backends
 from dcgp_cuda.errors import BackendError, InputError
 from dcgp_cuda.images.presets import preset
 
-from . import anatomy, cases, measure, operators, peers, report, steps
+from ..markdown import publish
+from . import (
+    anatomy,
+    busy,
+    cases,
+    covariances,
+    measure,
+    operators,
+    peers,
+    prediction,
+    report,
+    steps,
+    timing,
+)
 
 _ONLY_AVX2 = {  # torch's own kernels, and its two libraries. Each reads this once, as it starts.
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -39,7 +53,7 @@ def _on_avx2(suite: cases.Suite) -> list[measure.Record]:
 
 def avx2(suite: cases.Suite, device: torch.device) -> Iterator[measure.Record]:
     """The section `recipes`, in a process where neither side uses AVX-512."""
-    suite = replace(suite, compiles="all" if suite.compiling(False) else "none")
+    suite = replace(suite, mixed=False)
     spawned = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     # Inductor's cache would hand it loops that were made for AVX-512, which then skip half.
     with (
@@ -52,12 +66,15 @@ def avx2(suite: cases.Suite, device: torch.device) -> Iterator[measure.Record]:
 
 SECTIONS = {
     "recipes": steps.recipes,
+    "paper": steps.paper,
+    "prediction": prediction.prediction,
+    "busy": busy.busy,
+    "covariances": covariances.functions,
     "anatomy": anatomy.anatomy,
-    "threads": steps.threads,
-    "prediction": steps.prediction,
-    "training": steps.paper,
 }
 OPTIONAL = {
+    "joint": covariances.joint,
+    "training": steps.others,
     "avx2": avx2,
     "three": steps.three,
     "workspace": operators.workspace,
@@ -82,25 +99,29 @@ def _fill(
 def rehearse(names: list[str], device: torch.device) -> None:
     """Everything is checked, timed and tabulated as usual, but the figures mean nothing."""
     measured = {"machine": measure.machine(device)}
-    for name, record in _fill(measured, names, cases.miniature(), device):
-        report.parts(measured)
-        print(f"{name}: checked {', '.join(record.get('results', ['fused']))}", flush=True)
+    with timing.one_round():
+        for name, record in _fill(measured, names, cases.miniature(), device):
+            report.summary(measured)
+            print(f"{name}: checked {', '.join(record.get('results', ['fused']))}", flush=True)
 
 
 def run(names: list[str], suite: cases.Suite, device: torch.device, out: Path) -> None:
+    """Measure these sections. The file keeps the others that it has from the same machine."""
     began, page = time.monotonic(), out.with_suffix(".md")
     measured = {"machine": measure.machine(device)}
-    if set(names) != set(SECTIONS) and out.exists():  # keep this machine's other sections
-        earlier = json.loads(out.read_text())
-        measured = earlier if earlier["machine"] == measured["machine"] else measured
+    if out.exists() and (earlier := json.loads(out.read_text()))["machine"] == measured["machine"]:
+        measured = earlier
     out.parent.mkdir(parents=True, exist_ok=True)
     for name, record in _fill(measured, names, suite, device):
-        times = (f"{who} {each['ms']:.4g} ms" for who, each in record.get("results", {}).items())
+        times = (
+            f"{who} {1e3 * geometric_mean(each['seconds']):.4g} ms ({len(each['seconds'])} rounds)"
+            for who, each in record.get("results", {}).items()
+        )
         case = f"{record['name']}, batch {record['batch']}" if "batch" in record else record["name"]
         print(f"{time.monotonic() - began:4.0f} s {name}: {case}", *times, sep="; ", flush=True)
         out.write_text(json.dumps(measured, indent=1) + "\n")
         page.unlink(missing_ok=True)
-        report.write_tables(measured, page)
+        publish(page, report.parts(measured))
     report.write_chart(measured, page)
     print(f"The tables are in {page}")
 
@@ -120,8 +141,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--backend", help="default: the device's fastest")
     parser.add_argument(
         "--compile",
-        choices=("none", "some", "all"),
-        help="the cases that have torch.compile as a baseline; default: some, or none of your own",
+        choices=("none", "main", "all"),
+        help="the cases that have torch.compile as a baseline; default: main, or none of your own",
+    )
+    parser.add_argument(
+        "--mixed",
+        action=argparse.BooleanOptionalAction,
+        help="whether to time mixed precision too; default: if the device gains by it",
     )
     parser.add_argument("--batch-size", type=int, nargs="+", help="default: 64 512")
     parser.add_argument("--miniature", action="store_true", help="tiny cases, and no figures")
@@ -151,12 +177,11 @@ def _start(arguments: argparse.Namespace) -> None:
     names, suite = arguments.sections or (["recipes"] if own else list(SECTIONS)), cases.full()
     if own:
         suite = replace(suite, recipes=[own], operators=[own], compiles="none")
-    suite = replace(suite, compiles=arguments.compile or suite.compiles)
+    suite = replace(suite, compiles=arguments.compile or suite.compiles, mixed=arguments.mixed)
     suite = replace(suite, batches=tuple(arguments.batch_size or suite.batches))
     chosen = backends.use(arguments.backend) if arguments.backend else contextlib.nullcontext()
     with backends.selected(device), chosen:
         if arguments.miniature:
-            measure.ROUNDS = 1, 1
             rehearse(names, device)
         else:
             out = arguments.out or Path("reports", "own.json" if own else "speed.json")

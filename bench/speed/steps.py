@@ -1,4 +1,4 @@
-"""Whole training steps and prediction: ours as `dcgp train` runs them, beside the baselines."""
+"""Whole training steps: ours as `dcgp train` runs them, beside the baselines."""
 
 import functools
 import itertools
@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dcgp_cuda import Classifier, backends
-from dcgp_cuda.models.convolutional import PREDICTION_SAMPLES
 from dcgp_cuda.threads import for_kernels
 from dcgp_cuda.torch_internals import add_all, record
 from dcgp_cuda.training.step import Step
 
-from .baseline_model import BaselineModel, below_diagonal
+from . import mixed_precision, peak
+from .baseline_model import below_diagonal
 from .baseline_step import BaselineStep
-from .baselines import FORMS, Form
-from .cases import CLASSES, Case, Suite, random_data
-from .measure import MAX_POOL_TOLERANCE, ROUNDED, TOLERANCE, Contender, Record, captured, race
+from .baselines import FORMS
+from .cases import Case, Suite
+from .measure import MAX_POOL_TOLERANCE, OURS, PEAK, TOLERANCE, Contender, Record, captured, race
 
 
 class _Drawn(TorchDispatchMode):
@@ -112,9 +112,9 @@ def entrants(
 
     def entry(form: str, compiles: bool = False) -> Contender:
         classifier = case.classifier().to(device, dtype)
-        if form == "fused":
+        if form == OURS:
             return stepping(our_step(case, classifier))
-        if form == ROUNDED:
+        if form == mixed_precision.OURS_ROUNDED:
             return stepping(our_step(case.changed(precision="bfloat16"), classifier))
         baseline = BaselineStep(classifier, case.data(), case.settings, form, compiles)
         baseline.give(iter(drawn.tensors))
@@ -123,58 +123,43 @@ def entrants(
     return entry
 
 
-def timed(case: Case, device: torch.device, compiles: bool) -> Record:
-    entry = entrants(case, device)
-    compiled = functools.partial(entry, compiles=True) if compiles else None
-    rounded = [ROUNDED] * (case.settings.normalise and backends.has_fast_bfloat16(device))
-    contenders = {form: entry(form) for form in ("fused", *rounded, *FORMS)}
+def timed(case: Case, suite: Suite, device: torch.device, main: bool = False) -> Record:
+    """Race a case's step. A main case is compiled by default, and set against the CPU's peak."""
+    entry, names = entrants(case, device), [OURS, *FORMS]
+    gains = device.type == "cuda" or backends.has_fast_bfloat16(device)
+    if gains if suite.mixed is None else suite.mixed:
+        names += mixed_precision.that_learn(case, FORMS, suite.trial_steps, device)
+    compiled = functools.partial(entry, compiles=True) if suite.compiling(main) else None
     tolerance = MAX_POOL_TOLERANCE if ":max" in case.settings.layers else TOLERANCE
-    return case.record() | {"results": race(contenders, device, compiled, tolerance)}
+    about, beside = case.record(), {}
+    if main and device.type == "cpu" and (loop := peak.loop(backends.current(device))):
+        about |= {"flop": 2 * case.products(), "peak_flop": loop.flop}
+        beside = {PEAK: loop.run}
+    contenders = {name: entry(name) for name in names}
+    return about | {"results": race(contenders, device, compiled, tolerance, beside)}
 
 
 def recipes(suite: Suite, device: torch.device) -> Iterator[Record]:
-    for index, (case, batch) in enumerate(itertools.product(suite.recipes, suite.batches)):
-        yield timed(case.changed(batch_size=batch), device, suite.compiling(index == 0))
+    """The main recipes, at each batch size."""
+    for case, batch in itertools.product(suite.main_recipes, suite.batches):
+        yield timed(case.changed(batch_size=batch), suite, device, main=True)
 
 
 def paper(suite: Suite, device: torch.device) -> Iterator[Record]:
-    return (timed(case, device, suite.compiling(case is suite.paper[-1])) for case in suite.paper)
+    """One of the paper's deep models."""
+    yield timed(suite.paper[0], suite, device, main=True)
+
+
+def others(suite: Suite, device: torch.device) -> Iterator[Record]:
+    """The rest of the paper's models, and of the recipes."""
+    rest = itertools.product(suite.recipes[len(suite.main_recipes) :], suite.batches)
+    for case in *suite.paper[1:], *(case.changed(batch_size=batch) for case, batch in rest):
+        yield timed(case, suite, device)
 
 
 def three(suite: Suite, device: torch.device) -> Iterator[Record]:
-    case = suite.three_layers.changed(batch_size=suite.batches[0])
-    yield timed(case, device, suite.compiling(False))
+    yield timed(suite.three_layers.changed(batch_size=suite.batches[0]), suite, device)
 
 
 def scaling(suite: Suite, device: torch.device) -> Iterator[Record]:
-    return (timed(case, device, suite.compiling(False)) for case in suite.scaling)
-
-
-def prediction(suite: Suite, device: torch.device) -> Iterator[Record]:
-    def contender(probabilities: Callable[[], Tensor]) -> Contender:
-        return Contender(probabilities, lambda: {"probabilities": probabilities() - 1 / CLASSES})
-
-    for case in suite.recipes:
-        ours, images = case.classifier().to(device), random_data(case.image, suite.predicted).images
-        runs = {"fused": lambda c=ours, images=images: c.raw_batches([images])[0]}
-        for form in FORMS:
-            predict = BaselineModel(ours, Form(form)).probabilities
-            runs[form] = functools.partial(predict, torch.from_numpy(images), PREDICTION_SAMPLES)
-        results = race({name: contender(run) for name, run in runs.items()}, device)
-        yield case.record() | {"batch": len(images), "results": results}
-
-
-def threads(suite: Suite, device: torch.device) -> Iterator[Record]:
-    """Our step on one thread and on two."""
-    before = torch.get_num_threads()
-
-    def on(count: int, work: Callable) -> Callable:
-        return lambda: (torch.set_num_threads(count), work())[1]
-
-    for case, batch in itertools.product(suite.recipes * (device.type == "cpu"), suite.batches):
-        case = case.changed(batch_size=batch)
-        step = stepping(our_step(case, case.classifier()))
-        contenders = {str(n): Contender(on(n, step.run), on(n, step.outcome)) for n in (1, 2)}
-        results = race(contenders, device)
-        torch.set_num_threads(before)
-        yield case.record() | {"results": results}
+    return (timed(case, suite, device) for case in suite.scaling)

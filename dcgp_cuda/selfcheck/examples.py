@@ -234,4 +234,4 @@ def _step_examples(normal: Callable[..., Tensor]) -> Iterator[_Named]:
             step([g.roll(turn) for g in gradients], g.new_ones(()))
         return [state.value for state in states]
 
-    yield "the update", update, {"a": normal(1500), "b": normal(35, 70), "c": normal(50, 7)}
+    yield "the update", update, {"a": normal(1500), "b": normal(35, 140), "c": normal(50, 7)}

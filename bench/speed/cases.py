@@ -216,7 +216,7 @@ def full() -> Suite:
         workspace=Problem("sum", (256, 10, 24, 24), (5, 5), inducing=384, outputs=10),
         joint=[(default(), 1000), (_spelt("5:2:same,5:1"), 128), (_spelt("5:1"), 32)],
         table=RegressionSettings(steps=_TRAINING_STEPS),
-        predicted=1024,
+        predicted=512,
         trial_steps=100,
     )
 

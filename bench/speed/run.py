@@ -189,7 +189,9 @@ def _start(arguments: argparse.Namespace) -> None:
 
 
 def _fair_settings() -> None:
-    torch.backends.cudnn.allow_tf32 = False  # the same maths: plain TF32 errs by up to 44% here
+    # Float32 means the same maths: plain TF32 errs by up to 44% here. Setting both flags also keeps
+    # the keys of torch.compile's cache from depending on which sections came before.
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
 

@@ -72,7 +72,9 @@ def _of_images(case: Case, count: int, suite: Suite, device: torch.device) -> Re
 
     contenders = {OURS: _contender(ours, images, _OF_IMAGES)} | {f: baseline(f) for f in FORMS}
     compiled = functools.partial(baseline, compiles=True) if suite.compiling(True) else None
-    beside = _onnx(classifier, images) if count > 1 and device.type == "cpu" else None
+    # Only the first recipe is exported, as that takes up to a minute.
+    exports = case == suite.recipes[0] and count > 1 and device.type == "cpu"
+    beside = _onnx(classifier, images) if exports else None
     results = race(contenders, device, compiled, beside=beside)
     return case.record() | {"batch": count, "results": results}
 

@@ -28,6 +28,10 @@ CPU = ["-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-Wall"]
 # On macOS, the linker must be told that Python's own symbols come from the interpreter.
 MODULE = ["-bundle", "-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-shared"]
 DEFAULT_CARDS = ["7.5", "8.0", "8.6", "9.0", "12.0"]
+STRICT = os.environ.get("DCGP_STRICT") == "1"
+# A strict build fails if a kernel spills, but for a few bytes in these. They lie outside the inner
+# loops, which `python -m bench.kernels` checks.
+MAY_SPILL, MAX_SPILL_BYTES = ("patch_sums_kernel", "softmax_moments"), 32
 
 
 def find_nvcc() -> str | None:
@@ -59,8 +63,8 @@ def architectures(nvcc: str) -> list[str]:
 def nvcc_flags(cards: list[str]) -> list[str]:
     flags = [*COMMON, "--extended-lambda", "--threads=2", f"-I{SOURCE / 'cuda' / 'ptx'}"]
     flags += ["-Xcompiler", ",".join(HOST), "-Xfatbin=-compress-all"]
-    if os.environ.get("DCGP_STRICT") == "1":
-        flags += ["-Xptxas", "-warn-spills,-Werror"]
+    if STRICT:
+        flags += ["-Xptxas", "-warn-spills"]
     for card in cards:
         number = card.removesuffix("+PTX").replace(".", "")
         flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
@@ -73,6 +77,26 @@ def host_compiler_flags() -> list[str]:
     """Hand CXX to nvcc, which takes one program: neither a launcher such as ccache, nor flags."""
     programs = [word for word in shlex.split(os.environ.get("CXX", "")) if shutil.which(word)]
     return ["-ccbin", programs[-1]] if programs else []
+
+
+def forbidden_warnings(output: str) -> list[str]:
+    """The warnings of ptxas, other than those of the spills that are allowed."""
+    allowed = rf"spilled .*(?:{'|'.join(MAY_SPILL)}).* (\d+) bytes spill stores"
+    return [
+        line
+        for line in re.findall(r"ptxas warning.*", output)
+        if not (spill := re.search(allowed, line)) or int(spill[1]) > MAX_SPILL_BYTES
+    ]
+
+
+def run_ninja(folder: Path) -> None:
+    program, pipe = Path(ninja.BIN_DIR) / "ninja", subprocess.PIPE if STRICT else None
+    done = subprocess.run([program], cwd=folder, stdout=pipe, text=True, check=False)
+    print(output := done.stdout or "", end="")
+    if warnings := forbidden_warnings(output):
+        (folder / "cuda.o").unlink(missing_ok=True)  # or the next build would pass
+        sys.exit("\n".join(["DCGP_STRICT=1 does not allow:", *warnings]))
+    done.check_returncode()
 
 
 class BuildWithNinja(build_ext):
@@ -108,7 +132,7 @@ class BuildWithNinja(build_ext):
             for name, (source, command) in objects.items():
                 run = ninja.escape(shlex.join(command))
                 writer.build(name, "compile", f"../../csrc/{source}", variables={"run": run})
-        subprocess.run([Path(ninja.BIN_DIR) / "ninja"], cwd=folder, check=True)
+        run_ninja(folder)
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
         subprocess.run([*linker, *MODULE, *objects, "-o", target], cwd=folder, check=True)

@@ -21,6 +21,7 @@ struct Normals {
 template <class T>
 class Noise {
  public:
+  Noise() = default;
   // The key is two reals in [0, 1), of which 24 bits each count.
   DCGP_INLINE explicit Noise(const T* key)
       : key_{uint32_t(Index(key[0] * kRange)), uint32_t(Index(key[1] * kRange))} {}

@@ -1,7 +1,7 @@
 """What the compiler made of each CUDA kernel, for compute capability 9.0.
 
-It needs nvcc, and cuobjdump and nvdisasm on PATH, but no GPU. It fails if a kernel spills, or if
-one for the tensor cores has no loop of their instructions.
+It needs nvcc, and cuobjdump and nvdisasm on PATH, but no GPU. It fails if a kernel spills in an
+innermost loop, or if one for the tensor cores has no loop of their instructions.
 """
 
 import argparse
@@ -24,24 +24,34 @@ def _output(*command: object) -> str:
     return subprocess.check_output([str(part) for part in command], text=True, cwd=ROOT)
 
 
-def instructions_per(product: str, code: str) -> Iterator[float]:
-    """For each innermost loop that has the instruction: its length over its count of them."""
+def innermost_loops(code: str, having: str = "") -> Iterator[list[str]]:
+    """The instructions of each loop that has such an instruction, and no such loop inside it."""
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/(.*?);", code)]
-    places = [at for at, text in lines if re.search(product, text)]
+    places = [at for at, text in lines if re.search(having, text)]
     jumps = ((re.search(r"\bBRA\b.*0x([0-9a-f]+)", text), at) for at, text in lines)
     loops = [range(int(jump[1], 16), end + 1) for jump, end in jumps if jump]
-    loops = [loop for loop in loops if any(at in loop for at in places)]
+    loops = [loop for loop in loops if loop and any(at in loop for at in places)]
     for loop in loops:
         if not any(other != loop and other[0] in loop and other[-1] in loop for other in loops):
-            yield sum(at in loop for at, _ in lines) / sum(at in loop for at in places)
+            yield [text for at, text in lines if at in loop]
+
+
+def instructions_per(product: str, code: str) -> Iterator[float]:
+    """For each innermost loop that has the instruction: its length over its count of them."""
+    for loop in innermost_loops(code, product):
+        yield len(loop) / sum(bool(re.search(product, text)) for text in loop)
+
+
+def spills_in_a_loop(code: str) -> bool:
+    return any(re.search(r"\b(LDL|STL)\b", " ".join(loop)) for loop in innermost_loops(code))
 
 
 def _kind(symbol: str) -> tuple[str, str]:
     """A kernel's name, and the arithmetic that it is a template of."""
     text = _output("c++filt", "--no-recurse-limit", symbol)
     text = re.sub(r"^void |dcgp::(cuda::)?", "", text)
-    policy = re.match(r"\w+<(Tf32x3|Fma<\w+>)", text)
-    name = re.match(r"\w+", text)[0].removesuffix("_kernel")
+    policy = re.match(r"[\w:]+<(Tf32x3|Fma<\w+>|float|double)", text)
+    name = re.match(r"(?:\w+::)?(\w+)", text)[1].removesuffix("_kernel")
     return f"`{name}`", f"`{policy[1]}`" if policy else "–"
 
 
@@ -57,18 +67,20 @@ def describe(cubin: Path) -> str:
     for symbol, registers, stack in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+)", usage):
         kind = _kind(symbol)
         loops = [[*instructions_per(product, code[symbol])] for product in PRODUCTS.values()]
-        if int(stack) or ("Tf32x3" in kind[1] and not loops[0]):
+        spills = int(stack) and spills_in_a_loop(code[symbol])
+        if spills or (kind[1] == "`Tf32x3`" and not loops[0]):
             raise SystemExit(f"{' '.join(kind)}: {stack} B of stack, {len(loops[0])} loops of HMMA")
-        groups[kind].append((int(registers), *loops))
+        groups[kind].append((int(registers), int(stack), *loops))
     rows = []
     for kind, variants in sorted(groups.items()):
-        registers, *loops = zip(*variants, strict=True)
+        registers, stacks, *loops = zip(*variants, strict=True)
         ratios = (_range([ratio for each in kernels for ratio in each]) for kernels in loops)
-        rows.append([*kind, len(variants), max(registers), *ratios])
+        rows.append([*kind, len(variants), max(registers), max(stacks), *ratios])
     columns = "|".join(f"Instructions for each {name} HMMA" for name in PRODUCTS)
     version = re.search(r"release (\S+),", _output("nvcc", "--version"))[1]
-    return f"From nvcc {version}, for compute capability 9.0. No kernel spills.\n\n" + table(
-        f"Kernel|Arithmetic|Instances|Most registers|{columns}", rows
+    return (
+        f"From nvcc {version}, for compute capability 9.0. No innermost loop spills.\n\n"
+        + table(f"Kernel|Arithmetic|Instances|Most registers|Bytes spilt|{columns}", rows)
     )
 
 

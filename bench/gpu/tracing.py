@@ -1,4 +1,4 @@
-"""Traces the launches of a real training step at batch 64, as for an H100. It needs no GPU."""
+"""Traces the launches of a real training step, as for an H100. It needs no GPU."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ from ..speed.steps import our_step
 RECIPES = "default", "mnist", "cifar", "paper-cifar-3"
 BACKEND, BATCH = "cuda-tf32x3", 64
 LARGE = 0.05  # of a step's products
-_SAMPLED_BLOCKS = 24
+_SAMPLED_BLOCKS, _MULTIPROCESSORS = 24, 132
 _WITHOUT_PATCHES = "whitener", "kl", "update", "batch"
 
 
@@ -70,7 +70,21 @@ class Trace:
             "layers": self.case.settings.layers.count(",") + 1,
             "nodes": self.torch_nodes.total() + len(self.launches),
             "useful_share": round(useful_products(self.case) / self.issued, 4),
+            "patch_sums_fill": round(self.fill("patch_sums"), 4),
+            "weight_bytes": sum(each.weight_bytes for _, each in self.launches),
         }
+
+    def fill(self, kernel: str) -> float:
+        """The share of the resident blocks' slots that a tile kernel's launches fill."""
+        blocks = slots = 0
+        for _, launch in self.launches:
+            # Only tile kernels read weights, and looking a symbol up is slow.
+            if launch.weight_bytes and self.kernel(launch) == kernel:
+                has_small_squares = "Li16E" in self.symbol(launch)  # see kResident in tiling.cuh
+                wave = _MULTIPROCESSORS * (2 if has_small_squares else 1)
+                blocks += launch.blocks
+                slots += math.ceil(launch.blocks / wave) * wave
+        return blocks / slots
 
     def nodes(self) -> str:
         ours = Counter(call.split(",")[0] for call, _ in self.launches)
@@ -82,8 +96,11 @@ class Trace:
     def large(self) -> list[tuple[str, emulator.Launch]]:
         return [pair for pair in self.launches if products(pair[1]) > LARGE * self.issued]
 
+    def symbol(self, launch: emulator.Launch) -> str:
+        return emulator.sources_of(self.library, launch.entry)[-1][0]
+
     def kernel(self, launch: emulator.Launch) -> str:
-        symbol = emulator.sources_of(self.library, launch.entry)[-1][0]
+        symbol = self.symbol(launch)
         return re.search(r"\d([a-z_]+)_kernel|$", symbol)[1] or symbol
 
     def conflict(self, launch: emulator.Launch) -> str:
@@ -134,6 +151,8 @@ def parts(traces: dict[str, Trace]) -> dict[str, str]:
                 f"{traced.torch_nodes.total()} + {len(launches)}",
                 f"{summary['nodes'] / summary['layers']:.1f}",
                 f"{summary['useful_share']:.0%}",
+                f"{summary['patch_sums_fill']:.0%}",
+                f"{summary['weight_bytes'] / 1e9:.2f}",
                 min((each.blocks for _, each in traced.large()), default="–"),
                 traced.conflict(max(launches, key=lambda each: each.ways)),
                 _extra_passes(launches),
@@ -154,9 +173,10 @@ def parts(traces: dict[str, Trace]) -> dict[str, str]:
         ]
     conflicts = "Worst bank conflict|Passes lost to conflicts"
     nodes = "Graph nodes: torch's + ours|For each layer"
+    shares = "Useful products|Slots that `patch_sums` fills|GB of weights read"
     return {
         "launches": table(
-            f"Recipe|Layers|{nodes}|Useful products|Fewest blocks in a large launch|{conflicts}",
+            f"Recipe|Layers|{nodes}|{shares}|Fewest blocks in a large launch|{conflicts}",
             overview,
         ),
         "large": table(
@@ -165,22 +185,26 @@ def parts(traces: dict[str, Trace]) -> dict[str, str]:
     }
 
 
-def recipe(name: str) -> cases.Case:
+def recipe(name: str, batch: int = BATCH) -> cases.Case:
     case = cases.default() if name == "default" else cases.named(name)
     return case.changed(
-        batch_size=BATCH, precision="bfloat16" if case.settings.normalise else "float32"
+        batch_size=batch, precision="bfloat16" if case.settings.normalise else "float32"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", help=f"default: {' '.join(RECIPES)}")
-    parser.add_argument("--json", action="store_true", help="only the nodes and the useful share")
+    parser.add_argument(
+        "--json", action="store_true", help="only the counts, and no bank conflicts"
+    )
+    parser.add_argument("--batch-size", type=int, default=BATCH, help=f"default: {BATCH}")
     parser.add_argument("--page", type=Path, help="a page whose tables to fill")
     arguments = parser.parse_args()
     if unknown := set(arguments.recipes) - {"default", *PRESETS}:
         parser.error(f"there is no recipe {unknown.pop()!r}; give default or a preset")
-    chosen = [replace(recipe(name), name=name) for name in arguments.recipes or RECIPES]
+    names = arguments.recipes or RECIPES
+    chosen = [replace(recipe(name, arguments.batch_size), name=name) for name in names]
     traces = {case.name: trace(case, not arguments.json) for case in cases.distinct(chosen)}
     if arguments.json:
         each = ((name, traced) for names, traced in traces.items() for name in names.split(" = "))

@@ -25,7 +25,7 @@ struct WarpLanes : SingleValues<T> {
 template <class T, class Likelihood>
 void classes_forward(const Call<T>& call) {
   const ClassRows<T> all(call);
-  for_each(call.stream, all.rows * kWarp, [=] __device__(Index i) {
+  for_each(call, all.rows * kWarp, [=] __device__(Index i) {
     const ClassRow<T> row(all, i / kWarp);
     const T value = Likelihood::of(all, row, i / kWarp, WarpLanes<T>{{all.classes}});
     if (i % kWarp == 0) all.out[i / kWarp] = row.known ? value : T(NAN);
@@ -36,14 +36,14 @@ template <class T>
 void classes_backward(const Call<T>& call) {
   const ClassRows<T> all(call);
   T *upstream = call.grad.out, *by_mean = call.grad.mean, *by_var = call.grad.var;
-  for_each(call.stream, all.rows * all.classes,
+  for_each(call, all.rows * all.classes,
            [=] __device__(Index i) { all.scale(i / all.classes, i, upstream, by_mean, by_var); });
 }
 
 template <class T, bool kBackward>
 void softmax_moments(const Call<T>& call) {
   const SoftmaxMoments<T> all(call);
-  for_each(call.stream, all.rows * kWarp, [=] __device__(Index i) {
+  for_each(call, all.rows * kWarp, [=] __device__(Index i) {
     all.template of<kBackward>(i / kWarp, WarpLanes<T>{{all.points}});
   });
 }

@@ -4,7 +4,8 @@
 //   mean_r = q_mu_r . a
 //   excess_r = sum_m (s_rm^2 - 1) a_m^2 for a diagonal S, and |S_r^T a|^2 - |a|^2 for a full one
 //   var_r = max(variance + excess_r, 0)
-// rbf and sum stop at k, so there several blocks can share a tile's inducing patches.
+// rbf and sum stop at k, so there several blocks can share a tile's inducing patches, and several
+// warps the terms of a distance.
 #pragma once
 
 #include <cfloat>
@@ -19,6 +20,7 @@ struct ForwardResults {
   Panel<T> squared;  // from the chunk's first patch
   T* k;              // (N, M, Ho, Wo)
   T *mean, *var;     // (N, R, Ho, Wo)
+  bool means_only;   // whether the variances may be left at zero
   bool filtered;     // whether the mean has a linear part
 };
 
@@ -50,11 +52,14 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   const T* patch = o.images + __ldg(o.origins + tile.patch);
   const Gathered<T> values{patch, o.offsets, 0, tiling.ahead};
   const Packed<Policy> inducing = o.inducing.plain.some_rows(row0, tiling.part_rows);
-  const Panel<T> k = tile.take(inducing.rows);
+  const Panel<T> k = tile.take(padded(inducing.rows) << tiling.cuts);
 
   const auto unchanged = [](int, T value) { return value; };
-  const T norm = tile.column_sum(
-      multiply_gathered<Side>(k, inducing, tile, width, false, values, true, unchanged));
+  const T norm = tile.column_sum(multiply_gathered<Side>(k, inducing, tile, width, false, values,
+                                                         true, unchanged, tiling.cuts));
+#pragma unroll 1
+  for (int share = padded(inducing.rows); share < k.rows; share += padded(inducing.rows))
+    tile.for_rows(inducing.rows, [&](int i) { k.at(i, column) += k.at(share + i, column); });
   const T variance = parameters.variance(), lengthscale = parameters.lengthscale();
   const Panel<T> saved = results.squared.from(row0, tile.start);
   with_covariance(parameters.kernel, [&](auto functor) {
@@ -75,14 +80,16 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   multiply<Side>(a, o.whitener.plain, k, width);
   __syncthreads();
   multiply<Side>(mean, o.q_mu.plain, a, width);
-  tile.for_rows(a.rows, [&](int i) { spare.at(i, column) = a.at(i, column) * a.at(i, column); });
-  __syncthreads();
-  multiply<Side>(excess, o.weights.plain, spare, width);
+  if (!results.means_only) {
+    tile.for_rows(a.rows, [&](int i) { spare.at(i, column) = a.at(i, column) * a.at(i, column); });
+    __syncthreads();
+    multiply<Side>(excess, o.weights.plain, spare, width);
+  }
   if (results.filtered)
     multiply_gathered<Side>(mean, o.filter.plain, tile, width, true, values, false, unchanged);
   __syncthreads();
 #pragma unroll 1
-  for (int r = 0; o.full() && r < o.outputs; ++r) {
+  for (int r = 0; o.full() && !results.means_only && r < o.outputs; ++r) {
     multiply<Side>(spare, o.factors.transposed.number(r), a, width);
     __syncthreads();
     T sum = 0;
@@ -93,7 +100,7 @@ __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
   tile.for_rows(tile.inside ? o.outputs : 0, [&](int r) {
     const Index at = (tile.image * o.outputs + r) * o.positions + tile.pixel;
     results.mean[at] = mean.at(r, column) + (results.filtered ? o.filter_offsets[r] : 0);
-    results.var[at] = clipped(variance + excess.at(r, column));
+    results.var[at] = results.means_only ? 0 : clipped(variance + excess.at(r, column));
   });
 }
 
@@ -103,7 +110,9 @@ Tiling<T> forward_tiling(const Call<T>& call, const Operands<Policy>& o) {
   const int m = padded(o.m), rows = o.outputs ? 2 * (m + padded(o.outputs)) : min(m, kMaxRows);
   Tiling<T> tiling(Policy{}, call.shape, rows, o.depth);
   tiling.part_rows = m;
-  if (!o.outputs) tiling.split_rows(call.shape, o.m, kMaxRows);
+  if (o.outputs) return tiling;
+  tiling.split_rows(call.shape, o.m, kMaxRows);
+  tiling.split_terms();
   return tiling;
 }
 

@@ -35,7 +35,7 @@ Slopes<Policy> take_slopes(Source& source, const Call<T>& call, const Operands<P
   const ParameterGradients<T> parameters(call);
   const bool by_s = parameters.diagonal || parameters.lower, by_full = by_s && o.full();
   auto packed = [&](bool wanted, int rows, bool rounded = false) {
-    return take_packed<Policy>(source, rows, capacity, Form::dense, rounded, wanted);
+    return take_packed<Policy>(source, call.shape, rows, capacity, Form::dense, rounded, wanted);
   };
   auto panel = [&](bool wanted, int rows) {
     const Index size = Index(padded(rows)) * capacity;
@@ -74,9 +74,9 @@ template <class T>
 void write_factor_gradients(const Call<T>& call, const T* b) {
   const Parameters<T> parameters(call);
   const ParameterGradients<T> out(call);
-  const Index m = call.shape.m;
-  for_each(call.stream, call.shape.r * m * m, [=] __device__(Index at) {
-    const Index line = at / m, r = line / m, i = line - r * m, j = at - line * m;
+  const Divisor<Index> m(call.shape.m);
+  for_each(call, call.shape.r * m * m, [=] __device__(Index at) {
+    const Index line = at / m, r = line / m, i = line % m, j = at % m;
     if (j > i) return;
     const T diagonal = parameters.factor(r, j, j);
     const T below = sum_series(j + 1, m, 1, [&](Index l) {
@@ -99,16 +99,16 @@ void finish_chunk(const Call<T>& call, const Operands<Policy>& o, const Slopes<P
   const ParameterGradients<T> out(call);
   const Partials<T> by_z = all.sums[kByZ].partials, by_whitener = all.sums[kByWhitener].partials;
   const Partials<T> by_mean = all.sums[kByMean].partials, by_spread = all.sums[kBySpread].partials;
-  const T *z = o.z, *images = o.images, *g_sums = slopes.g_sums;
+  const T *z = o.z, *g_sums = slopes.g_sums;
   const T *totals = slopes.totals, *scalars = slopes.scalars;
-  const Index *origins = o.origins + chunk.first, *offsets = o.offsets;
+  const Divisor<Index> by_depth(depth), by_m(m);
   const Panel<T> pulls = slopes.pulls;
   T *dz = call.grad.z, *dwhitener = call.grad.whitener, *dq_mu = call.grad.q_mu, *dw = call.grad.w;
   const Index b_size = last && full ? by_spread.size() : 0;
   T* b = b_size ? call.workspace->template take<T>(b_size) : nullptr;
 
   run_jobs(
-      call.stream,
+      call,
       sums(
           last ? 2 : 0, tiles,
           [=] __device__(Index i, Index tile) { return scalars[2 * tile + i]; },
@@ -122,25 +122,25 @@ void finish_chunk(const Call<T>& call, const Operands<Policy>& o, const Slopes<P
           [=] __device__(Index pixel, T sum) { dw[pixel] = sum; }),
       sums(
           last && dz ? m * depth : 0, splits,
-          [=] __device__(Index at, Index split) {
-            const Index i = at / depth;
+          [=] __device__(Index at, int split) {
+            const Index i = at / by_depth;
             return by_z.at(split, at + i) - z[at] * by_z.at(split, (i + 1) * depth + i);
           },
           [=] __device__(Index at, T sum) { dz[at] = sum; }),
       sums(
           last ? by_whitener.size() : 0, splits,
-          [=] __device__(Index at, Index split) {
-            return at % m > at / m ? T(0) : by_whitener.at(split, at);
+          [=] __device__(Index at, int split) {
+            return at % by_m > at / by_m ? T(0) : by_whitener.at(split, at);
           },
           [=] __device__(Index at, T sum) { dwhitener[at] = sum; }),
       sums(
           last ? by_mean.size() : 0, splits,
-          [=] __device__(Index at, Index split) { return by_mean.at(split, at); },
+          [=] __device__(Index at, int split) { return by_mean.at(split, at); },
           [=] __device__(Index at, T sum) { dq_mu[at] = sum; }),
       sums(
           last ? by_spread.size() : 0, splits,
-          [=] __device__(Index at, Index split) {
-            const Index above = full ? greater(0, at % m - at / m % m) : 0;
+          [=] __device__(Index at, int split) {
+            const Index above = full ? max(0, at % by_m - at / by_m % by_m) : 0;
             return by_spread.at(split, at + above * (m - 1));
           },
           [=] __device__(Index at, T sum) {
@@ -151,9 +151,8 @@ void finish_chunk(const Call<T>& call, const Operands<Policy>& o, const Slopes<P
               out.diagonal[at] = 2 * deviation * sum * parameters.slope(deviation);
             }
           }),
-      fold(s, chunk, call.grad.x, [=] __device__(Index p, Index d) {
-        return pulls.at(d, p) - g_sums[p] * images[origins[p] + offsets[d]];
-      }));
+      fold(s, chunk, o.images, call.grad.x,
+           [=] __device__(int p, int d, T value) { return pulls.at(d, p) - g_sums[p] * value; }));
   if (b) write_factor_gradients(call, b);
 }
 

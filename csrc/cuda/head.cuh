@@ -1,4 +1,5 @@
-// head: four launches each way, beside those of `sum` and `diag`. S is read in its packed form.
+// head: four launches forward and up to five back, beside those of `sum` and `diag`. S is read in
+// its packed form.
 #pragma once
 
 #include "../head.h"
@@ -26,7 +27,7 @@ struct HeadMemory {
             from.take(s.n),
             from.take(saves * s.r * s.n * s.m),
             from.take(saves * sum_saved<Policy>(joined_shape(s))),
-            from.take(saves * few_pairs_saved<T>(joined_shape(s))),
+            from.take(saves * few_pairs_saved(joined_shape(s))),
             from.used};
   }
 };
@@ -62,7 +63,7 @@ void join(const Call<T>& call, Joined<T> joined) {
         past < 0 ? (is_x ? j.value.x : j.value.z)[at - i * j.axes * size]
                  : (is_x ? j.x_place(axis, pixel) : j.z_place(i, axis, pixel)) * j.scale();
   };
-  run_jobs(call.stream, each(of_x + of_z, element),
+  run_jobs(call, each(of_x + of_z, element),
            each(j.positions, [=] __device__(Index p) { j.write_weight(joined, p); }));
 }
 
@@ -84,36 +85,39 @@ void split(const Call<T>& call, Joined<T> joined, Joined<T> sum, Joined<T> diag)
       j.write_location_gradient(sum, t - j.positions, j.scale());
     }
   };
-  // One block adds up the position channels' share in the scalars' gradients.
-  auto scalars = [=] __device__(Index) {
-    auto moment = [&](Index rows, int size, auto term) {
-      const int run = 2 * size;
-      return sum_series(threadIdx.x, rows * j.axes * size, kThreads,
-                        [&](Index t) { return term(j.places(t / run, size) + t % run); });
-    };
-    const T total = sum_threads(
-        moment(j.n, j.plane, [&](Index at) { return joined.x[at] * (sum.x[at] + diag.x[at]); }) +
-        moment(j.m, j.area, [&](Index at) { return joined.z[at] * sum.z[at]; }));
-    if (threadIdx.x == 0) j.write_scalar_gradients(joined, sum, diag, total);
+  // The position channels' share in the scalars' gradients: from each image, and each inducing
+  // patch.
+  const Index rows = j.axes ? j.n + j.m : 0;
+  T* const moments = call.workspace->template take<T>(rows);
+  const auto of_images = sums(
+      j.axes ? j.n : 0, j.axes * j.plane,
+      [=] __device__(Index i, int t) {
+        const Index at = j.places(i, j.plane) + t;
+        return joined.x[at] * (sum.x[at] + diag.x[at]);
+      },
+      [=] __device__(Index i, T total) { moments[i] = total; });
+  const auto of_inducing = sums(
+      j.axes ? j.m : 0, j.axes * j.area,
+      [=] __device__(Index i, int t) {
+        const Index at = j.places(i, j.area) + t;
+        return joined.z[at] * sum.z[at];
+      },
+      [=] __device__(Index i, T total) { moments[j.n + i] = total; });
+  const auto moment = [=] __device__(Index, int row) { return moments[row]; };
+  const auto scalars = [=] __device__(Index, T total) {
+    j.write_scalar_gradients(joined, sum, diag, total);
   };
-  run_jobs(call.stream, blocks(1, scalars),
+  // Without positions, the scalars have nothing to wait for.
+  run_jobs(call, of_images, of_inducing, sums(!rows, 0, moment, scalars),
            each(of_x + of_z + j.positions + j.m * j.axes, element));
+  run_jobs(call, sums(rows > 0, rows, moment, scalars));
 }
 
-template <class Policy, class T = typename Policy::Real>
-void head_forward(const Call<T>& call) {
-  using Memory = HeadMemory<T>;
+// From k and the prior variances to the results.
+template <class T>
+void head_moments(const Call<T>& call, const HeadMemory<T>& kept, const T* prior) {
   const Index n = call.shape.n, m = call.shape.m, outputs = call.shape.r;
   Workspace& workspace = *call.workspace;
-  T* buffer = call.value.saved;
-  if (!buffer)
-    buffer = workspace.take<T>(Memory::template in<Policy>(nullptr, call.shape, false).size);
-  const Memory kept = Memory::template in<Policy>(buffer, call.shape, call.value.saved);
-  T* const prior = workspace.take<T>(n);
-  join(call, kept.joined);
-  sum_forward<Policy>(inner_call(call, kept.joined, {}, kept.k, kept.of_sum));
-  pairs_forward(inner_call<T>(call, kept.joined.without_z(), {}, prior, kept.of_diag));
-
   const T *w = call.value.whitener, *q_mu = call.value.q_mu;
   run_squares<T>(call.stream, blocks(squares(n) * squares(m), [=] __device__(Index block) {
                    auto s = Square<T>::at(block, n, m);
@@ -165,10 +169,25 @@ void head_forward(const Call<T>& call) {
 }
 
 template <class Policy, class T = typename Policy::Real>
-void head_backward(const Call<T>& call) {
+void head_forward(const Call<T>& call) {
+  using Memory = HeadMemory<T>;
+  Workspace& workspace = *call.workspace;
+  T* buffer = call.value.saved;
+  if (!buffer)
+    buffer = workspace.take<T>(Memory::template in<Policy>(nullptr, call.shape, false).size);
+  const Memory kept = Memory::template in<Policy>(buffer, call.shape, call.value.saved);
+  T* const prior = workspace.take<T>(call.shape.n);
+  join(call, kept.joined);
+  sum_forward<Policy>(inner_call(call, kept.joined, {}, kept.k, kept.of_sum));
+  pairs_forward(inner_call<T>(call, kept.joined.without_z(), {}, prior, kept.of_diag));
+  head_moments(call, kept, prior);
+}
+
+// The way back, to the gradients of k and of the prior variances.
+template <class T>
+void through_head_moments(const Call<T>& call, const HeadMemory<T>& kept, T* dk, T* dopen) {
   const Index n = call.shape.n, m = call.shape.m, outputs = call.shape.r;
   Workspace& workspace = *call.workspace;
-  const auto kept = HeadMemory<T>::template in<Policy>(call.value.saved, call.shape, true);
   const PackedFactors<T> factor{call.value.log_q_diag, call.value.raw_q_lower, m};
   const T *w = call.value.whitener, *q_mu = call.value.q_mu;
   const T *dmean = call.grad.out, *dvar = call.grad.var;
@@ -177,7 +196,6 @@ void head_backward(const Call<T>& call) {
   const int of_a = squares(n) * squares(m), of_s = squares(m) * squares(m);
   const int parts = head_parts(of_a, outputs);
   T *const partial_da = workspace.take<T>(parts * n * m), *const da = workspace.take<T>(n * m);
-  T *const dk = workspace.take<T>(n * m), *const dopen = workspace.take<T>(n);
 
   // Some of the outputs' share in da: 2 sum_r dvar_r S_r t_r.
   auto share_of_da = [=] __device__(Index block) {
@@ -248,7 +266,14 @@ void head_backward(const Call<T>& call) {
     s.for_each([&](Index i, Index j, T value) { dw[i * m + j] = j <= i ? value : 0; });
   };
   run_squares<T>(call.stream, blocks(of_a, of_k), blocks(dw ? of_s : 0, of_w));
+}
 
+template <class Policy, class T = typename Policy::Real>
+void head_backward(const Call<T>& call) {
+  const auto kept = HeadMemory<T>::template in<Policy>(call.value.saved, call.shape, true);
+  T* const dk = call.workspace->template take<T>(call.shape.n * call.shape.m);
+  T* const dopen = call.workspace->template take<T>(call.shape.n);
+  through_head_moments(call, kept, dk, dopen);
   const Joined<T> of_sum = inner_gradients(call, true), of_diag = inner_gradients(call, false);
   sum_backward<Policy>(inner_call(call, kept.joined, of_sum, dk, kept.of_sum));
   pairs_backward(inner_call<T>(call, kept.joined.without_z(), of_diag, dopen, kept.of_diag));

@@ -25,15 +25,15 @@ __global__ void __launch_bounds__(kThreads)
   while (all.ends[which] <= int(blockIdx.x)) ++which;
   const KlPart<T> part = all.parts[which];
   const Index start = (blockIdx.x - (which ? all.ends[which - 1] : 0)) * kKlPiece;
-  const Index first = start + threadIdx.x, end = lesser(start + kKlPiece, part.count);
+  const Index end = lesser(start + kKlPiece, part.count);
   if (upstream) {
-    for (Index i = first; part.grad && i < end; i += kThreads)
+    for (Index i = start + threadIdx.x; part.grad && i < end; i += kThreads)
       part.grad[i] =
           *upstream * (part.scale ? part.scale * part.value[i] : math::expm1(2 * part.value[i]));
     return;
   }
-  const T total = sum_threads(sum_series(first, end, kThreads, [&](Index i) {
-    const T value = part.value[i];
+  const T total = sum_threads(sum_series(threadIdx.x, end - start, kThreads, [&](int i) {
+    const T value = part.value[start + i];
     return part.scale ? part.scale / 2 * value * value
                       : part.diagonal_term(value, math::expm1(2 * value));
   }));
@@ -63,10 +63,9 @@ void kl(const Call<T>& first) {
     done += pieces;
   }
   T* const out = first.value.out;
-  run_jobs(first.stream,
-           sums(
-               !first.backward, count, [=] __device__(Index, Index t) { return totals[t]; },
-               [=] __device__(Index, T total) { *out = total; }));
+  run_jobs(first, sums(
+                      !first.backward, count, [=] __device__(Index, Index t) { return totals[t]; },
+                      [=] __device__(Index, T total) { *out = total; }));
 }
 
 }  // namespace dcgp::cuda

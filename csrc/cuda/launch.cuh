@@ -7,11 +7,12 @@
 #include <stdexcept>
 #include <string>
 
-#include "../params.h"
+#include "divisor.cuh"
 
 namespace dcgp::cuda {
 
 constexpr int kThreads = 128, kWarp = 32;
+constexpr Index kEnoughThreads = 1 << 17;  // about as many as an H100 holds, at 64 registers each
 
 extern __shared__ __align__(16) char shared_memory[];
 
@@ -34,13 +35,17 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
-// The bytes of shared memory that a block may have on the current device.
-inline Index shared_limit() {
-  int device = 0, bytes = 0;
+inline int of_device(cudaDeviceAttr attribute) {
+  int device = 0, value = 0;
   check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return bytes;
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
 }
+
+// The bytes of shared memory that a block may have on the current device.
+inline Index shared_limit() { return of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+
+inline Index multiprocessors() { return of_device(cudaDevAttrMultiProcessorCount); }
 
 template <class... Parameters, class... Arguments>
 void launch_sized(void* stream, Index blocks, int threads, Index shared_bytes,
@@ -93,10 +98,10 @@ __device__ __forceinline__ T sum_threads(T value, int width = kThreads) {
 // The sum of term(t) for t = first, first + step, ... below end. It is compensated, so its error
 // does not grow with its length. An infinite term gives NaN.
 template <class Term>
-__device__ __forceinline__ auto sum_series(Index first, Index end, Index step, Term term) {
-  decltype(term(first)) sum = 0, lost = 0;
+__device__ __forceinline__ auto sum_series(int first, int end, int step, Term term) {
+  decltype(term(first)) sum{}, lost{};
 #pragma unroll 4
-  for (Index t = first; t < end; t += step) {
+  for (int t = first; t < end; t += step) {
     const auto next = term(t) - lost, total = sum + next;
     lost = (total - sum) - next;
     sum = total;
@@ -136,7 +141,8 @@ Each<Body> each(Index count, Body body) {
 
 template <class Term, class Store>
 struct Sums {
-  Index blocks, count, terms;
+  Index blocks, count;
+  int terms;
   int shift;  // 2^shift threads share a sum
   Term term;
   Store store;
@@ -145,7 +151,7 @@ struct Sums {
     const Index i = (block * kThreads + threadIdx.x) >> shift;
     const int width = 1 << shift, first = threadIdx.x & (width - 1);
     const auto partial =
-        sum_series(first, i < count ? terms : 0, width, [&](Index t) { return term(i, t); });
+        sum_series(first, i < count ? terms : 0, width, [&](int t) { return term(i, t); });
     const auto sum = sum_threads(partial, width);
     if (i < count && first == 0) store(i, sum);
   }
@@ -155,37 +161,42 @@ struct Sums {
 // follows from the two sizes.
 template <class Term, class Store>
 Sums<Term, Store> sums(Index count, Index terms, Term term, Store store) {
-  constexpr Index kFewTerms = 4, kEnoughThreads = 1 << 17;
+  constexpr Index kFewTerms = 4;
   int shift = 0;
   while (1 << shift < kThreads && kFewTerms << shift < terms && count << shift < kEnoughThreads)
     ++shift;
-  return {ceil_div(count << shift, kThreads), count, terms, shift, term, store};
+  return {ceil_div(count << shift, kThreads), count, count ? narrow(terms) : 0, shift, term, store};
 }
 
+// Runs the job that this block belongs to.
 template <class... Jobs>
-__global__ void __launch_bounds__(kThreads, 1) jobs_kernel(Jobs... jobs) {
-  Index block = blockIdx.x;
-  (void)((block < jobs.blocks ? (jobs(block), true) : (block -= jobs.blocks, false)) || ...);
+__device__ __forceinline__ void run_own_job(const Jobs&... jobs) {
+  unsigned block = blockIdx.x;
+  (void)((block < unsigned(jobs.blocks) ? (jobs(block), true) : (block -= jobs.blocks, false)) ||
+         ...);
+}
+
+// These kernels mostly wait for memory, so many warps must be resident. Eight blocks to a
+// multiprocessor leave a thread 64 registers, which is too few for doubles.
+template <class T>
+constexpr int kResidentJobs = sizeof(T) == 4 ? 8 : 1;
+
+template <class T, class... Jobs>
+__global__ void __launch_bounds__(kThreads, kResidentJobs<T>) jobs_kernel(Jobs... jobs) {
+  run_own_job(jobs...);
 }
 
 // One launch for jobs that do not depend on each other. Any of them may be empty.
-template <class... Jobs>
-void run_jobs(void* stream, Jobs... jobs) {
+template <class T, class... Jobs>
+void run_jobs(const Call<T>& call, Jobs... jobs) {
   if (const Index count = (jobs.blocks + ...))
-    launch<double[kWarp]>(stream, count, jobs_kernel<Jobs...>, jobs...);
+    launch<T[kWarp]>(call.stream, count, jobs_kernel<T, Jobs...>, jobs...);
 }
 
 // body(i) for i < count, with a thread for each.
-template <class Body>
-void for_each(void* stream, Index count, Body body) {
-  run_jobs(stream, each(count, body));
-}
-
-// out[i] += sum of term(i, t) over t < terms. Nothing if out is null.
-template <class T, class Term>
-void add_sums(void* stream, T* out, Index count, Index terms, Term term) {
-  run_jobs(stream,
-           sums(out ? count : 0, terms, term, [=] __device__(Index i, T sum) { out[i] += sum; }));
+template <class T, class Body>
+void for_each(const Call<T>& call, Index count, Body body) {
+  run_jobs(call, each(count, body));
 }
 
 }  // namespace dcgp::cuda

@@ -1,4 +1,4 @@
-// A call's operands as the tile kernels read them: padded, centred, split and packed once. They lie
+// A call's operands as the tile kernels read them: padded, centred and packed once. They lie
 // in `saved` if there is one, so that the backward pass finds them ready.
 #pragma once
 
@@ -39,9 +39,11 @@ Layout place_layout(const Call<T>& call) {
 }
 
 template <class Policy, class Source>
-Packed<Policy> take_packed(Source& source, int rows, int depth, Form form = Form::dense,
-                           bool rounded = false, Index copies = 1) {
-  Packed<Policy> matrix{nullptr, rows, depth, padded(depth), form, rounded};
+Packed<Policy> take_packed(Source& source, const Shape& s, int rows, int depth, Form form,
+                           bool rounded, Index copies) {
+  if (s.fetches < 0 || s.fetches > 2)
+    throw std::invalid_argument("fetches must be 1 or 2; found " + std::to_string(s.fetches));
+  Packed<Policy> matrix{nullptr, rows, depth, padded(depth), form, rounded, s.fetches != 1};
   if (copies) matrix.data = source.template take<typename Policy::Real>(copies * matrix.size());
   return matrix;
 }
@@ -52,23 +54,23 @@ struct BothWays {
   Packed<Policy> plain, transposed;
 
   BothWays() = default;
-  BothWays(Arena& arena, int rows, int depth, Index copies, bool lower = false,
+  BothWays(Arena& arena, const Shape& s, int rows, int depth, Index copies, bool lower = false,
            bool rounded = false)
-      : plain(take_packed<Policy>(arena, rows, depth, lower ? Form::lower : Form::dense, rounded,
+      : plain(take_packed<Policy>(arena, s, rows, depth, lower ? Form::lower : Form::dense, rounded,
                                   copies)),
-        transposed(take_packed<Policy>(arena, depth, rows, lower ? Form::upper : Form::dense,
+        transposed(take_packed<Policy>(arena, s, depth, rows, lower ? Form::upper : Form::dense,
                                        rounded, copies)) {}
 };
 
 template <class Policy, class Value>
 struct Pack {
   BothWays<Policy> to;
+  Divisor<Index> columns, rows;  // with the padding
   Value value;
 
   __device__ __forceinline__ void operator()(Index at) const {
-    const Index line = at / to.plain.pitch;
-    const int k = at - line * to.plain.pitch;
-    const int copy = line / to.transposed.pitch, row = line - copy * to.transposed.pitch;
+    const Index line = at / columns;
+    const int k = at % columns, copy = line / rows, row = line % rows;
     const bool inside = row < to.plain.rows && k < to.plain.end(row, 1);
     const typename Policy::Real entry = inside ? value(copy, row, k) : 0;
     to.plain.number(copy).put(row, k, entry);
@@ -79,7 +81,9 @@ struct Pack {
 // The job that packs value(copy, row, k).
 template <class Policy, class Value>
 auto pack(const BothWays<Policy>& to, Index copies, Value value) {
-  return each(copies * to.plain.pitch * to.transposed.pitch, Pack<Policy, Value>{to, value});
+  const Divisor<Index> columns(to.plain.pitch), rows(to.transposed.pitch);
+  return each(copies * to.plain.pitch * to.transposed.pitch,
+              Pack<Policy, Value>{to, columns, rows, value});
 }
 
 // The kernel's parameters and S, from either of the forms in which an operator takes them.
@@ -153,12 +157,13 @@ struct Operands {
     origins = arena.take<Index>(round_up(s.patches(), kStrip));
     offsets = arena.take<Index>(padded(depth));
     filter_offsets = arena.take<T>(may_filter ? outputs : 0);
-    inducing = {arena, m, depth, 1, false, bool(s.rounded)};
-    whitener = {arena, m, m, outputs > 0, true};
-    q_mu = {arena, outputs, m, 1};
-    weights = {arena, outputs, m, 1};
-    filter = {arena, outputs, depth, may_filter};
-    factors = {arena, m, m, s.lower ? outputs : 0, true};
+    inducing = {arena, s, m, depth, 1, false, bool(s.rounded)};
+    whitener = {arena, s, m, m, outputs > 0, true};
+    whitener.plain.cancels = true;
+    q_mu = {arena, s, outputs, m, 1};
+    weights = {arena, s, outputs, m, 1};
+    filter = {arena, s, outputs, depth, may_filter};
+    factors = {arena, s, m, m, s.lower ? outputs : 0, true};
     squared = {arena.take<T>(saved ? padded(m) * round_up(s.patches(), 8) : 0), padded(m)};
   }
 
@@ -169,7 +174,8 @@ struct Operands {
 template <class Policy, class T>
 void prepare(const Call<T>& call, const Operands<Policy>& o) {
   const Shape s = call.shape;
-  const Index m = s.m, depth = s.depth(), area = s.patch_h * s.patch_w;
+  const Index m = s.m, depth = s.depth();
+  const Divisor<> area(s.patch_h * s.patch_w);
   const T *x = call.value.x, *z = call.value.z, *filter = call.value.filter;
   const T *whitener = call.value.whitener, *q_mu = call.value.q_mu;
   const Centring<T> centring = o.centring;
@@ -178,35 +184,36 @@ void prepare(const Call<T>& call, const Operands<Policy>& o) {
   const bool full = o.full();
 
   // Taking z's mean off both sides keeps |x|^2 + |z|^2 - 2 x.z from cancelling.
-  run_jobs(call.stream, sums(
-                            s.rounded ? 0 : s.channels, m * area,
-                            [=] __device__(Index c, Index t) {
-                              return z[t / area * depth + c * area + t % area];
-                            },
-                            [=] __device__(Index c, T sum) {
-                              centring.centres[c] = sum - sum == 0 ? sum / T(m * area) : 0;
-                            }));
+  run_jobs(call,
+           sums(
+               s.rounded ? 0 : s.channels, m * area,
+               [=] __device__(Index c, int t) { return z[t / area * depth + c * area + t % area]; },
+               [=] __device__(Index c, T sum) {
+                 centring.centres[c] = sum - sum == 0 ? sum / T(m * area) : 0;
+               }));
 
+  const Pixels padded_pixels(s.channels, s.padded_h(), s.padded_w());
+  const int height = s.height, width = s.width, pad_h = s.pad_h, pad_w = s.pad_w;
   const auto centre_images = [=] __device__(Index at) {
-    const Index line = at / s.padded_w(), plane = line / s.padded_h();
-    const Index column = at - line * s.padded_w() - s.pad_w;
-    const Index row = line - plane * s.padded_h() - s.pad_h;
-    const bool inside = row >= 0 && row < s.height && column >= 0 && column < s.width;
+    const Pixel pixel = padded_pixels(at);
+    const Index plane = at / padded_pixels.area;
+    const int row = pixel.row - pad_h, column = pixel.column - pad_w;
+    const bool inside = row >= 0 && row < height && column >= 0 && column < width;
     images[at] =
-        centring(inside ? x[(plane * s.height + row) * s.width + column] : 0, plane % s.channels);
+        centring(inside ? x[plane * (height * width) + (row * width + column)] : 0, pixel.channel);
   };
   run_jobs(
-      call.stream,
+      call,
       sums(
           m, depth,
-          [=] __device__(Index i, Index d) {
+          [=] __device__(Index i, int d) {
             const T value = centred_z[i * depth + d] = centring(z[i * depth + d], d / area);
             return value * value;
           },
           [=] __device__(Index i, T sum) { z_norms[i] = sum; }),
       sums(
           filter ? o.outputs : 0, depth,
-          [=] __device__(Index r, Index d) {
+          [=] __device__(Index r, int d) {
             return filter[r * depth + d] * centring.centre(d / area);
           },
           [=] __device__(Index r, T sum) { offsets[r] = sum; }),
@@ -224,7 +231,7 @@ void prepare(const Call<T>& call, const Operands<Policy>& o) {
            [=] __device__(int, int r, int d) { return filter[r * depth + d]; }),
       pack(o.factors, full ? o.outputs : 0,
            [=] __device__(int r, int i, int j) { return parameters.factor(r, i, j); }),
-      IndexPatches{s, o.origins, o.offsets, round_up(s.patches(), kStrip), padded(depth)}.job(),
+      IndexPatches(s, o.origins, round_up(s.patches(), kStrip), o.offsets, padded(depth)).job(),
       each(s.n * s.channels * s.padded_h() * s.padded_w(), centre_images));
 }
 

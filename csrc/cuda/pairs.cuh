@@ -27,8 +27,17 @@ struct alignas(16) PairMemory {
 
 template <class T>
 struct PairTile : PairOperands<T> {
-  using PairOperands<T>::origins, PairOperands<T>::offsets, PairOperands<T>::w;
-  using PairOperands<T>::lengthscale, PairOperands<T>::positions, PairOperands<T>::depth;
+  using PairOperands<T>::w, PairOperands<T>::lengthscale;
+  using PairOperands<T>::positions, PairOperands<T>::depth;
+  Index *origins, *offsets;
+
+  // It fills the two tables, in a launch.
+  explicit PairTile(const Call<T>& call)
+      : PairOperands<T>(call),
+        origins(call.workspace->template take<Index>(positions + depth)),
+        offsets(origins + positions) {
+    run_jobs(call, IndexPatches(call.shape, origins, positions, offsets, depth).job());
+  }
 
   DCGP_INLINE Index row_tiles() const { return ceil_div(positions, kPairRows); }
   static __device__ __forceinline__ int row(int i) { return threadIdx.x / 16 * 2 + i; }
@@ -155,7 +164,7 @@ void pairs_forward(const Call<T>& call) {
   if (has_few_pairs(call))
     return with_covariance(call.shape.kernel,
                            [&](auto functor) { few_pairs_forward(functor, call); });
-  const PairTile<T> tile{pair_operands(call)};
+  const PairTile<T> tile(call);
   const Index partners = call.value.x2 ? call.shape.m : 1, pairs = call.shape.n * partners;
   const Index warps = tile.row_tiles() * kThreads / kWarp;  // for each pair
   const Index capacity = lesser(pairs, ceil_div(call.chunk_bytes, warps * sizeof(T)));
@@ -165,7 +174,7 @@ void pairs_forward(const Call<T>& call) {
     launch<PairMemory<T>>(call.stream, count * tile.row_tiles(), pair_sums_kernel<T>, tile,
                           call.value.x, call.value.x2, partners, first, warp_sums);
     T* out = call.value.out + first;
-    run_jobs(call.stream,
+    run_jobs(call,
              sums(
                  count, warps,
                  [=] __device__(Index pair, Index warp) { return warp_sums[pair * warps + warp]; },
@@ -254,7 +263,7 @@ void pair_side(const Call<T>& call, PairTile<T> tile, PairSide<T> side, Index im
     const bool adds = first > 0;
     launch<PairMemory<T>>(call.stream, blocks, pair_slopes_kernel<T>, tile, side, first);
     run_jobs(
-        call.stream,
+        call,
         sums(
             2, blocks, [=] __device__(Index i, Index block) { return side.scalars[2 * block + i]; },
             [=] __device__(Index i, T sum) {
@@ -269,9 +278,10 @@ void pair_side(const Call<T>& call, PairTile<T> tile, PairSide<T> side, Index im
             [=] __device__(Index p, T sum) {
               dw[p] = (adds || second ? dw[p] : 0) + (side.b ? 1 : 2) * *tile.variance * sum;
             }),
-        fold(call.shape, {first * positions, count * positions}, dx,
-             [=] __device__(Index p, Index d) {
+        fold(call.shape, {first * positions, count * positions}, side.a, dx,
+             [=] __device__(int p, int d, T) {
                T total = 0;
+#pragma unroll 1
                for (Index layer = 0; layer < side.layers; ++layer)
                  total += side.pulls[(layer * tile.depth + d) * side.pitch + p];
                return total;
@@ -286,7 +296,7 @@ void pairs_backward(const Call<T>& call) {
                            [&](auto functor) { few_pairs_backward(functor, call); });
   const Tensors<T>&value = call.value, &grad = call.grad;
   const Index n = call.shape.n, partners = value.x2 ? call.shape.m : 1;
-  const PairTile<T> tile{pair_operands(call)};
+  const PairTile<T> tile(call);
   pair_side<T>(call, tile, {value.x, value.x2, grad.out, partners, 1, partners}, n, grad.x,
                grad.lengthscale, grad.variance, false);
   if (value.x2)

@@ -22,7 +22,9 @@ struct Panel {
   int rows;
 
   DCGP_INLINE T& at(int row, int column) const {
-    return (data + Index(column & -kBand) * rows + (column & (kBand - 1)))[row * kBand];
+    // Unsigned, the product is one instruction.
+    const size_t band = size_t(unsigned(column & -kBand)) * unsigned(rows);
+    return (data + band + (column & (kBand - 1)))[row * kBand];
   }
   // `column` starts a band.
   DCGP_INLINE Panel from(int row, Index column) const {

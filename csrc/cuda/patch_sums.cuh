@@ -51,6 +51,23 @@ struct PatchSum {
   DCGP_INLINE int first_row(int i, int column0) const { return (lower ? column0 : 0) + i * height; }
 };
 
+inline int split_length(Index patches, Index splits) {
+  return round_up(ceil_div(patches, greater(splits, 1)), kDrain);
+}
+
+// A split has so many `blocks`, and the card holds `slots` of them at a time. A last wave takes as
+// long as a full one, and each split costs memory, so this takes the fewest waves that are 90%
+// full.
+inline int length_for_waves(Index patches, Index blocks, Index slots) {
+  constexpr int kMaxWaves = 8;
+  for (int waves = 1; waves <= kMaxWaves; ++waves) {
+    const int length = split_length(patches, waves * slots / blocks);
+    const Index all = blocks * ceil_div(patches, length);
+    if (10 * all >= 9 * round_up(all, slots)) return length;
+  }
+  return split_length(patches, slots / blocks);  // there are too few patches
+}
+
 template <class Policy>
 struct PatchSums {
   using T = typename Policy::Real;
@@ -70,9 +87,14 @@ struct PatchSums {
     ahead = slabs_ahead(s);
     Index blocks = 0;
     for (PatchSum<Policy>& sum : sums) sum.cut(side), blocks += sum.blocks();
-    const Index wanted = ceil_div(s.splits > 0 ? s.splits : 3 * kEnoughBlocks, greater(blocks, 1));
-    length = round_up(ceil_div(capacity, wanted), kDrain);
-    splits = ceil_div(lesser(capacity, s.patches()), length);
+    const Index patches = lesser(capacity, s.patches());
+    Index slots = multiprocessors();
+    with_side<Policy>(side,
+                      [&](auto known) { slots *= kResident<Policy, decltype(known)::value>; });
+    blocks = greater(blocks, 1);
+    length = s.splits > 0 ? split_length(patches, s.splits / blocks)
+                          : length_for_waves(patches, blocks, slots);
+    splits = ceil_div(patches, length);
     for (PatchSum<Policy>& sum : sums) {
       const Index size = Index(splits) * sum.copies * sum.left.rows * sum.columns;
       sum.partials = {size ? call.workspace->template take<T>(size) : nullptr, sum.left.rows,
@@ -84,13 +106,12 @@ struct PatchSums {
 // The first chunk writes the partial sums, and the others add to them.
 template <class Policy, int Side, class T = typename Policy::Real>
 __global__ void __launch_bounds__(kTileThreads, kResident<Policy, Side>)
-    patch_sums_kernel(PatchSums<Policy> all, Chunk chunk, unsigned blocks_in_split) {
+    patch_sums_kernel(const PatchSums<Policy> all, Chunk chunk, unsigned blocks_in_split) {
   const int split = blockIdx.x / blocks_in_split, p0 = split * all.length;
-  int block = blockIdx.x % blocks_in_split;
-  PatchSum<Policy> sum = all.sums[0];
-#pragma unroll
-  for (int i = 1; i < all.kCount; ++i)
-    if (block >= sum.blocks()) block -= sum.blocks(), sum = all.sums[i];
+  int block = blockIdx.x % blocks_in_split, which = 0;
+#pragma unroll 1
+  while (block >= all.sums[which].blocks()) block -= all.sums[which++].blocks();
+  const PatchSum<Policy>& sum = all.sums[which];  // a copy would take registers
   const int column0 = block % sum.across * sum.width, copy = block / sum.across / sum.down;
   const int row0 = sum.first_row(block / sum.across % sum.down, column0);
   if (row0 >= sum.left.rows) return;

@@ -26,7 +26,9 @@ struct Packed {
   int rows, depth;
   int pitch;  // the padded depth of the whole matrix
   Form form;
-  bool rounded;  // whether it, and any panel that it meets, holds bfloat16 numbers
+  bool rounded;          // whether it, and any panel that it meets, holds bfloat16 numbers
+  bool prefetched;       // whether a warp fetches its next weights while it multiplies
+  bool cancels = false;  // whether its products may be far smaller than their terms
 
   DCGP_INLINE int values() const { return rounded ? Rounded::kValues : Policy::kValues; }
   DCGP_INLINE Index size() const { return Index(padded(rows) / kStrip) * pitch * values(); }
@@ -39,15 +41,15 @@ struct Packed {
 
   // At most `count` rows or terms, from a multiple of kStrip.
   DCGP_INLINE Packed some_rows(int first, int count) const {
-    return {strip(first), int(lesser(count, rows - first)), depth, pitch, form, rounded};
+    return part(strip(first), lesser(count, rows - first), depth);
   }
   DCGP_INLINE Packed some_terms(int first, int count) const {
-    const int terms = lesser(count, depth - first);
-    return {data + Index(first) * values(), rows, terms, pitch, form, rounded};
+    return part(data + Index(first) * values(), rows, lesser(count, depth - first));
   }
   // One of several that lie one after another.
-  DCGP_INLINE Packed number(int i) const {
-    return {data + i * size(), rows, depth, pitch, form, rounded};
+  DCGP_INLINE Packed number(int i) const { return part(data + i * size(), rows, depth); }
+  DCGP_INLINE Packed part(T* start, int own_rows, int own_depth) const {
+    return {start, own_rows, own_depth, pitch, form, rounded, prefetched, cancels};
   }
 
   // The terms that the `side` rows from `row` need.
@@ -61,71 +63,146 @@ struct Packed {
 // error of a long sum low, and the truncation in a tensor core's sum harmless.
 constexpr int kDrain = 32;
 
+// A thread's sum over the terms of one square.
 template <class Math, int Side, class T>
-__device__ __forceinline__ void add_terms(Results<T, Side>& totals, const T* first_strip,
-                                          const T* last_strip, const T* right, int terms) {
-  const T* strips[Side / 16];
-  strips[0] = first_strip + Math::lane_offset();
-  strips[Side / 16 - 1] = last_strip + Math::lane_offset();
-  Results<T, Side> small = {};
-  auto step = [&](Results<T, Side>& sums, auto is_long) {
-    Math::template step<Side, decltype(is_long)::value>(sums, small, strips, right);
-    right += Math::kStep * Panel<T>::kBand;
+class Terms {
+ public:
+  __device__ __forceinline__ Terms(const T* first_strip, const T* last_strip, const T* right,
+                                   int count)
+      : right_(right), count_(count) {
+    strips_[0] = first_strip + Math::lane_offset();
+    strips_[Side / 16 - 1] = last_strip + Math::lane_offset();
+  }
+
+  __device__ __forceinline__ void add_to(Results<T, Side>& totals, bool prefetches) {
+    if constexpr (std::is_base_of_v<TensorCores, Math>) {
+      if (count_ >= kDrain) add_by_halves(totals, prefetches);
+    } else {  // fused multiply-adds have no registers to spare for that
+#pragma unroll 1
+      while (count_ >= kDrain) {
+        Results<T, Side> sums = {};
+#pragma unroll 2  // more would spill
+        for (int k = 0; k < kDrain; k += Math::kStep) add_step<true>(sums);
+        drain(totals, sums);
+      }
+    }
+    Results<T, Side> sums = {};
+#pragma unroll 1
+    while (count_ > 0) add_step<false>(sums);
+    drain(totals, sums);
+    if constexpr (Math::kHasSmallSum) drain(totals, small_);
+  }
+
+ private:
+  static constexpr int kHalf = kDrain / 2;
+
+  // The weights of Count terms.
+  template <int Count>
+  using Held = typename Math::Weights[Count / Math::kStep][Side / 16];
+
+  template <int Count>
+  __device__ __forceinline__ void fetch(Held<Count>& held, int ahead) const {
 #pragma unroll
-    for (const T*& strip : strips) strip += Math::kStep * Math::kValues;
-  };
-  auto drain = [&](const Results<T, Side>& sums) {
+    for (int k = 0; k < Count; k += Math::kStep)
+#pragma unroll
+      for (int i = 0; i < Side / 16; ++i)
+        held[k / Math::kStep][i] = Math::fetch(strips_[i] + (ahead + k) * Math::kValues);
+  }
+
+  // Adds the next Count terms, and moves on.
+  template <int Count, bool Long>
+  __device__ __forceinline__ void add(Results<T, Side>& sums, const Held<Count>& held) {
+#pragma unroll
+    for (int k = 0; k < Count; k += Math::kStep)
+      Math::template step<Side, Long>(sums, small_, held[k / Math::kStep],
+                                      right_ + k * Panel<T>::kBand);
+    count_ -= Count, right_ += Count * Panel<T>::kBand;
+#pragma unroll
+    for (const T*& strip : strips_) strip += Count * Math::kValues;
+  }
+
+  template <bool Long>
+  __device__ __forceinline__ void add_step(Results<T, Side>& sums) {
+    Held<Math::kStep> held;
+    fetch<Math::kStep>(held, 0);
+    add<Math::kStep, Long>(sums, held);
+  }
+
+  // Two sets of registers take turns, and one may be filled while the other is multiplied. The
+  // branch between them keeps the compiler from putting those loads off until they are needed.
+  __device__ __forceinline__ void add_by_halves(Results<T, Side>& totals, bool prefetches) {
+    Held<kHalf> first, second;
+    auto add_half = [&](Results<T, Side>& sums, Held<kHalf>& held) {
+      if (!prefetches) fetch<kHalf>(held, 0);
+      add<kHalf, true>(sums, held);
+      if (prefetches && count_ >= kDrain) fetch<kHalf>(held, kHalf);
+    };
+    if (prefetches) fetch<kHalf>(first, 0), fetch<kHalf>(second, kHalf);
+#pragma unroll 1
+    while (count_ >= kHalf) {
+      Results<T, Side> sums = {};
+      add_half(sums, first);
+      if (count_ >= kHalf) add_half(sums, second);
+      drain(totals, sums);
+    }
+  }
+
+  static __device__ __forceinline__ void drain(Results<T, Side>& totals,
+                                               const Results<T, Side>& sums) {
 #pragma unroll
     for (int i = 0; i < Side / 4; ++i)
 #pragma unroll
       for (int j = 0; j < Side / 8; ++j) totals[i][j] += sums[i][j];
-  };
-#pragma unroll 1
-  for (; terms >= kDrain; terms -= kDrain) {
-    Results<T, Side> sums = {};
-#pragma unroll 2  // more would spill
-    for (int k = 0; k < kDrain; k += Math::kStep) step(sums, std::true_type{});
-    drain(sums);
   }
-  Results<T, Side> sums = {};
-#pragma unroll 1
-  for (; terms > 0; terms -= Math::kStep) step(sums, std::false_type{});
-  drain(sums);
-  if constexpr (std::is_same_v<Math, Tf32x3>) drain(small);
-}
+
+  const T *strips_[Side / 16], *right_;
+  int count_;  // of the terms that remain
+  Results<T, Side> small_ = {};
+};
 
 // out = (or +=) left * right, in `columns` columns, a multiple of Side. The whole block calls it,
 // between barriers of its own. One copy of its code serves all of a kernel's products.
+//
+// If there are fewer squares than warps, the terms may be cut into 2^`cuts` shares. Each share's
+// result then has padded(left.rows) rows of `out`, and the caller adds them up.
 template <int Side, class Policy, class T>
 __device__ __attribute__((noinline)) void multiply(Panel<T> out, Packed<Policy> left,
-                                                   Panel<T> right, int columns, bool add = false) {
+                                                   Panel<T> right, int columns, bool add = false,
+                                                   int cuts = 0) {
   using Row = Vector<T, Side / 8>;
   // The shuffle tells the compiler that a warp's lanes stay together.
   const int warp = __shfl_sync(~0u, threadIdx.x / kWarp, 0);
   const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const int down = (left.rows + Side - 1) / Side, across = columns / Side;
+  const int span = padded(((left.depth - 1) >> cuts) + 1);
   // The longest sums go first, and every other round is dealt backwards.
 #pragma unroll 1
   for (int round = 0;; ++round) {
-    const int task = round * kTileWarps + (round % 2 ? kTileWarps - 1 - warp : warp);
+    const int turn = round * kTileWarps + (round % 2 ? kTileWarps - 1 - warp : warp);
+    const int task = turn >> cuts, share = turn - (task << cuts);
     if (task >= down * across) break;
     const int rank = task / across, column = (task - rank * across) * Side;
     const int row = (left.form == Form::lower ? down - 1 - rank : rank) * Side;
     if (left.form == Form::lower_result && column > row) continue;
     const int last_strip = min(row + Side, padded(left.rows)) - kStrip;
-    const int begin = left.begin(row), terms = left.end(row, Side) - begin;
+    const int begin = max(left.begin(row), share * span);
+    const int terms = min(left.end(row, Side), (share + 1) * span) - begin;
     const T* first = left.strip(row) + Index(begin) * left.values();
     const T* last = left.strip(last_strip) + Index(begin) * left.values();
     const T* source = &right.at(begin, column + g * (Side / 8));
+    T* target = &out.at(share * padded(left.rows) + row + t, column + g * (Side / 8));
 
     Results<T, Side> totals = {};
-    if (!std::is_same_v<Policy, typename Policy::Rounded> && left.rounded) {
-      add_terms<typename Policy::Rounded, Side>(totals, first, last, source, terms);
+    using Rounded = typename Policy::Rounded;
+    using Cancelling = typename Policy::Cancelling;
+    if (!std::is_same_v<Policy, Rounded> && left.rounded) {
+      Terms<Rounded, Side, T>(first, last, source, terms).add_to(totals, left.prefetched);
+    } else if (!std::is_same_v<Policy, Cancelling> && left.cancels) {
+      Terms<Cancelling, Side, T>(first, last, source, terms).add_to(totals, left.prefetched);
     } else {
-      add_terms<Policy, Side>(totals, first, last, source, terms);
+      Terms<Policy, Side, T>(first, last, source, terms).add_to(totals, left.prefetched);
     }
 
-    T* target = &out.at(row + t, column + g * (Side / 8));
 #pragma unroll
     for (int i = 0; i < Side / 4; ++i) {
       if (i >= 4 && last_strip == row) break;
@@ -165,7 +242,7 @@ struct Gathered {
 template <int Side, class Policy, class T, class Change>
 __device__ __forceinline__ T multiply_gathered(Panel<T> out, Packed<Policy> left, Place place,
                                                int columns, bool add, Gathered<T> source,
-                                               bool visits, Change change) {
+                                               bool visits, Change change, int cuts = 0) {
   constexpr int kApart = 4 * Panel<T>::kBand;
   const int ahead = source.ahead, rows = slab_rows<T>(left.depth, place.width, ahead);
   auto slab = [&](int turn) {
@@ -207,7 +284,8 @@ __device__ __forceinline__ T multiply_gathered(Panel<T> out, Packed<Policy> left
     });
     commit_copies();
     if (turn >= 0)
-      multiply<Side>(out, left.some_terms(turn * rows, rows), slab(turn), columns, add || turn);
+      multiply<Side>(out, left.some_terms(turn * rows, rows), slab(turn), columns, add || turn,
+                     cuts);
   }
   __syncthreads();
   return squares;

@@ -148,11 +148,16 @@ struct Square {
   };
 };
 
+template <class T, class... Jobs>
+__global__ void __launch_bounds__(kThreads, 1) squares_kernel(Jobs... jobs) {
+  run_own_job(jobs...);
+}
+
 // `run_jobs`, for jobs that multiply squares.
 template <class T, class... Jobs>
 void run_squares(void* stream, Jobs... jobs) {
   if (const Index count = (jobs.blocks + ...))
-    launch<SquareMemory<T>>(stream, count, jobs_kernel<Jobs...>, jobs...);
+    launch<SquareMemory<T>>(stream, count, squares_kernel<T, Jobs...>, jobs...);
 }
 
 }  // namespace dcgp::cuda

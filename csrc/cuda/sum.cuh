@@ -12,24 +12,25 @@ Index sum_saved(const Shape& s) {
 
 template <class Functor, class T>
 void sum_chunk(Functor functor, const Call<T>& call, Chunk chunk, Panel<T> distances) {
-  const Index m = call.shape.m, positions = call.shape.positions();
+  const Divisor<Index> m(call.shape.m);
+  const Index positions = call.shape.positions();
   const Images images(call.shape, chunk);
   const Index start = images.first * positions - chunk.first;
   const Parameters<T> parameters(call);
   const T* w = call.value.w;
   T* out = call.value.out + images.first * m;
-  run_jobs(call.stream, sums(
-                            images.count * m, positions,
-                            [=] __device__(Index at, Index pixel) {
-                              const Index p = start + at / m * positions + pixel;
-                              if (p < 0 || p >= chunk.count) return T(0);
-                              const T scale = distance_scale(functor, parameters.lengthscale());
-                              return w[pixel] * functor(distances.at(at % m, p) * scale).value;
-                            },
-                            [=] __device__(Index at, T sum) {
-                              const bool begun = start < 0 && at < m;  // by an earlier chunk
-                              out[at] = (begun ? out[at] : 0) + parameters.variance() * sum;
-                            }));
+  run_jobs(call, sums(
+                     images.count * m, positions,
+                     [=] __device__(Index at, Index pixel) {
+                       const Index p = start + at / m * positions + pixel;
+                       if (p < 0 || p >= chunk.count) return T(0);
+                       const T scale = distance_scale(functor, parameters.lengthscale());
+                       return w[pixel] * functor(distances.at(at % m, p) * scale).value;
+                     },
+                     [=] __device__(Index at, T sum) {
+                       const bool begun = start < 0 && at < m;  // by an earlier chunk
+                       out[at] = (begun ? out[at] : 0) + parameters.variance() * sum;
+                     }));
 }
 
 template <class Policy, class T>

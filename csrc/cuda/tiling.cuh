@@ -39,6 +39,7 @@ struct Tiling {
   int ahead;          // slabs of that
   int parts = 1;      // blocks that share a tile
   int part_rows = 0;  // of the product that they share
+  int cuts = 0;       // of its terms, among a block's warps; see `multiply`
   bool on_chip;
   T* overflow = nullptr;  // the panels, if they do not fit
 
@@ -72,6 +73,15 @@ struct Tiling {
     const Index even = product_rows * tiles(s.patches()) / kEnoughBlocks / side * side;
     part_rows = lesser(greater(even, side), padded(lesser(product_rows, max_rows)));
     parts = ceil_div(product_rows, part_rows);
+  }
+
+  // Gives the warps that have no square of that product a share of a slab's terms.
+  void split_terms() {
+    const int squares = ceil_div(part_rows, side) * (width / side);
+    const int terms = slab_rows<T>(slab_depth, width, ahead);
+    while (side == kStrip && squares << (cuts + 1) <= kTileWarps && terms >> (cuts + 1) >= kDrain)
+      ++cuts;
+    rows = greater(rows, part_rows << cuts);
   }
 
   // How many patches a chunk holds, if each needs so many values besides its panels.

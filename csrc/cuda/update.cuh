@@ -67,7 +67,7 @@ struct Entry {
 
 // Each block leaves the sum of the squares of term(entry, its index, i) over its piece.
 template <class T, class Term>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, kResidentJobs<T>)
     pieces_kernel(Group<Entry<T>> group, T* squares, Term term) {
   const Assignment assignment = assignment_of_block(group);
   const Entry<T> entry = group.members[assignment.member];
@@ -102,10 +102,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (last && threadIdx.x == 0) run.finish();
 }
 
+// G has few tiles and long sums, so several blocks share each. The next stage adds up their parts.
+constexpr int kMaxGramParts = 4;
+DCGP_INLINE int gram_parts(int length) {
+  return lesser(kMaxGramParts, (length - 1) / (4 * kSide) + 1);
+}
+
 // One of Muon's matrices. Both copies of Y are laid out as the parameter.
 template <class T>
 struct Orthogonal {
-  T *value, *memory;  // Y twice, then G and P
+  T *value, *memory;  // Y twice, then P, then the parts of G
   const Move<T>* move;
   const T* squares;
   int pieces, length, side;
@@ -116,8 +122,18 @@ template <class T>
 struct View {
   T* data;
   int down, across;  // steps; one of them is 1
+  int parts = 1;     // square matrices, one after another, that it is the sum of
 
   __device__ __forceinline__ T& at(int i, int j) const { return data[i * down + j * across]; }
+  __device__ __forceinline__ View part(int i) const {
+    return {data + Index(i) * down * down, down, across};
+  }
+  __device__ __forceinline__ T sum(int i, int j) const {
+    T total = at(i, j);
+#pragma unroll
+    for (int p = 1; p < kMaxGramParts; ++p) total += p < parts ? part(p).at(i, j) : 0;
+    return total;
+  }
   __device__ __forceinline__ View turned() const { return {data, across, down}; }
 };
 
@@ -142,10 +158,15 @@ struct SlabInFlight {
       body(e, from.across == 1 ? far : near, from.across == 1 ? near : far);
     }
   }
-  __device__ __forceinline__ void read(const View<T>& from, int k0, int depth, int j0, int width) {
-    each(from, [&](int e, int k, int j) {
-      values[e] = k0 + k < depth && j0 + j < width ? from.at(k0 + k, j0 + j) : 0;
-    });
+  __device__ __forceinline__ void read(const View<T>& from, int k0, int end, int j0, int width) {
+    auto load = [&](auto value) {
+      each(from, [&](int e, int k, int j) {
+        values[e] = k0 + k < end && j0 + j < width ? value(k0 + k, j0 + j) : 0;
+      });
+    };
+    // A sum waits for its loads, which would keep them from overlapping the product.
+    if (from.parts == 1) return load([&](int k, int j) { return from.at(k, j); });
+    load([&](int k, int j) { return from.sum(k, j); });
   }
   __device__ __forceinline__ void write(const View<T>& from, T (&to)[kSide][kSide + 1]) const {
     each(from, [&](int e, int k, int j) { to[k][j] = values[e]; });
@@ -173,18 +194,21 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const Index size = Index(m.length) * m.side;
   auto like_y = [&](T* data) { return View<T>{data, m.wide ? 1 : m.side, m.wide ? m.length : 1}; };
-  const View<T> y = like_y(m.memory + step % 2 * size), gram{m.memory + 2 * size, m.side, 1};
-  const View<T> polynomial{gram.data + m.side * m.side, m.side, 1};
+  const View<T> y = like_y(m.memory + step % 2 * size), polynomial{m.memory + 2 * size, m.side, 1};
+  const View<T> gram{polynomial.data + m.side * m.side, m.side, 1, gram_parts(m.length)};
+  const int parts = stage == kGram ? gram.parts : 1, part = assignment.block % parts;
   const bool last = stage == kApply && step == kNewtonSchulzSteps - 1;
   const View<T> a = stage == kGram ? y : stage == kPolynomial ? gram : y.turned();  // Aᵀ
   const View<T> b = stage == kGram ? y : stage == kPolynomial ? gram : polynomial;
-  const View<T> c = stage == kGram ? gram
+  const View<T> c = stage == kGram ? gram.part(part)
                     : stage == kPolynomial
                         ? polynomial
                         : like_y(last ? m.value : m.memory + (step + 1) % 2 * size);
-  const int rows = stage == kApply ? m.length : m.side, depth = stage == kGram ? m.length : m.side;
+  const int rows = stage == kApply ? m.length : m.side, terms = stage == kGram ? m.length : m.side;
+  const int span = ((terms - 1) / (parts * kSide) + 1) * kSide;
+  const int begin = part * span, end = begin + min(span, terms - begin);
 
-  int down = 0, across = assignment.block;
+  int down = 0, across = assignment.block / parts;
   if (stage == kApply) {
     const int tiles = (m.side + kSide - 1) / kSide;
     down = across / tiles, across %= tiles;
@@ -196,11 +220,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   T totals[kTileRows][kTileColumns] = {};
   SlabInFlight<T> next_a, next_b;
-  next_a.read(a, 0, depth, top, rows), next_b.read(b, 0, depth, left, m.side);
-  for (int k0 = 0; k0 < depth; k0 += kSide) {
+  next_a.read(a, begin, end, top, rows), next_b.read(b, begin, end, left, m.side);
+  for (int k0 = begin; k0 < end; k0 += kSide) {
     next_a.write(a, slabs.a), next_b.write(b, slabs.b);
     __syncthreads();
-    next_a.read(a, k0 + kSide, depth, top, rows), next_b.read(b, k0 + kSide, depth, left, m.side);
+    next_a.read(a, k0 + kSide, end, top, rows), next_b.read(b, k0 + kSide, end, left, m.side);
     T sums[kTileRows][kTileColumns] = {};  // a slab's own, to keep the rounding error low
 #pragma unroll 8
     for (int k = 0; k < kSide; ++k)
@@ -217,7 +241,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     const int i = top + row + e / kTileColumns * kDown;
     const int j = left + column + e % kTileColumns * kAcross;
     if (i >= rows || j >= m.side) continue;
-    const T result = of_product * totals[e / kTileColumns][e % kTileColumns] + of_left * a.at(j, i);
+    const T result =
+        of_product * totals[e / kTileColumns][e % kTileColumns] + of_left * a.sum(j, i);
     c.at(i, j) = last ? c.at(i, j) - move.rate * result : result;
     if (stage != kApply && down != across) c.at(j, i) = result;
   }
@@ -225,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <class T>
 void orthogonalise(void* stream, const Group<Entry<T>>& group, const Move<T>* moves, T* squares) {
-  Group<Orthogonal<T>> square, tall;
+  Group<Orthogonal<T>> of_stage[3];
   for (int i = 0; i < group.count; ++i) {
     const auto& [p, memory] = group.members[i];
     if (!p.muon()) continue;
@@ -233,12 +258,13 @@ void orthogonalise(void* stream, const Group<Entry<T>>& group, const Move<T>* mo
     const Orthogonal<T> m{
         p.value,    memory,      moves + i,           squares + first, group.ends[i] - first,
         p.longer(), p.shorter(), p.rows < p.columns()};
-    square.add(m, triangle(tiles + 1));
-    tall.add(m, ceil_div(p.longer(), kSide) * tiles);
+    of_stage[kGram].add(m, triangle(tiles + 1) * gram_parts(m.length));
+    of_stage[kPolynomial].add(m, triangle(tiles + 1));
+    of_stage[kApply].add(m, ceil_div(p.longer(), kSide) * tiles);
   }
-  for (int step = 0; square.count && step < kNewtonSchulzSteps; ++step) {
+  for (int step = 0; of_stage[kGram].count && step < kNewtonSchulzSteps; ++step) {
     for (Stage stage : {kGram, kPolynomial, kApply}) {
-      const auto& matrices = stage == kApply ? tall : square;
+      const auto& matrices = of_stage[stage];
       launch<Slabs<T>>(stream, matrices.blocks(), stage_kernel<T>, matrices, stage, step);
     }
   }
@@ -252,7 +278,8 @@ void update(const Call<T>& first) {
   for (const Call<T>* call = &first; call; call = call->next) {
     const Parameter<T> p(*call);
     if (p.muon() && p.size > INT32_MAX) throw std::length_error("Muon's matrix is too large");
-    const Index room = p.muon() ? 2 * (p.size + Index(p.shorter()) * p.shorter()) : 0;
+    const Index room =
+        p.muon() ? 2 * p.size + Index(1 + gram_parts(p.longer())) * p.shorter() * p.shorter() : 0;
     if (groups.empty() || groups.back().count == kGroup) groups.emplace_back();
     groups.back().add({p, room ? workspace.take<T>(room) : nullptr}, ceil_div(p.size, kPiece));
     pieces += ceil_div(p.size, kPiece);

@@ -20,7 +20,8 @@ VARIANTS: list[Sizes] = [
     *({"tile": tile, "warp_tile": 32} for tile in (32, 64)),
     {"stages": 4},
     {"stages": 4, "tile": 64, "warp_tile": 32},
-    *({"splits": blocks} for blocks in (132, 792)),  # these change only a backward pass
+    {"fetches": 1},
+    *({"splits": blocks} for blocks in (528, 1056)),  # these change only a backward pass
 ]
 TABLE = Path(__file__).with_name("winners.json")
 WINNERS: dict[str, dict[str, Sizes]] = json.loads(TABLE.read_text())

@@ -22,6 +22,7 @@ COMPILER = os.environ.get("CXX", "c++")
 FLAGS = ["-std=c++17", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", f"-I{HERE}"]
 # Each load and store stays as the source has it, and calls the emulator.
 _WATCHED = "-Og -g1 -fsanitize=thread --param tsan-instrument-func-entry-exit=0"
+_OWN_FLAGS = {"csrc/bindings.cpp": "-O0"}  # it takes long to optimise, and little time to run
 
 
 @FileLock(FOLDER.with_suffix(".lock"))  # the tests' workers share the folder
@@ -41,8 +42,8 @@ def build(name, sources, watched=False):
         writer.rule("compile", compiling, depfile="$out.d")
         writer.rule("link", f"{command} -shared $in -o $out")
         for target, source in zip(objects, sources, strict=True):
-            more = {"more": _WATCHED} if watched and source == sources[0] else None
-            writer.build(target, "compile", f"../../{source}", variables=more)
+            more = _WATCHED if watched and source == sources[0] else _OWN_FLAGS.get(source, "")
+            writer.build(target, "compile", f"../../{source}", variables={"more": more})
         writer.build(f"{name}.so", "link", objects)
     program = Path(ninja.BIN_DIR) / "ninja"
     subprocess.run([program, "--quiet", "-f", f"{name}.ninja"], cwd=FOLDER, check=True, stdout=2)
@@ -69,7 +70,7 @@ class Launch(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
         for name in (
-            *("entry", "blocks", "threads", "shared_bytes", "tf32", "bf16", "fma"),
+            *("entry", "blocks", "threads", "shared_bytes", "tf32", "bf16", "fma", "weight_bytes"),
             *("passes", "least_passes", "ways", "site"),
         )
     ]
@@ -89,6 +90,7 @@ def tracing(library, most_blocks=0):
         switch(None, 0)
 
 
+@functools.cache
 def sources_of(library, address):
     """The function and the FILE:LINE of an address, and then those that it was inlined into."""
     command = ["addr2line", "--functions", "--inlines", "--basenames", "-e", library, hex(address)]

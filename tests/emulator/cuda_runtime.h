@@ -46,7 +46,7 @@ struct cudaLaunchConfig_t {
 
 namespace emulator {
 
-constexpr int kWarp = 32;
+constexpr int kWarp = 32, kMultiprocessors = 132;  // an H100's
 using Words = uint32_t[10];
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* entry,
@@ -68,9 +68,10 @@ void wait_copies(int pending);
 enum class Format { tf32, bf16 };
 void multiply(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2], Format format);
 
-// For a trace, in trace.h: an access by the instruction at `site`, and float multiply-adds so far.
+// For a trace, in trace.h: an access by the instruction at `site`, the float multiply-adds so far,
+// and the bytes of packed weights that were read.
 void touch(const void* address, int bytes, const void* site);
-inline int64_t multiply_adds;
+inline int64_t multiply_adds, weight_bytes;
 
 }  // namespace emulator
 
@@ -91,15 +92,16 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 }
 
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaDeviceAttr { cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaDevAttrMultiProcessorCount };
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
   return emulator::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
 }
 
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  return *value = emulator::shared_limit(), cudaSuccess;
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  const bool counts = attribute == cudaDevAttrMultiProcessorCount;
+  return *value = counts ? emulator::kMultiprocessors : emulator::shared_limit(), cudaSuccess;
 }
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
@@ -114,6 +116,9 @@ template <class T>
 T __ldg(const T* address) {
   return *address;
 }
+
+// Only packed weights are read 16 bytes at a time.
+inline uint4 __ldg(const uint4* address) { return emulator::weight_bytes += 16, *address; }
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
@@ -135,6 +140,9 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choice) {
   for (int i = 0; i < 4; ++i) word |= uint32_t(both >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
   return word;
 }
+
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t(a) * b >> 32; }
+inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t(a) * b >> 64; }
 
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }

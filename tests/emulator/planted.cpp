@@ -1,4 +1,6 @@
-// Small kernels whose bank conflicts and rounding are known, for the emulator's own tests.
+// Small kernels whose bank conflicts and rounding are known, for the emulator's own tests, and a
+// way to give `Divisor` numbers that no test's tensors are large enough for.
+#include "../../csrc/cuda/divisor.cuh"
 #include "ptx.cuh"
 
 namespace dcgp::cuda {
@@ -36,6 +38,13 @@ extern "C" __attribute__((visibility("default"))) bool run(int kernel, float* va
                                     read_items<4>};
   const cudaLaunchConfig_t config = {kernel ? 100u : 1u, 32, 8192};
   return cudaLaunchKernelEx(&config, kernels[kernel], values, stride) == cudaSuccess;
+}
+
+extern "C" __attribute__((visibility("default"))) void divide(Index n, Index by, Index* results) {
+  const Divisor<Index> wide(by);
+  const Divisor<> usual(by);
+  const int low = n & INT32_MAX;
+  results[0] = n / wide, results[1] = n % wide, results[2] = low / usual, results[3] = low % usual;
 }
 
 }  // namespace dcgp::cuda

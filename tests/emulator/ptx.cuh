@@ -18,6 +18,11 @@ void wait_copies() {
   emulator::wait_copies(Pending);
 }
 
+template <uint32_t Keep, uint32_t Set>
+uint32_t keep_and_set(uint32_t word) {
+  return (word & Keep) | Set;
+}
+
 inline void mma_tf32(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
   emulator::multiply(c, a, b, emulator::Format::tf32);
 }

@@ -59,3 +59,12 @@ def test_a_trace_runs_only_the_blocks_that_it_is_allowed():
         run(ADD_UP)
     found = [(each.blocks, each.fma, each.tf32) for each in launches + sampled]
     assert found == [(100, 0, 0), (100, 100 * 32, 0), (1, 0, 16 * 8 * 8)]
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 225, 2**16 + 1, 2**29, 2**29 + 1, 2**30 - 1])
+def test_a_divisor_is_exact_up_to_the_largest_numbers(divisor):
+    divide, found = ctypes.CDLL(str(library())).divide, np.zeros(4, np.int64)
+    for top in divisor, 2**31 - 1, 2**32 + divisor, 2**63 - 1:
+        for n in top, top // divisor * divisor, top // divisor * divisor - 1:
+            divide(ctypes.c_int64(n), ctypes.c_int64(divisor), found.ctypes)
+            assert found.tolist() == [*divmod(n, divisor), *divmod(n % 2**31, divisor)]

@@ -15,6 +15,7 @@ namespace emulator {
 struct Launch {
   int64_t entry, blocks, threads, shared_bytes;
   int64_t tf32, bf16, fma;       // multiply-adds, scaled up from the sample
+  int64_t weight_bytes;          // that its threads read of packed matrices
   int64_t passes, least_passes;  // through shared memory, as it is and without bank conflicts
   int64_t ways, site;            // the worst conflict, and its instruction
 };
@@ -80,7 +81,7 @@ struct Trace {
   template <class Run>
   void sample(const void* entry, int64_t blocks, int threads, int64_t shared_bytes, Run run) {
     found = {in_library(entry), blocks, threads, shared_bytes};
-    multiply_adds = 0;
+    multiply_adds = weight_bytes = 0;
     int64_t stride = blocks * 0.618, done = 0, first = 0;
     while (std::gcd(stride, blocks) > 1) ++stride;
     for (bool alike = true; done < std::min<int64_t>(blocks, most_blocks);) {
@@ -90,9 +91,9 @@ struct Trace {
       alike &= products == done * first;
       if (alike && done == kAlike) break;
     }
-    found.fma = multiply_adds;
-    for (int64_t* count :
-         {&found.tf32, &found.bf16, &found.fma, &found.passes, &found.least_passes})
+    found.fma = multiply_adds, found.weight_bytes = weight_bytes;
+    for (int64_t* count : {&found.tf32, &found.bf16, &found.fma, &found.weight_bytes, &found.passes,
+                           &found.least_passes})
       *count = *count * blocks / std::max<int64_t>(done, 1);
     listener(&found);
   }

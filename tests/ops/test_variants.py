@@ -12,6 +12,7 @@ from dcgp_cuda.ops import native, variants
 from tests import emulator
 from tests.conftest import CARD, EMULATED, running_on
 from tests.helpers import assert_accurate, assert_accurate_at_shape, assert_same, evaluate
+from tests.ops.test_covariances import WithEqualPatches
 from tests.ops.test_layer import Layer
 
 # Two slabs of the widest tile, and a remainder on every axis.
@@ -45,6 +46,22 @@ def test_more_slabs_than_stages_go_round_the_ring(cuda, stages):
     with variants.forced({"stages": stages, "tile": 64, "splits": 1}):
         for dtype in torch.float32, torch.float64:
             assert_accurate(layer, layer.inputs(dtype, cuda.device))
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_fetching_ahead_changes_no_bit(cuda, rounded):
+    layer = Layer((2, 13, 5, 5), inducing=83, outputs=2, rounded=rounded)
+    inputs = layer.inputs(torch.float32, cuda.device)
+    expected = evaluate(layer, ops, inputs)
+    with variants.forced({"fetches": 1}):
+        assert_same(evaluate(layer, ops, inputs), expected)
+
+
+@pytest.mark.parametrize("seed", [3, 10])
+def test_equal_inducing_patches_meet_the_rule_on_a_single_input(cuda, seed):
+    """With three TF32 products in the whitening, these had over twice the allowed error."""
+    problem = WithEqualPatches("conditional-full", seed=seed)
+    assert_accurate(problem, problem.inputs(torch.float32, cuda.device))
 
 
 @pytest.mark.parametrize("side", [3, 6, 7])  # 1, 16 and 25 patches

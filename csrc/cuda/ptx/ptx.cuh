@@ -36,6 +36,13 @@ __device__ __forceinline__ void wait_copies() {
 #endif
 }
 
+// (word & Keep) | Set in one instruction. Left to itself, the compiler takes one for each constant.
+template <uint32_t Keep, uint32_t Set>
+__device__ __forceinline__ uint32_t keep_and_set(uint32_t word) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "n"(Keep), "n"(Set));
+  return word;
+}
+
 // c += a b for a warp: a is 16 x 8 and b is 8 x 8. The low 13 bits of each operand are ignored.
 // With g = lane / 4 and t = lane % 4, a thread holds
 //   a: (g, t), (g + 8, t), (g, t + 4), (g + 8, t + 4)     b: (t, g), (t + 4, g)

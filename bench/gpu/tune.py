@@ -78,8 +78,8 @@ def tune(chosen: list[cases.Case], device: torch.device, out: Path, rehearsal: b
     table, measured = {**variants.WINNERS, card: {}}, {}
     for backend in backends.available(device):
         for variant in [] if rehearsal else variants.VARIANTS:
-            with variants.forced(variant):
-                selfcheck.check(device, backend)
+            print(f"Checking {variant} with {backend}", flush=True)
+            selfcheck.check(device, backend, variant)
         for case in chosen:
             before = after = 0.0
             with backends.use(backend):

@@ -1,7 +1,8 @@
 """Checks a GPU's kernels before they are used, on the card that will run them.
 
 `check` holds a back end to the accuracy rule on fixed examples. `guard` does that once in a
-process, and also compares the GPU with the CPU on the shapes of the model at hand.
+process, and also compares the GPU with the CPU on the shapes of the model at hand. Both require
+a call to repeat bit for bit, as one that does not has a race.
 """
 
 import functools
@@ -16,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 from .. import backends, ops
 from ..errors import BackendError
+from ..kernels import KERNELS
 from ..ops import functions, native, operators, variants
 from .examples import all_examples
-from .rule import Tensors, leaf_copies
+from .rule import Call, Rule, Tensors, leaf_copies, scalars_together
 from .rule import differentiate as differentiate
 from .rule import standard as standard
 
@@ -41,46 +43,87 @@ def _chunks_of(size: int) -> Iterator[None]:
         native.CHUNK_BYTES = usual
 
 
+class _InaccurateError(BackendError):
+    """A result has more than its allowed error."""
+
+
+def _complaint(device: torch.device, fault: str) -> str:
+    return (
+        f"self-check failed on {device} with {backends.current(device)}: the {fault}. Please "
+        "report this, with the output of `dcgp doctor`."
+    )
+
+
 def _error_ratio(error: Tensor, allowed: Tensor, what: str, device: torch.device) -> float:
     """Return error / allowed, and raise a BackendError unless that is at most 1."""
     ratio = float(error / allowed) if error else 0.0
     if not ratio <= 1:
-        raise BackendError(
-            f"self-check failed on {device} with {backends.current(device)}: the {what} has "
-            f"{ratio:.3g} times the allowed error. Please report this, with the output of "
-            "`dcgp doctor`."
-        )
+        fault = f"{what} has {ratio:.3g} times the allowed error"
+        raise _InaccurateError(_complaint(device, fault))
     return ratio
 
 
+def _repeated(outcome: Callable[[], Tensors], what: str, device: torch.device) -> Tensors:
+    """Return an outcome, and raise a BackendError unless a second one is exactly the same."""
+    first, second = outcome(), outcome()
+    for name, tensor in first.items():
+        if not tensor.allclose(second[name], rtol=0, atol=0, equal_nan=True):
+            fault = f"{name} of {what} differs between two calls with the same inputs"
+            raise BackendError(_complaint(device, fault))
+    return first
+
+
+class _Example(NamedTuple):
+    name: str
+    call: Call
+    inputs: Tensors
+    dtype: torch.dtype
+    rule: Rule
+
+
+@functools.cache
+def _examples(*kernels: type) -> list[_Example]:
+    """The references are slow, so they are worked out once for each set of covariance functions."""
+    examples = []
+    for name, call, inputs in all_examples():
+        single, double = (
+            standard(call, leaf_copies(inputs, "cpu", dtype))
+            for dtype in (torch.float32, torch.float64)
+        )
+        examples.append(_Example(name, call, inputs, torch.float32, scalars_together(single)))
+        examples.append(_Example(name, call, inputs, torch.float64, double))
+    return examples
+
+
 @torch.inference_mode(False)  # which turns gradients on, too
-def check(device: torch.device, backend: str) -> float:
+def check(device: torch.device, backend: str, variant: operators.Sizes | None = None) -> float:
     """Hold a back end to the accuracy rule, on examples of every operator in both dtypes.
 
     Args:
         device: The device to run on.
         backend: One of the names that `backends.available` gives for it.
+        variant: The one variant of the CUDA kernels to run. By default, a call in one chunk has
+            small tiles, and one in many chunks has large ones.
 
     Returns:
         The largest ratio of an error to the error that the rule allows.
 
     Raises:
-        BackendError: A ratio is over 1.
+        BackendError: A ratio is over 1, or a float32 call does not repeat bit for bit.
     """
+    small, large = ({}, {"tile": 64, "warp_tile": 32}) if variant is None else (variant, variant)
     ratios = []
     with backends.use(backend):
-        for operator, call, tensors in all_examples():
-            for dtype in torch.float32, torch.float64:
-                inputs = leaf_copies(tensors, device, dtype)
-                rule = standard(call, inputs)
-                # One chunk of small tiles, and as many chunks of large ones as there can be.
-                for size, variant in (native.CHUNK_BYTES, {}), (1, {"tile": 64, "warp_tile": 32}):
-                    with _chunks_of(size), variants.forced(variant):
-                        actual = differentiate(functools.partial(call, ops), inputs)
-                    for name, (truth, allowed) in rule.items():
-                        error = (actual[name][0] - truth).abs().max()
-                        what = f"{name} of {operator} in {dtype}"
-                        ratios.append(_error_ratio(error, allowed, what, device))
+        for operator, call, inputs, dtype, rule in _examples(*KERNELS.values()):
+            what, leaves = f"{operator} in {dtype}", leaf_copies(inputs, device, dtype)
+            outcome = functools.partial(differentiate, functools.partial(call, ops), leaves)
+            with variants.forced(small):
+                whole = _repeated(outcome, what, device) if dtype == torch.float32 else outcome()
+            with variants.forced(large), _chunks_of(1):
+                chunked = outcome()
+            for name, (truth, allowed) in rule.items():
+                error = (torch.cat([whole[name], chunked[name]]) - truth).abs().max()
+                ratios.append(_error_ratio(error, allowed, f"{name} of {what}", device))
     return max(ratios)
 
 
@@ -134,25 +177,24 @@ def _compare(call: _RecordedCall, seed: int) -> None:
             ]
             return functions.FORWARD(op, options, reals, every, False)[:-1]
 
-        return differentiate(
-            apply, leaf_copies(varied, device, dtype), draws=3
-        )  # one sum may be lucky
+        # There are several draws, as one sum may be lucky.
+        return differentiate(apply, leaf_copies(varied, device, dtype), draws=3)
 
     exact, plain = outcome("cpu", torch.float64), outcome("cpu", first.dtype)
-    actual = outcome(first.device, first.dtype)
+    what = f"{op} on {tuple(first.shape)}"
+    actual = _repeated(lambda: outcome(first.device, first.dtype), what, first.device)
     rounded = dict(zip(operator.options, options, strict=False)).get("rounded")
     for name, truth in exact.items():
         loose = rounded and name.startswith(("gradient of x ", "gradient of z "))
         tolerance = _ROUNDED_TOLERANCE if loose else _ROUGH_TOLERANCE
         allowed = tolerance * truth.norm() + _ROUGH_FACTOR * (plain[name] - truth).norm()
         if allowed.isfinite():  # otherwise the model is at fault, and training will say how
-            what = f"{name} of {op} on {tuple(first.shape)}"
-            _error_ratio((actual[name] - truth).norm(), allowed, what, first.device)
+            _error_ratio((actual[name] - truth).norm(), allowed, f"{name} of {what}", first.device)
 
 
 def _check_call(call: _RecordedCall) -> None:
     for seed in range(1, _TRIES):
-        with suppress(BackendError):
+        with suppress(_InaccurateError):  # but never a difference between equal calls
             return _compare(call, seed)
     return _compare(call, _TRIES)
 

@@ -17,6 +17,9 @@ Tensors = dict[str, Tensor]
 Call = Callable[[Any, Tensors], Sequence[Tensor]]
 """A function that calls an operator of the given module, `ops` or `reference`, on the inputs."""
 
+Rule = dict[str, tuple[Tensor, Tensor]]
+"""For each name that `differentiate` gives, the true value and the largest error allowed."""
+
 FACTOR, FLOOR = 3, 4 * torch.finfo(torch.float32).eps
 FLOAT64_TOLERANCE = 1e-9
 # The error in a handful of numbers can be small by luck, so there the reference's is taken over
@@ -59,7 +62,7 @@ def leaf_copies(inputs: Tensors, device: torch.device | str, dtype: torch.dtype)
     return {name: t.detach().to(device, dtype).requires_grad_() for name, t in inputs.items()}
 
 
-def standard(call: Call, inputs: Tensors, seed: int = 1) -> dict[str, tuple[Tensor, Tensor]]:
+def standard(call: Call, inputs: Tensors, seed: int = 1) -> Rule:
     """Work out what the accuracy rule demands of a call.
 
     Args:
@@ -87,3 +90,12 @@ def standard(call: Call, inputs: Tensors, seed: int = 1) -> dict[str, tuple[Tens
         allowed = FACTOR * error + FLOOR * scale if single else FLOAT64_TOLERANCE * scale + 1e-13
         rule[name] = truths[0], allowed
     return rule
+
+
+def scalars_together(rule: Rule) -> Rule:
+    """Judge a call's scalars as one vector, whose elements share the largest allowance.
+
+    A scalar's gradient is one long sum that may nearly cancel, so its own allowance may be tiny.
+    """
+    scalars = {name: allowed for name, (truth, allowed) in rule.items() if truth.ndim == 0}
+    return rule | {name: (rule[name][0], max(scalars.values(), key=float)) for name in scalars}

@@ -1,7 +1,17 @@
 import numpy as np
 import pytest
 
+from tests.gpu.runs import perturb_few_copies
 from tests.helpers import stripes
+
+
+@pytest.fixture(autouse=True)
+def novelty_copies():
+    """A test that judges the novelty score overrides this."""
+    # `monkeypatch` would outlive the stand-in, and put back what a test patched of it.
+    with pytest.MonkeyPatch.context() as patch:
+        perturb_few_copies(patch)
+        yield
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from dcgp_cuda import Prediction, RegressionSettings, Table, ops, regress, train
+from dcgp_cuda import Prediction, RegressionSettings, Table, load, ops, regress, train
 from dcgp_cuda.data import Images
 from dcgp_cuda.errors import Notice
 from dcgp_cuda.images import metrics, presets
@@ -36,6 +36,7 @@ def assert_predicts_as_the_cpu_does(dcgp, run, source):
     pd.testing.assert_frame_equal(card, host, rtol=1e-2, atol=1e-3)
 
 
+@pytest.mark.parametrize("novelty_copies", ["all"])
 def test_train_evaluate_and_predict(gpu, dcgp, tmp_path, npz):
     run = tmp_path / "run"
     output = dcgp("train", npz, "--out", run, "--steps", 30, "--validation", 0.2)
@@ -53,6 +54,22 @@ def test_train_evaluate_and_predict(gpu, dcgp, tmp_path, npz):
 def test_a_preset_is_graphed(gpu, tmp_path, name):
     settings = presets.preset(name).updated(inducing=8, channels=3, batch_size=4, steps=1)
     assert GRAPHED in trained(tmp_path, settings, Images.of(*stripes(12, shape=(3, 32, 32))))[1]
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "kernel"),
+    [("robust-max", "matern52"), ("bernoulli", "matern32"), ("gaussian", "rbf")],
+)
+def test_each_likelihood_and_kernel_is_graphed_and_predicts_as_on_the_cpu(
+    gpu, tmp_path, likelihood, kernel
+):
+    x, y = stripes(classes=2)
+    data = Images.of(x, y if likelihood == "robust-max" else y.astype(np.float32))
+    settings = small(likelihood=likelihood, kernel=kernel, ard=True, layers="3:2,2:1", steps=2)
+    model, notes = trained(tmp_path, settings, data)
+    assert GRAPHED in notes
+    card, host = (each.predict(x[:9]) for each in (model, load(tmp_path, "cpu")))
+    torch.testing.assert_close(card[0], host[0], rtol=1e-2, atol=1e-3)
 
 
 @pytest.mark.parametrize("layers", [(), ("--layers", 0)], ids=["deep", "exact"])

@@ -59,6 +59,10 @@ def test_a_card_has_its_own_generator(gpu):
         torch.randn(3, device=gpu, generator=torch.Generator())
     hosts = torch.get_rng_state()
     assert not torch.equal(torch.randn(3, device=gpu), torch.randn(3, device=gpu))
+    first, second = (
+        torch.randn(3, device=gpu, generator=torch.Generator(gpu).manual_seed(1)) for _ in range(2)
+    )
+    assert torch.equal(first, second)
     assert torch.equal(torch.get_rng_state(), hosts)
 
 

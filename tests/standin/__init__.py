@@ -34,6 +34,7 @@ def gpus(count=1, kernels=None):
         machine.started(count) as state,
         mock.patch.multiple(torch.cuda, **runtime.torch_cuda(state)),
         mock.patch.multiple(torch, _has_compatible_shallow_copy_type=lambda old, new: True),
+        mock.patch.object(torch, "Generator", machine.AnyGenerator),
         mock.patch.multiple(_kernels, create=True, **versions),
         mock.patch.dict(backends.KERNELS, launchers),
         mock.patch.multiple(

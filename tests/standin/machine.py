@@ -8,9 +8,19 @@ import torch
 
 
 class Generator(torch.Generator):
-    """A card's default generator. As in torch, a failed capture leaves it unusable."""
+    """A card's generator. As in torch, a failed capture leaves the default one unusable."""
 
     stuck = False
+
+    @classmethod
+    def on(cls, card):
+        generator = cls()
+        generator.card = card
+        return generator
+
+    @property
+    def device(self):
+        return torch.device("cuda", self.card)
 
     def graphsafe_set_state(self, other):
         self.set_state(other.get_state())
@@ -30,6 +40,22 @@ class Generator(torch.Generator):
             torch.set_rng_state(hosts)
 
 
+class _ByDevice(type):
+    def __call__(cls, device="cpu"):
+        if torch.device(device).type == "cpu":
+            return torch._C.Generator()
+        generator = Generator.on(machine().index(device))
+        machine().made[generator._cdata] = generator
+        return generator
+
+    def __instancecheck__(cls, instance):
+        return isinstance(instance, torch._C.Generator)
+
+
+class AnyGenerator(metaclass=_ByDevice):
+    """Takes the place of `torch.Generator`, which needs a driver to make one for a card."""
+
+
 @dataclass
 class Capture:
     nodes: list = field(default_factory=list)  # each does its work again, on the same memory
@@ -45,6 +71,8 @@ class Capture:
 @dataclass
 class Machine:
     generators: list  # one for each card
+    # The others on a card, by address: an operator is handed a new object of torch's own class.
+    made: dict = field(default_factory=dict)
     current: int = 0
     contexts: set = field(default_factory=set)  # the cards on which CUDA would hold memory by now
     launches: list = field(default_factory=list)  # the back end of each call of our own kernels
@@ -89,7 +117,7 @@ def machine():
 
 @contextlib.contextmanager
 def started(cards):
-    _running.append(Machine([Generator() for _ in range(cards)]))
+    _running.append(Machine([Generator.on(card) for card in range(cards)]))
     try:
         yield _running[-1]
     finally:

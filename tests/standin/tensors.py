@@ -10,7 +10,6 @@ import functools
 import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .machine import machine
 
@@ -19,6 +18,7 @@ _UNTAGGED_WAITS = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linal
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _FILLING = {"fill", "fill_", "masked_fill", "masked_fill_", "index_fill", "index_fill_"}
+_SEQUENCES = list, tuple
 _PRODUCTS = {"mm", "bmm", "addmm", "mv", "dot"}
 
 
@@ -74,8 +74,23 @@ def _plain(tensor):
     return plain
 
 
+# These two do what torch's pytree would, for an operator's arguments, but much faster.
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    if isinstance(tree, dict):
+        tree = [*tree.values()]
+    return [t for part in tree for t in _tensors(part)] if isinstance(tree, _SEQUENCES) else []
+
+
+def _mapped(change, tree):
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {name: _mapped(change, part) for name, part in tree.items()}
+    if isinstance(tree, _SEQUENCES):
+        return type(tree)([_mapped(change, part) for part in tree])
+    return tree
 
 
 def _named_card(device):
@@ -109,7 +124,9 @@ def _enforce(func, args, kwargs, destination):
             machine().wait("a copy between host and device")
         return
     _require_one_device(func, name, args, kwargs)
-    if kwargs.get("generator") is not None:
+    if (
+        generator := kwargs.get("generator")
+    ) is not None and generator._cdata not in machine().made:
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     if name in _PRODUCTS and not args[0].is_floating_point():
         raise RuntimeError(f"{name} on a GPU is not implemented for {args[0].dtype}")
@@ -163,7 +180,7 @@ def _compute(func, args, kwargs, destination):
         return plain
 
     on_host = {"device": torch.device("cpu")} if kwargs.get("device") else {}
-    args, kwargs = tree_map_only(torch.Tensor, unwrap, (args, kwargs | on_host))
+    args, kwargs = _mapped(unwrap, (args, kwargs | on_host))
     draws = torch.Tag.nondeterministic_seeded in func.tags
     drawing = machine().generators[destination].as_default if draws else contextlib.nullcontext
 
@@ -187,7 +204,7 @@ def _compute(func, args, kwargs, destination):
         machine().allocated(storage)
     if capture and (fresh or (func._schema.is_mutable and torch.Tag.inplace_view not in func.tags)):
         capture.nodes.append(_node(work, _tensors(result)))
-    return tree_map_only(torch.Tensor, wrap, result)
+    return _mapped(wrap, result)
 
 
 class Rules(TorchDispatchMode):

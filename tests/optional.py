@@ -6,7 +6,7 @@ import pytest
 
 # By package, the extra of which `require_extra` speaks
 OPTIONAL = {
-    "pooch": None,
+    **dict.fromkeys(("pooch", "bs4", "openpyxl", "tifffile", "imagecodecs")),
     "umap": "plot",
     "matplotlib": "plot",
     "gpytorch": "gpytorch",

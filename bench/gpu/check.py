@@ -10,10 +10,8 @@ from pathlib import Path
 
 from . import stages
 from .commands import OutOfTime, succeeds
-from .report import Outcome, Report
+from .report import CUT_SHORT, FAILED, PASSED, SKIPPED, Outcome, Report
 from .stages import Failed, Stage
-
-PASSED, FAILED, SKIPPED, CUT_SHORT = "passed", "FAILED", "skipped", "cut short"
 
 
 def _run_commands(stage: Stage, log: Path, deadline: float) -> Outcome:
@@ -57,7 +55,7 @@ def run(chosen: dict[str, Stage], report: Report, seconds: float) -> bool:
         report.note(name, outcome)
         print(f"{name}: {outcome}", *outcome.findings, sep="\n  ", flush=True)
         passed &= outcome.verdict != FAILED if stage.weight else outcome.verdict == PASSED
-        if name == "build" and not passed:  # the rest would check an earlier build
+        if name in ("packages", "build") and not passed:  # the rest would check an earlier build
             break
     return passed
 
@@ -85,5 +83,5 @@ def main() -> None:
     # As an exception, so that the running command is ended too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     passed = run(chosen, report, 60 * arguments.minutes)
-    print(f"The report is {report.path}")
+    print(f"The whole report is the one file {report.path}")
     sys.exit(0 if passed else 1)

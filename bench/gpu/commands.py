@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 ROOT = Path(__file__).resolve().parents[2]
+PACKAGES = ROOT / "build" / "packages"  # for those that a node lacks
 GRACE_SECONDS = 3  # between Ctrl-C, at which pytest lists its failures, and the end
 
 
@@ -41,6 +42,8 @@ def succeeds(
         raise OutOfTime
     # No lines are wrapped or held back, so that a command that is cut short can still be read.
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "COLUMNS": "500"} | environment
+    paths = str(ROOT), str(PACKAGES), environment.get("PYTHONPATH")
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     try:
         process = subprocess.Popen(
             words, stdout=log, stderr=log, cwd=ROOT, env=environment, process_group=0

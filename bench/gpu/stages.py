@@ -8,18 +8,23 @@ import json
 import re
 import shlex
 import shutil
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .commands import ROOT
+
 _DCGP = "python -m dcgp_cuda"
 _STAND_IN = "python -m tests.standin"
-_PIP = "python -m pip install --no-index --no-build-isolation --no-deps"
+# In the source folder, with neither pip nor make: a node's environment may be read-only.
+_BUILD = "python setup.py --quiet egg_info build_ext --inplace"
 _SANITIZER = "compute-sanitizer --error-exitcode 1 --kernel-name kns=dcgp"
 # Without this, `doctor` and the tests would pass on a machine that has no usable GPU.
 _HAS_GPU = "python -c 'from dcgp_cuda import backends; backends.choose_device(\"cuda\")'"
 _PYTEST = {"pytest and hypothesis": "python -c 'import pytest, hypothesis'"}
 _STEPS = "recipes three training prediction"
+_KERNEL_TESTS = "tests/test_backends.py", "tests/ops", "tests/gpu"
 _WINNERS = "OUT/winners.json"
 
 
@@ -40,6 +45,14 @@ class Stage:
 
 def _lines(pattern: str, output: str) -> list[str]:
     return list(dict.fromkeys(line.strip() for line in re.findall(pattern, output, re.M)))
+
+
+def _packages(output: str) -> list[str]:
+    return _lines(r"^(?:Installed|Missing): .*", output)
+
+
+def _build(output: str) -> list[str]:
+    return _lines(r"^Cuda compilation tools.*|^dcgp_cuda: building.*", output)
 
 
 def _doctor(output: str) -> list[str]:
@@ -86,6 +99,13 @@ def _train(dcgp: str, data: str, options: str, least: float) -> Stage:
     return Stage(commands, findings=_training(Path(data).name, least))
 
 
+def _pytest(selection: str) -> list[str]:
+    """The kernels' own tests go first, as the time may run out."""
+    pytest = f"python -m pytest -q --continue-on-collection-errors {selection}"
+    others = " ".join(f"--ignore {path}" for path in _KERNEL_TESTS)
+    return [f"{pytest} {' '.join(_KERNEL_TESTS)}", f"{pytest} {others}"]
+
+
 def _skipped(need: str) -> Stage:
     return Stage([], weight=1, needs={need: "false"})
 
@@ -96,9 +116,11 @@ def on_a_card(cifar: Path | None = None) -> dict[str, Stage]:
 
     chosen = "-m 'not standin' -k 'not emulated and not portable and not avx'"
     driver = ["nvidia-smi"] if shutil.which("nvidia-smi") else []
+    compiler = ["nvcc --version"] if shutil.which("nvcc") else []
     five_minutes = _train(_DCGP, str(cifar), "--preset cifar-large --minutes 5", least=0)
     return {
-        "build": Stage([f"{_PIP} --editable ."]),
+        "packages": Stage(["python -m bench.gpu.packages"], findings=_packages),
+        "build": Stage([*compiler, _BUILD], findings=_build),
         "doctor": Stage([*driver, f"{_DCGP} doctor", _HAS_GPU], findings=_doctor),
         "train": _train(_DCGP, "digits", "--steps 1500", least=0.95),
         "sanitizer": Stage(
@@ -117,7 +139,7 @@ def on_a_card(cifar: Path | None = None) -> dict[str, Stage]:
             # Inside torch's cached blocks, it would not see a write past a tensor's end.
             environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         ),
-        "tests": Stage([_HAS_GPU, f"python -m pytest -q {chosen}"], 3, _PYTEST, _tests),
+        "tests": Stage([_HAS_GPU, *_pytest(chosen)], 3, _PYTEST, _tests),
         "tune": Stage(
             [f"python -m bench.gpu.tune {_WINNERS}", f"cp {_WINNERS} dcgp_cuda/ops/winners.json"],
             weight=3,
@@ -138,12 +160,15 @@ def on_a_card(cifar: Path | None = None) -> dict[str, Stage]:
 
 
 def rehearsal() -> dict[str, Stage]:
-    """The same stages in miniature, on the stand-in GPU. Nothing is installed."""
+    """The same stages in miniature, on the stand-in GPU. A build that is there is kept."""
     bench, dcgp = f"{_STAND_IN} bench.run --device cuda --miniature", f"{_STAND_IN} dcgp_cuda"
     some_tests = "tests/ops/test_cases.py -k 'side_stream or (empty_batch and cuda)'"
     small = "--layers 3:2,2:1 --inducing 16"
+    extension = ROOT / "dcgp_cuda" / f"_kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
+    real, only_metadata = on_a_card(), Stage(["python setup.py --quiet egg_info"])
     return {
-        "build": Stage([f"{_PIP} --dry-run ."]),
+        "packages": real["packages"],
+        "build": only_metadata if extension.exists() else real["build"],
         "doctor": Stage([f"{dcgp} doctor"], findings=_doctor),
         "train": _train(dcgp, "digits", f"{small} --steps 30", least=0.5),
         "sanitizer": _skipped("a real GPU"),

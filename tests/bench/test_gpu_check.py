@@ -8,16 +8,18 @@ import shlex
 import signal
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from bench.gpu import check, commands, report, stages
+from bench.gpu import check, commands, packages, report, stages
 from bench.gpu.stages import Stage
 from bench.speed import measure
 from tests import standin
+from tests.gpu.runs import perturb_few_copies
 
 CARD = stages.on_a_card()
 
@@ -43,7 +45,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_verdicts(run, monkeypatch):
-    monkeypatch.setattr(report, "OPTIONAL_PACKAGES", ["json", "no_such_package"])
+    monkeypatch.setattr(report, "OPTIONAL_PACKAGES", ["pytest", "no_such_package"])
     absent = Stage([python("exit(1)")], weight=1, needs={"a tool": "no-such-program"})
     passed, text = run(build=Stage([python("print(6 * 7)")]), sanitizer=absent)
     assert passed
@@ -56,6 +58,35 @@ def test_verdicts(run, monkeypatch):
     assert "tests: FAILED" in text
     assert "build: passed" in text
     assert "\n56\n" not in text
+
+
+def test_the_report_alone_has_the_winners_the_figures_and_both_ends_of_a_log(run, tmp_path):
+    for name in "winners", "steps":
+        (tmp_path / name).write_text(json.dumps({name: [1, 2]}, indent=1))
+    long = python("print(*range(1000), sep=chr(10))")
+    _, text = run(
+        tune=Stage(["cp OUT/winners OUT/winners.json"]),
+        steps=Stage([long, "cp OUT/steps OUT/steps.json"]),
+    )
+    for part in '{"winners": [1,2]}', '{"steps": [1,2]}', "\n0\n", "more lines]", "\n999\n":
+        assert part in text
+    assert "[1,2]" not in run(tune=Stage([]), steps=Stage([]))[1]
+
+
+def test_a_missing_package_is_named_or_taken_from_a_wheel(tmp_path, monkeypatch):
+    monkeypatch.setattr(packages, "required", lambda: ["pytest", "not-here", "spare"])
+    monkeypatch.setattr(packages, "DISPENSABLE", ["spare"])
+    monkeypatch.syspath_prepend(target := tmp_path / "packages")
+    monkeypatch.setattr(sys, "argv", ["", "--wheels", str(tmp_path), "--target", str(target)])
+    with pytest.raises(SystemExit, match=r"Missing: not-here\. .*pip download .* not-here`"):
+        packages.main()
+    for name in "not_here", "pytest":
+        with zipfile.ZipFile(tmp_path / f"{name}-1-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1")
+            wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0")
+            wheel.writestr(f"{name}-1.dist-info/RECORD", "")
+    packages.main()
+    assert [path.name for path in target.iterdir()] == ["not_here-1.dist-info"]
 
 
 def test_a_failed_build_leaves_no_earlier_result_standing(run):
@@ -145,6 +176,7 @@ def in_this_process(command, log, deadline, folders, environment):
 @pytest.mark.standin
 def test_the_rehearsal_passes_and_publishes_no_times(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(check, "succeeds", in_this_process)
+    perturb_few_copies(monkeypatch)
     monkeypatch.setattr("bench.speed.run._fair_settings", lambda: None)
     monkeypatch.setattr("bench.speed.steps.FORMS", ["conv2d"])  # test_speed.py has the others
     monkeypatch.setattr(measure, "ROUNDS", measure.ROUNDS)  # which the benchmark changes

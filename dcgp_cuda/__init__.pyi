@@ -10,7 +10,9 @@ from . import reference as reference
 from . import threads as threads
 from .data import Table as Table
 from .estimators import DeepConvGPClassifier as DeepConvGPClassifier
+from .estimators import DeepConvGPRegressor as DeepConvGPRegressor
 from .estimators import DeepGPRegressor as DeepGPRegressor
+from .images.cross_validation import cross_validate as cross_validate
 from .images.model import Classifier as Classifier
 from .images.model import ImageModel as ImageModel
 from .images.settings import Settings as Settings

@@ -16,6 +16,7 @@ from .data.signals import MIN_SAMPLES
 from .data.tables import names_of
 from .errors import InputError, notify
 from .images import presets
+from .images.model import ImageModel
 from .images.settings import Settings
 from .images.tasks import task_for
 from .images.train import train
@@ -54,6 +55,7 @@ def _parameters_of(settings: type[Options], *left_out: str) -> Any:
 # scikit-learn hands over X and y, so there is no table to read, and y holds the classes as meant.
 _OF_LABELS = "target", "files", "group", "label_separator", "minus_one", "spelling", "log_targets"
 _ImageParameters = _parameters_of(Settings, *_OF_LABELS)
+_LOG_TARGETS = next(each for each in fields(Settings) if each.name == "log_targets")
 _TableParameters = _parameters_of(RegressionSettings, "side_layer")
 
 
@@ -122,24 +124,9 @@ def _copies(weights: np.ndarray, labels: np.ndarray, max_rows: int, seed: int) -
     return copies
 
 
-@documented
 @dataclass(repr=False, eq=False)
-class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # type: ignore[valid-type, misc]
-    """A deep convolutional GP that classifies images or signals, as a scikit-learn estimator.
-
-    It takes the options of `dcgp train`. One that is None has the preset's value, or else its
-    default. The likelihood must be one for classes. X is any of these:
-
-    - images or signals in an array, such as (N, H, W), (N, C, H, W) or (N, C, L);
-    - rows, (N, features), that are flattened images if `image_shape` is given. Otherwise they are
-      signals or, below 16 features, plain features in no order;
-    - a list of N pictures' paths.
-
-    Attributes:
-        classes_: (classes,): the label of each column of the probabilities.
-        classifier_: The fitted `ImageModel`, which also gives entropies and novelty, and can be
-            saved. It takes images, and not flattened rows.
-    """
+class _ImageEstimator(_ImageParameters, _Estimator):  # type: ignore[valid-type, misc]
+    """What the estimators of images share: how they read X, train and predict."""
 
     _: KW_ONLY
     image_shape: tuple[int, ...] | None = option(
@@ -149,12 +136,6 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # ty
     )
     preset: str | None = option(
         None, "A named set of options.", choices=tuple(presets.PRESETS), otherwise="none"
-    )
-    class_weight: dict[Any, float] | str | None = option(
-        None,
-        "A dict from classes to weights, or 'balanced' to give all classes the same total weight. "
-        "It multiplies the sample weights.",
-        otherwise="a weight of 1 for each class",
     )
 
     def __sklearn_tags__(self) -> Tags:
@@ -191,14 +172,64 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # ty
         images = Images.of(self._pixels(X), labels, "NCHW")
         return replace(images, reading=Reading(layout=self.layout))
 
-    def _validated(self, X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _validated(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
         if not are_paths(X):
-            return validate_data(self, X, y, allow_nd=True)
-        y = validate_data(self, y=y)
+            return validate_data(self, X, y, allow_nd=True, **checks)
+        y = validate_data(self, y=y, **checks)
         check_consistent_length(X, y)
         if hasattr(self, "n_features_in_"):  # from an earlier fit to an array
             del self.n_features_in_
         return np.array(list(X), object), y
+
+    def _run_settings(self, likelihood: str) -> Settings:
+        """Give the settings, with that likelihood unless one is given: y is not open to guesses."""
+        settings = self._settings(presets.preset(self.preset) if self.preset else Settings())
+        return settings.filled_from({"likelihood": likelihood})
+
+    def _trained(self, X: np.ndarray, labels: np.ndarray, settings: Settings) -> ImageModel:
+        data = self._training_data(X, labels)
+        return train(data, settings=settings, device=self.device, progress=bool(self.verbose))
+
+    def _prediction(self, model: ImageModel, X: Any) -> Any:
+        if are_paths(X):
+            return model.predict(X)
+        X = validate_data(self, X, reset=False, allow_nd=True)
+        images = Images(self._pixels(X), on_scale=self._are_features(X))
+        if not images.on_scale:
+            try:
+                model.input_spec.pixel_range.factor_for(images.images)
+            except InputError as error:  # a scaler's outlier in one fold must not end a search
+                notify(str(error))
+                images = replace(images, on_scale=True)
+        return model.predict(images)
+
+
+@documented
+@dataclass(repr=False, eq=False)
+class DeepConvGPClassifier(ClassifierMixin, _ImageEstimator):
+    """A deep convolutional GP that classifies images or signals, as a scikit-learn estimator.
+
+    It takes the options of `dcgp train`. One that is None has the preset's value, or else its
+    default. The likelihood must be one for classes. X is any of these:
+
+    - images or signals in an array, such as (N, H, W), (N, C, H, W) or (N, C, L);
+    - rows, (N, features), that are flattened images if `image_shape` is given. Otherwise they are
+      signals or, below 16 features, plain features in no order;
+    - a list of N pictures' paths.
+
+    Attributes:
+        classes_: (classes,): the label of each column of the probabilities.
+        classifier_: The fitted `ImageModel`, which also gives entropies and novelty, and can be
+            saved. It takes images, and not flattened rows.
+    """
+
+    _: KW_ONLY
+    class_weight: dict[Any, float] | str | None = option(
+        None,
+        "A dict from classes to weights, or 'balanced' to give all classes the same total weight. "
+        "It multiplies the sample weights.",
+        otherwise="a weight of 1 for each class",
+    )
 
     def _weighted_rows(
         self, X: np.ndarray, classes: np.ndarray, labels: np.ndarray, sample_weight: Any, seed: int
@@ -234,8 +265,7 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # ty
         """
         X, y = self._validated(X, y)
         check_classification_targets(y)
-        settings = self._settings(presets.preset(self.preset) if self.preset else Settings())
-        settings = settings.filled_from({"likelihood": "softmax"})  # y is not open to guesses
+        settings = self._run_settings("softmax")
         if task_for(settings.likelihood).numeric:
             raise InputError(f"the {self.likelihood} likelihood is not for classes; use `train`")
         classes, labels = np.unique(y, return_inverse=True)
@@ -244,21 +274,10 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # ty
             X, labels = X[rows], labels[rows]
         if len(names := classes[np.unique(labels)].tolist()) < 2:
             raise InputError(f"training needs at least two classes; found one class, {names[0]!r}")
-        data = self._training_data(X, labels)
-        model = train(data, settings=settings, device=self.device, progress=bool(self.verbose))
+        model = self._trained(X, labels, settings)
         model.task.names = names
         self.classifier_, self.classes_ = model, classes
         return self
-
-    def _test_images(self, X: np.ndarray) -> Images:
-        images = Images(self._pixels(X), on_scale=self._are_features(X))
-        if not images.on_scale:
-            try:
-                self.classifier_.input_spec.pixel_range.factor_for(images.images)
-            except InputError as error:  # a scaler's outlier in one fold must not end a search
-                notify(str(error))
-                return replace(images, on_scale=True)
-        return images
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Predict the calibrated probability of each class.
@@ -270,9 +289,7 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # ty
             (N, classes), in the order of `classes_`. A class that had no weight gets zero.
         """
         check_is_fitted(self)
-        if not are_paths(X):
-            X = self._test_images(validate_data(self, X, reset=False, allow_nd=True))
-        trained = self.classifier_.predict(X)[0].numpy()
+        trained = self._prediction(self.classifier_, X).probs.numpy()
         probs = np.zeros((len(trained), len(self.classes_)))
         probs[:, np.isin(self.classes_, self.classifier_.classes)] = trained
         return probs
@@ -288,6 +305,58 @@ class DeepConvGPClassifier(ClassifierMixin, _ImageParameters, _Estimator):  # ty
         """
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+
+@documented
+@dataclass(repr=False, eq=False)
+class DeepConvGPRegressor(MultiOutputMixin, RegressorMixin, _ImageEstimator):
+    """A deep convolutional GP for continuous targets of images or signals, as an estimator.
+
+    It takes the options of `dcgp train`, and the same X as `DeepConvGPClassifier`. The likelihood
+    is the gaussian one, whose noise may depend on the image.
+
+    Attributes:
+        regressor_: The fitted `ImageModel`, which also gives intervals and novelty, and can be
+            saved. It takes images, and not flattened rows.
+    """
+
+    _: KW_ONLY
+    log_targets: bool | None = field(default=None, metadata=_LOG_TARGETS.metadata)
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train and calibrate the model.
+
+        Args:
+            X: N images, signals, rows or paths.
+            y: Their targets, (N,) or (N, targets).
+
+        Returns:
+            This estimator.
+        """
+        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
+        if len(y) < 2:
+            raise InputError("training needs at least two images; found one sample")
+        if (settings := self._run_settings("gaussian")).likelihood != "gaussian":
+            raise InputError(f"the {self.likelihood} likelihood is not for continuous targets")
+        self.regressor_ = self._trained(X, y.astype(np.float64), settings)
+        self._flat_target = y.ndim == 1
+        return self
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Predict the targets.
+
+        Args:
+            X: N images, signals, rows or paths.
+            return_std: Whether to return the standard deviation too, which includes the noise.
+
+        Returns:
+            The mean, which is (N,) or (N, targets) as y was. If asked, a pair of the mean and the
+            standard deviation in the same shape.
+        """
+        check_is_fitted(self)
+        estimate, column = self._prediction(self.regressor_, X), 0 if self._flat_target else ...
+        mean, sd = (each[:, column].numpy() for each in (estimate.mean, estimate.sd))
+        return (mean, sd) if return_std else mean
 
 
 @documented

@@ -21,6 +21,8 @@ def load(path: str | Path, device: str | torch.device | None = None) -> ImageMod
         An `ImageModel` for images or signals, or a `Regressor` for tables.
     """
     kinds: list[type[ImageModel | Regressor]] = [ImageModel, Regressor]
-    predictor = storage.read(storage.model_file(path), kinds).predictor
+    predictor = storage.read(file := storage.model_file(path), kinds).predictor
+    if isinstance(predictor, ImageModel) and file.name == storage.MODEL_FILE:
+        predictor.memory = file.absolute().with_name(storage.MEMORY_FILE)
     selfcheck.guard(device := backends.choose_device(device))
     return predictor.to(device)

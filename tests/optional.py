@@ -11,6 +11,7 @@ OPTIONAL = {
     "matplotlib": "plot",
     "gpytorch": "gpytorch",
     "tensorboard": "tensorboard",
+    "transformers": "pretrained",
     **dict.fromkeys(("onnx", "onnxscript", "onnxruntime"), "onnx"),
 }
 

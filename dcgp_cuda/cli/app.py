@@ -10,7 +10,7 @@ import typer
 
 from ..errors import DcgpError, Notice
 from ..runs.run import Interrupted
-from . import doctor, regress, results, train
+from . import cross_validate, doctor, regress, results, train, update
 
 app = typer.Typer(
     help="Deep convolutional Gaussian processes on fused CPU and CUDA kernels.",
@@ -20,7 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _OF_A_MODEL = results.evaluate, results.predict, results.plot, results.export
-for _command in train.train, regress.regress, *_OF_A_MODEL:
+_FITTING = train.train, update.update, cross_validate.cross_validate, regress.regress
+for _command in *_FITTING, *_OF_A_MODEL:
     app.command()(_command)
 
 

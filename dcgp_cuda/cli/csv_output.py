@@ -15,7 +15,7 @@ _BLOCK_ROWS = 10_000
 _OWN_HEADER = re.compile(
     r"(index|name)\t(label\t(p_[^\t]*\t)+entropy\t|"
     r"([^\t]*mean\t[^\t]*sd\t[^\t]*lower_95\t[^\t]*upper_95\t)+)"
-    r"(mutual_information\t)?(novelty\tunfamiliar\t)?"
+    r"(mutual_information\t)?(novelty\tunfamiliar\t)?(fold\ttruth\t)?"
 )
 
 

@@ -96,7 +96,11 @@ def _with_validation(data: Images, part: Part, spec: PixelSpec | None, seen: See
 
 
 def _training_part(
-    source: str | Path, reading: Reading, spec: PixelSpec | None, seen: SeenImages
+    source: str | Path,
+    reading: Reading,
+    spec: PixelSpec | None,
+    seen: SeenImages,
+    whole: bool = False,
 ) -> Images:
     if not image_tables.parts(Path(source), reading):
         _require_no_columns(source, reading)
@@ -111,7 +115,7 @@ def _training_part(
     data = replace(data, splits=Splits(test_count=_labelled(parts, "test")))
     if _labelled(parts, "validation"):
         return _with_validation(data, parts["validation"], spec, seen)
-    if data.splits.test_count:
+    if data.splits.test_count or whole:
         return data
     rest, held = data.hold_out(TEST_FRACTION, 0, seen.used, seen.tested)
     return replace(rest, splits=Splits(None, len(held), held.all_hashes(), data)).noting(
@@ -241,8 +245,19 @@ def _from_python(
     return from_arrays(images, labels, spec, layout=reading.layout)
 
 
-def _ready(data: Images, size: tuple[int, int] | None, numeric: bool | None) -> Images:
-    """At the model's size, within the limits, and in memory if they are pictures that fit."""
+def _size_for_backbone(data: Images, side: int) -> tuple[int, int]:
+    """Give the images' own size, shrunk until its shorter side is the backbone's at most."""
+    shrunk_from = data.pixels.shrunk_from if isinstance(data.pixels, LazyPixels) else None
+    height, width = own = shrunk_from or data.shape[1:]
+    factor = min(1, side / min(own), MAX_SIDE / max(own))
+    return max(1, round(height * factor)), max(1, round(width * factor))
+
+
+def _ready(data: Images, size: tuple[int, int] | None, numeric: bool | None, once: bool) -> Images:
+    """At the model's size, within the limits, and in memory if they are pictures that fit.
+
+    Pictures that are read only `once` stay in their files.
+    """
     data = data.with_numbers() if numeric else data.named()
     data = data.resized(size) if size else _noting_shrinking(data)
     if is_signal(data.shape):
@@ -254,11 +269,12 @@ def _ready(data: Images, size: tuple[int, int] | None, numeric: bool | None) -> 
         )
     if not isinstance(pixels := data.pixels, LazyPixels) or not pixels.are_files:
         return data
-    if math.prod(pixels.shape) * pixels.dtype.itemsize <= MAX_LOADED_BYTES:
+    if not once and math.prod(pixels.shape) * pixels.dtype.itemsize <= MAX_LOADED_BYTES:
         return replace(data, pixels=pixels.array)
     if data.hashes is not None:
         data = replace(data, pixels=replace(pixels, checksum=zlib.crc32(data.hashes.tobytes())))
-    return data.noting("The pictures are too many to hold, so they are read as training goes")
+    note = "The pictures are too many to hold, so they are read as training goes"
+    return data if once else data.noting(note)
 
 
 def for_training(
@@ -268,6 +284,9 @@ def for_training(
     spec: PixelSpec | None = None,
     seen: SeenImages | None = None,
     format_1_fingerprint: str | None = None,
+    *,
+    for_backbone: bool = False,
+    whole: bool = False,
 ) -> Images:
     """Turn anything that `train` takes into labelled images that are known to be readable.
 
@@ -278,13 +297,16 @@ def for_training(
         spec: What the model takes, if the run goes on from one.
         seen: What that model has met, which keeps its place in the hold-outs.
         format_1_fingerprint: The fingerprint of a run of format 1 that is to be resumed.
+        for_backbone: Whether a backbone will stretch the images to `image_size` itself. They are
+            then only shrunk towards it.
+        whole: Whether a source that has no test part is not to be given one.
 
     Returns:
         The training part, at the size that the model will take.
     """
     reading = reading or Reading()
     if isinstance(data, str | Path):
-        images = _training_part(data, reading, spec, seen or SeenImages())
+        images = _training_part(data, reading, spec, seen or SeenImages(), whole)
     elif isinstance(data, Images):
         images = settled(data, reading)
     else:
@@ -297,7 +319,10 @@ def for_training(
     if format_1_fingerprint:
         images = format_1.training_images(images, format_1_fingerprint)
     size = (image_size, image_size) if image_size else None
+    if for_backbone and image_size:
+        size = spec.shape[1:] if spec else _size_for_backbone(images, image_size)
     size = size or (spec.shape[1:] if spec and spec.resizes else None)
-    validation = _ready(images.validation, size, reading.numeric) if images.validation else None
-    images = _noting_guesses(_ready(images, size, reading.numeric))
+    ready = functools.partial(_ready, size=size, numeric=reading.numeric, once=for_backbone)
+    validation = ready(images.validation) if images.validation else None
+    images = _noting_guesses(ready(images))
     return replace(images, splits=replace(images.splits, validation=validation, whole=None))

@@ -86,11 +86,16 @@ def save_onnx(
             predicts as `predict(images, novelty=False)` does.
 
     Raises:
-        InputError: The model is of a table, or the path is taken.
+        InputError: The model is of a table or on a backbone, or the path is taken.
         BackendError: onnxruntime does not reproduce the model's results. Nothing is written.
     """
     if not isinstance(predictor, ImageModel):
         raise InputError("only models of images or signals can be exported; this one is of a table")
+    if predictor.backbone:
+        raise InputError(
+            "a model on a backbone cannot be exported as ONNX. Its model.safetensors is whole, and "
+            "needs only this package with the pretrained extra."
+        )
     samples = predictor.samples_or_own(samples)
     storage.check_destination(path := Path(path), ".onnx", "a model that dcgp exported", _is_own)
     model = copy.deepcopy(predictor).cpu().eval()

@@ -17,6 +17,7 @@ from ..models.convolutional import PREDICTION_SAMPLES
 from ..options import resolved
 from ..training.fit import FINAL_NORMALISING_IMAGES, NORMALISING_IMAGES, VALIDATION_SAMPLES
 from ..training.validation import Score
+from .memory import Memory, Rows, fingerprint
 from .model import ImageModel
 from .settings import Settings
 from .tasks import Regression, Task
@@ -150,14 +151,22 @@ def _fit_novelty(
 ) -> None:
     device = predictor.model.output.z.device
     samples = predictor.samples_each_way(predictor.samples)
-    task = predictor.task_with(samples)
+    task, pretrained = predictor.task_with(samples), predictor.backbone is not None
     observe = novelty.observer(
-        predictor.model, samples, lambda x: predictor.standardise(x.to(device)), task
+        predictor.model, samples, lambda x: predictor.standardise(x.to(device)), task, pretrained
     )
-    trained = predictor.input_spec.batches(familiar(training), size)
-    unseen = predictor.input_spec.batches(held_out, size) if held_out else None
-    fitted = novelty.Novelty.fit(observe, trained, unseen, samples, base_rate)
+    trained = predictor.batches(familiar(training), size)
+    unseen = predictor.batches(held_out, size) if held_out else None
+    fitted = novelty.Novelty.fit(observe, trained, unseen, samples, base_rate, pretrained)
     predictor.model.novelty = fitted.to(device)
+
+
+def _remembered(predictor: ImageModel, training: Images, trained_y: Tensor) -> Rows:
+    """Give the rows of the familiar images, each of which stands for its share of its class."""
+    y = predictor.task.encode(images := familiar(training))
+    if training.numeric:
+        return Rows.of(predictor, images, y, torch.full((len(y),), len(training) / len(y)))
+    return Rows.of(predictor, images, y, trained_y.bincount()[y] / y.bincount()[y])
 
 
 def finish(
@@ -167,20 +176,22 @@ def finish(
     out_of_fold: OutOfFold | None,
     settings: Settings,
 ) -> None:
-    """Measure a trained model's running statistics, calibrate it, and fit its novelty score."""
+    """Give a trained model its running statistics, calibration, novelty score and memory."""
     model, task, size = predictor.model, predictor.task, resolved(settings.batch_size)
     model.fit_normalisation(predictor.inputs(some(training, _affordable(training)), size))
 
-    trained_y, parts, labels = task.encode(training), [], []
+    trained_y, parts, checked = task.encode(training), [], []
     if held_out and settings.calibrate:
         parts.append(Unseen.of(predictor, held_out))
-        labels.append(task.encode(held_out))
+        checked.append(held_out)
     if out_of_fold:
         parts.append(out_of_fold.unseen)
-        labels.append(trained_y[out_of_fold.rows])
-    base_rate = task.base_rate(trained_y)
+        checked.append(replace(training[out_of_fold.rows.numpy()], on_scale=True))
+    base_rate, balancing, raw = task.base_rate(trained_y), task.balancing(), []
+    labels = [task.encode(images) for images in checked]
     if parts:
-        _calibrate(predictor, Unseen.joined(parts), torch.cat(labels), base_rate)
+        _calibrate(predictor, unseen := Unseen.joined(parts), torch.cat(labels), base_rate)
+        raw = unseen.sampled if predictor.samples else unseen.of_means
     elif isinstance(task, Regression) and settings.calibrate:
         notify(
             "No image was held out, so the intervals are not calibrated, and are probably far too "
@@ -188,3 +199,10 @@ def finish(
         )
 
     _fit_novelty(predictor, training, held_out, base_rate, size)
+
+    trained = _remembered(predictor, training, trained_y)
+    rows = trained.select(slice(0))
+    for images, y in zip(checked, labels, strict=True):
+        rows = rows.followed_by(Rows.of(predictor, images, y, torch.ones(len(y))))
+    aside = len(held_out) if held_out and settings.calibrate else 0
+    predictor.memory = Memory(fingerprint(predictor), trained, rows, raw, aside, balancing)

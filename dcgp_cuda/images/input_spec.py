@@ -11,7 +11,17 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from ..data import Images, Reading, Shape, as_images, datasets, format_1, picture_lists, sources
+from ..data import (
+    Images,
+    Reading,
+    Shape,
+    as_images,
+    datasets,
+    format_1,
+    image_tables,
+    picture_lists,
+    sources,
+)
 from ..data.hashes import NO_HASHES, SeenImages, content_hashes
 from ..data.parts import OPTIONS
 from ..data.pixels import LazyPixels, PixelSpec
@@ -201,6 +211,15 @@ class InputSpec:
         options = self._options() | {"numeric": numeric}
         return sources.test_part(source, self.pixel_spec, self._unseen, **options)
 
+    def additions(self, data: Any, numeric: bool) -> Images:
+        """Read all of a training part as the model's own was read, to add it to that."""
+        options = self._options() | {"numeric": numeric}
+        if not (
+            isinstance(data, str | Path) and image_tables.parts(Path(data), Reading(**options))
+        ):
+            options |= dict.fromkeys(("target", "files", "label_separator"))  # only a table's
+        return sources.for_training(data, None, Reading(**options), self.pixel_spec, whole=True)
+
     def unlabelled(self, source: str | Path) -> Images:
         """Read what is to be predicted: a picture, a folder, a table, or DATA's test part."""
         return sources.unlabelled(source, self.pixel_spec, **self._options())
@@ -266,6 +285,7 @@ def read_for_training(
     known: InputSpec | None,
     numeric: bool | None,
     fingerprint: str | None,
+    whole: bool = False,
 ) -> Images:
     """Read the data of a run.
 
@@ -276,14 +296,16 @@ def read_for_training(
             its form, its groups are inherited, and what it held out stays held out.
         numeric: Whether the likelihood takes numbers, or classes. None goes by the labels' looks.
         fingerprint: The fingerprint of the checkpoint's data, only if the run is resumed.
+        whole: Whether a source that has no test part is not to be given one.
 
     Returns:
         The training part, at the size that the model will take.
     """
     options = {name: getattr(settings, name) for name in OPTIONS}
     reading = Reading(**options, numeric=numeric, asks=fingerprint is None)
+    use = {"for_backbone": bool(settings.backbone), "whole": whole}
     if known is None:
-        return sources.for_training(data, settings.image_size, reading)
+        return sources.for_training(data, settings.image_size, reading, **use)
     return sources.for_training(
         data,
         settings.image_size,
@@ -291,6 +313,7 @@ def read_for_training(
         known.pixel_spec,
         _earlier_splits(known),
         None if known.seen.has_hashes else fingerprint,
+        **use,
     )
 
 

@@ -4,19 +4,21 @@ import copy
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .. import threads
 from ..data import Images
 from ..errors import InputError, notify
 from ..likelihoods import Estimate, Prediction
 from ..limits import require_range
-from ..models import initialise
+from ..models import evidence, initialise
 from ..models.architecture import Architecture, Shape
 from ..models.bound import Bound
 from ..models.convolutional import PREDICTION_SAMPLES, DeepConvGP, HiddenLayer
@@ -25,14 +27,19 @@ from ..models.novelty_features import unexplained
 from ..models.preprocessing import Standardise
 from ..models.whiteners import KeptWhiteners
 from ..options import resolved
+from ..runs import storage
+from ..runs.folder import RunFolder
 from ..runs.predictor import Columns, Predictor, Progress
 from ..training.batches import Batches, Stream, balanced_rows
 from ..training.distributed import ProcessGroup
 from ..training.step import Step
-from . import metrics, recipe
+from . import metrics, recipe, updating
+from .backbone import Backbone
+from .features import Features, extract
 from .input_spec import InputSpec
+from .memory import Memory, recall
 from .settings import Settings
-from .tasks import Task, task_for
+from .tasks import Regression, Task, task_for
 
 _BATCH_VALUES = 1 << 23  # in the largest layer of a prediction
 _HEAD_COPIES = 16  # float32 values that the last layer holds for each inducing patch or class
@@ -80,6 +87,7 @@ class ImageModel(Predictor):
     Attributes:
         model: The `DeepConvGP` itself. It takes standardised images, and is not calibrated.
         standardise: The module that turns raw (N, C, H, W) pixels into that model's input.
+        backbone: The pretrained network, if any. `standardise` then takes its features.
         task: The names of the classes or targets, and their calibration.
         architecture: The model's shape.
         input_spec: The images' form, and which of them the model has seen.
@@ -88,6 +96,7 @@ class ImageModel(Predictor):
         bound: After a run on the plain ELBO, that bound for each training image. Otherwise None.
         task_of_means: If the hidden layers' means predict as well as samples do, the task as it was
             calibrated for them. Otherwise None.
+        memory: What `update` needs of the training images, or its file, or None.
     """
 
     kind, settings_type, unit = "classifier", Settings, "images"
@@ -102,11 +111,14 @@ class ImageModel(Predictor):
         input_spec: InputSpec,
         mirror: bool = False,
         kl_weight: float | None = None,
+        backbone: Backbone | None = None,
     ) -> None:
         super().__init__()
         self.model, self.standardise, self.task = model, standardise, task
         self.architecture, self.input_spec = architecture, input_spec
         self.mirror, self.kl_weight = mirror, kl_weight
+        self.backbone = backbone
+        self.memory: Memory | Path | None = None
         self.bound: Bound | None = None
         self.task_of_means: Task | None = None
         self._whiteners = KeptWhiteners()
@@ -140,6 +152,11 @@ class ImageModel(Predictor):
     def image_shape(self) -> Shape:
         """The (C, H, W) of the images that the model takes. A signal's is (C, 1, L)."""
         return self.input_spec.shape
+
+    @property
+    def input_shape(self) -> Shape:
+        """The (C, H, W) that the GP takes: of the images, or of a backbone's features."""
+        return self.backbone.shape if self.backbone else self.image_shape
 
     def _novelty(self) -> Novelty:
         if self.model.novelty is None:
@@ -179,8 +196,12 @@ class ImageModel(Predictor):
         kind = task_for(settings.likelihood)
         task = kind(kind.names_in(images))
         task.start(images, settings, model.likelihood)
-        spec, architecture = InputSpec.of(images, settings), settings.architecture
-        return cls(model, standardise, task, architecture, spec, settings.flip, settings.kl_weight)
+        if isinstance(images, Features):
+            spec, backbone = copy.deepcopy(images.input_spec), images.backbone
+        else:
+            spec, backbone = InputSpec.of(images, settings), None
+        rest = settings.architecture, spec, settings.flip, settings.kl_weight, backbone
+        return cls(model, standardise, task, *rest)
 
     @classmethod
     def from_data(
@@ -198,6 +219,8 @@ class ImageModel(Predictor):
             standardise: A fitted preprocessing to use, in place of a new one.
             trained: Hidden layers, of which the first layers are to be copies.
         """
+        if settings.backbone and not isinstance(images, Features):
+            raise InputError("a model on a backbone is built by `train`")
         settings = recipe.resolve(settings, images)
         images = recipe.labelled(images, settings.likelihood)
         names = task_for(settings.likelihood).names_in(images)
@@ -246,6 +269,7 @@ class ImageModel(Predictor):
             "centre": self.standardise.centre,
             "samples": self.samples,
             "bound": self.bound,
+            "backbone": self.backbone and self.backbone.description(),
         }
 
     def adopt(self, description: dict[str, Any]) -> None:
@@ -253,6 +277,8 @@ class ImageModel(Predictor):
         self.input_spec, self.task.names = InputSpec.described(description), description["classes"]
         self.mirror, self.kl_weight = description["mirror"], description["kl_weight"]
         self.standardise.centre = description["centre"]
+        if self.backbone:
+            self.backbone.adopt(description["backbone"])
         self.bound = description["bound"] and Bound(*description["bound"])
         self.task_of_means = None if description["samples"] else copy.deepcopy(self.task)
 
@@ -260,27 +286,52 @@ class ImageModel(Predictor):
     def described(cls, description: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
         """Build the described model, so that these tensors can be loaded into it."""
         architecture, names = Architecture(**description["architecture"]), description["classes"]
-        spec = InputSpec.described(description)
-        grid = architecture.plan(spec.shape, len(names))[-1].grid
+        spec, backbone = InputSpec.described(description), None
+        if description["backbone"]:
+            weights = {k.split(".")[1]: t for k, t in tensors.items() if k.startswith("backbone.")}
+            backbone = Backbone(**description["backbone"], weights=weights)
+        shape = backbone.shape if backbone else spec.shape
+        grid = architecture.plan(shape, len(names))[-1].grid
         if tensors["model.output.raw_w"].shape != grid:  # before a false size takes memory
-            raise InputError(f"its tensors do not fit images of {spec.shape}")
-        model = initialise.build(architecture, spec.shape, len(names))
-        standardise = Standardise(spec.shape[0], whiten="standardise.zca" in tensors)
+            raise InputError(f"its tensors do not fit images of {shape}")
+        model = initialise.build(architecture, shape, len(names))
+        standardise = Standardise(shape[0], whiten="standardise.zca" in tensors)
         task = task_for(architecture.likelihood)(names)
-        predictor = cls(model, standardise, task, architecture, spec)
+        predictor = cls(model, standardise, task, architecture, spec, backbone=backbone)
         predictor.adopt(description)
         return predictor
 
     def batch_size(self, samples: int) -> int:
         """Choose a prediction's batch: small enough for a CPU's cache, or enough to fill a GPU."""
         each = _values_for_each(
-            self.architecture, self.image_shape, len(self.classes), samples or 1
+            self.architecture, self.input_shape, len(self.classes), samples or 1
         )
         return max(1, _BATCH_VALUES * (16 if self.standardise.mean.is_cuda else 1) // each)
 
+    def encoded(self, images: Images) -> Images:
+        """Give a backbone's features of labelled images, which then need not go through it again.
+
+        Without a backbone, it gives the images themselves.
+        """
+        return extract(images, self.backbone, self.input_spec) if self.backbone else images
+
+    def batches(self, images: Any, size: int, layout: str | None = None) -> Iterator[Tensor]:
+        """Turn anything that `predict` takes into batches of what `standardise` takes."""
+        if isinstance(images, Features):
+            starts = range(0, len(images), size)
+            return (torch.tensor(images[start : start + size].images) for start in starts)
+        if not (backbone := self.backbone):
+            return self.input_spec.batches(images, size, layout)
+        pixels = self.input_spec.batches(images, min(size, backbone.batch_size()), layout)
+        return (backbone(batch.to(self.standardise.mean.device)) for batch in pixels)
+
+    def _threads(self) -> AbstractContextManager[None]:
+        """The cores go to the kernels, unless a backbone's operators do most of the work."""
+        return nullcontext() if self.backbone else threads.for_kernels(self.standardise.mean.device)
+
     def inputs(self, images: Any, batch_size: int, layout: str | None = None) -> Iterator[Tensor]:
         """Turn anything that `predict` takes into standardised batches, on the model's device."""
-        for batch in self.input_spec.batches(images, batch_size, layout):
+        for batch in self.batches(images, batch_size, layout):
             yield self.standardise(batch.to(self.standardise.mean.device))
 
     def samples_each_way(self, samples: int) -> int:
@@ -315,7 +366,7 @@ class ImageModel(Predictor):
                     if progress:
                         progress((done := done + len(x)) / total)
 
-        with threads.for_kernels(self.standardise.mean.device):
+        with self._threads():
             return _concatenated(batches())
 
     def raw_prediction(self, images: Images, samples: int = PREDICTION_SAMPLES) -> Any:
@@ -349,7 +400,7 @@ class ImageModel(Predictor):
                 "again, or --resume its run."
             )
         samples = self.samples_or_own(samples)
-        with threads.for_kernels(self.standardise.mean.device):
+        with self._threads():
             return self.present(
                 self.raw_batches(parts, samples, layout, progress, novelty), samples
             )
@@ -379,7 +430,8 @@ class ImageModel(Predictor):
             requires a gradient, it stays on the model's device, and can be differentiated.
         """
         if isinstance(images, Tensor) and images.requires_grad and torch.is_grad_enabled():
-            x = self.standardise(self.input_spec.tensor(images, layout).to(self.standardise.mean))
+            x = self.input_spec.tensor(images, layout).to(self.standardise.mean)
+            x = self.standardise(self.backbone(x) if self.backbone else x)
             samples = self.samples_or_own(samples)
             return self.present(
                 self.raw_batch(x, samples, self.model.whiteners(), novelty), samples
@@ -417,13 +469,100 @@ class ImageModel(Predictor):
             prior variance that its inducing patches leave unexplained.
         """
         batches = self.inputs(images, self.batch_size(1), layout)
-        return torch.cat([unexplained(self.model.layers[0], x).cpu() for x in batches])
+        maps = torch.cat([unexplained(self.model.layers[0], x).cpu() for x in batches])
+        return functional.interpolate(maps[:, None], self.image_shape[1:])[:, 0]
+
+    def _output_of(self, label: Any) -> int:
+        """Find the output of the last layer that stands for a class, a label or a target's mean."""
+        names = [*map(str, self.classes)]
+        if str(label) not in names:
+            raise InputError(f"the model has no label {label!r}; it knows {self.classes}")
+        return names.index(str(label)) * (2 if isinstance(self.task, Regression) else 1)
+
+    @torch.inference_mode(False)
+    def explain(self, images: Any, label: Any = None, layout: str | None = None) -> Tensor:
+        """Show each place's evidence for the predicted class. What is negative speaks against it.
+
+        On a backbone, and in any model without hidden layers, f is a sum over patches. The map is
+        then exact, and adds up to the mean of the class's f. Through hidden layers it is found by
+        integrated gradients, and adds up to about that mean less a blank image's.
+
+        Args:
+            images: Anything that `predict` takes.
+            label: The class, label or target to explain. By default it is each image's most
+                probable class or label, or the first continuous target.
+            layout: The axes of an array, if its shape does not tell.
+
+        Returns:
+            (N, H, W) at the model's image size, on the CPU.
+        """
+        if label is None and isinstance(self.task, Regression):
+            label = self.targets[0]
+        fixed, maps = None if label is None else self._output_of(label), []
+        samples, whiteners = self.samples, self._whiteners.of(self.model)
+        with torch.no_grad(), self._threads():
+            for x in self.inputs(images, self.batch_size(PREDICTION_SAMPLES), layout):
+                if fixed is None:
+                    prediction = self.present(self.raw_batch(x, samples, whiteners, True), samples)
+                    outputs = prediction[0].argmax(1)
+                else:
+                    outputs = torch.full((len(x),), fixed, device=x.device)
+                maps.append(evidence.evidence(self.model, x, outputs).cpu())
+        joined = torch.cat(maps)
+        return evidence.spread(joined, self.image_shape[1:]) if self.backbone else joined
+
+    def update(self, images: Any, labels: Any = None) -> None:
+        """Learn new images in place, without the old ones. Their labels may be new classes.
+
+        Only the last layer's posterior is fitted again. The calibration, the novelty score and its
+        limit, and the record of what was seen all follow. New classes come last in `classes`.
+
+        Args:
+            images: Raw images as an array, or pictures' paths. Without `labels`, anything that
+                `train` takes.
+            labels: One for each image, or a row for each.
+
+        Raises:
+            InputError: The model was opened without the `memory.safetensors` of its run folder.
+        """
+        self.memory = recall(self)  # before the images are read
+        data = images if labels is None else (images, labels)
+        additions = self.input_spec.additions(data, self.task.numeric)
+        notify(*additions.notes)
+        with self._threads():
+            updating.update(self, additions)
+
+    def write_finished(self, folder: Path) -> None:
+        """Write the memory, and then the model."""
+        recall(self).write(folder / storage.MEMORY_FILE)
+        super().write_finished(folder)
+
+    def save_run(self, folder: str | Path) -> None:
+        """Write the model and its memory, so that what `load` opens there can be updated again.
+
+        Args:
+            folder: A folder that holds no run. It need not exist.
+        """
+        self._require_storable()
+        recall(self)
+        (run := RunFolder(folder)).require_no_run()
+        with run.claimed(resume=False):
+            self.write_finished(run.path)
 
     def test_part(self, source: str | Path) -> Images:
         """Read a source's test part or, if it has none, the images that the model never saw."""
         images = self.input_spec.test_part(source, self.task.numeric)
         notify(*images.notes)
         return images.with_numbers() if self.task.numeric else images.named(self.classes)
+
+    def scores_of(self, prediction: Any, data: Images) -> dict[str, Any]:
+        """Score what `predict` gave for labelled images."""
+        scores = self.task.scores(prediction, data)
+        if self.bound:
+            scores |= self.bound._asdict()
+        if prediction.unfamiliar is not None:
+            scores["unfamiliar"] = int(prediction.unfamiliar.sum())
+        return scores
 
     def scores(
         self,
@@ -447,11 +586,7 @@ class ImageModel(Predictor):
         self.input_spec.warn_if_seen(data)
         self.task.encode(data)  # refuses unknown labels before the work
         prediction = self._predict_parts([data], samples, progress=progress)
-        scores = self.task.scores(prediction, data)
-        if self.bound:
-            scores |= self.bound._asdict()
-        if prediction.unfamiliar is not None:
-            scores["unfamiliar"] = int(prediction.unfamiliar.sum())
+        scores = self.scores_of(prediction, data)
         if ood is None:
             return scores
         other = self._predict_parts([ood], samples, novelty=prediction.novelty is not None)

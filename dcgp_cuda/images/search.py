@@ -18,7 +18,7 @@ from ..runs.storage import Contents
 from ..training.batches import balanced_rows
 from ..training.loop import Loop
 from ..training.reporting import Reporter
-from . import finishing, recipe
+from . import finishing, pretrained, recipe
 from .finishing import OutOfFold, Unseen
 from .model import ImageModel
 from .settings import Settings
@@ -162,6 +162,9 @@ def _variations(
     """Give each candidate's name and changes. Only what the user left open is varied."""
     open_options, length = given.open_options(), images.shape[2]
     variations: dict[str, dict[str, Any]] = {"the given settings": {}}
+    if usual.backbone:
+        weights = {name: {"kl_weight": weight} for name, weight in pretrained.KL_WEIGHTS.items()}
+        return weights if "kl_weight" in open_options else variations
     if "shift" in open_options:
         shift = recipe.usual_shift(images, epochs)
         variations = {f"shifts of {n}" if n else "no shifts": {"shift": n} for n in (shift, 0)}

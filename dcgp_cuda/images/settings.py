@@ -1,7 +1,9 @@
 """Everything that decides a run on images, apart from its data."""
 
+import os
 from dataclasses import dataclass
 
+from ..errors import InputError
 from ..limits import MAX_SIDE
 from ..models.architecture import Architecture
 from ..models.preprocessing import ZCA_RIDGE
@@ -18,12 +20,18 @@ class Settings(FitSettings, Architecture):
     copy with changes. A `Settings` also serves wherever an `Architecture` is wanted.
     """
 
+    backbone: str | None = option(
+        None,
+        "A pretrained network whose frozen features take the place of the hidden layers: its name "
+        "on the Hugging Face Hub, such as facebook/dinov2-small, or its folder.",
+        otherwise="none",
+    )
     image_size: int | None = option(
         None,
         "Resize the images to a square with this side.",
         minimum=1,
         maximum=MAX_SIDE,
-        otherwise="their own size",
+        otherwise="their own size, or the backbone's",
     )
     whiten: bool = option(False, "Whether to remove the correlation of nearby pixels, by ZCA.")
     whiten_ridge: float = option(
@@ -75,3 +83,13 @@ class Settings(FitSettings, Architecture):
         otherwise="ask",
     )
     keep_outliers: bool = option(False, "Whether signals may have values far from all others.")
+
+    def __post_init__(self) -> None:
+        if isinstance(self.backbone, os.PathLike):
+            object.__setattr__(self, "backbone", os.fspath(self.backbone))
+        super().__post_init__()
+        for name in "flip", "shift", "cutout", "whiten", "centre":
+            if self.backbone and getattr(self, name):
+                raise InputError(
+                    f"{name} does not go with a backbone, which sees each image once, as it is"
+                )

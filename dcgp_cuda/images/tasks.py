@@ -60,9 +60,19 @@ class Task(nn.Module):
         """Give the images' labels as the likelihood takes them."""
         raise NotImplementedError
 
-    def base_rate(self, y: Tensor) -> Tensor:
-        """Give what is best predicted of encoded labels without an image, for `towards`."""
+    def base_rate(self, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Give what is best predicted of encoded labels without an image, for `towards`.
+
+        The (N,) weights say how many images each label stands for.
+        """
         raise NotImplementedError
+
+    def balancing(self) -> Tensor:
+        """Give what `restart` needs of a task that has not been calibrated yet."""
+        return torch.zeros(1)
+
+    def restart(self, base_rate: Tensor, balancing: Tensor) -> None:
+        """Make the task ready to be calibrated again, for labels with that base rate."""
 
     def calibrate(self, raw: Any, y: Tensor) -> None:
         """Fit the calibration to raw predictions of held-out images, and their encoded labels."""
@@ -152,9 +162,19 @@ class Classification(Task):
             )
         return torch.tensor([indices[str(label)] for label in labels.tolist()])[inverse]
 
-    def base_rate(self, y: Tensor) -> Tensor:
+    def base_rate(self, y: Tensor, weights: Tensor | None = None) -> Tensor:
         """Give each class's fraction of the labels."""
-        return y.bincount(minlength=len(self.names)).double() / len(y)
+        counts = y.bincount(weights, len(self.names)).double()
+        return counts / counts.sum()
+
+    def balancing(self) -> Tensor:
+        """Give the bias that undoes the repetition of rare classes."""
+        return self.calibration.bias.cpu().clone()
+
+    def restart(self, base_rate: Tensor, balancing: Tensor) -> None:
+        """Set the base rate, and the bias from which a calibration starts."""
+        self.calibration.base_rate.copy_(base_rate)
+        self.calibration.bias.copy_(balancing)
 
     def forward(self, raw: Prediction) -> Prediction:
         """Calibrate a raw prediction."""
@@ -216,9 +236,15 @@ class MultiLabel(Task):
             )
         return torch.tensor(values, dtype=torch.float32)
 
-    def base_rate(self, y: Tensor) -> Tensor:
+    def base_rate(self, y: Tensor, weights: Tensor | None = None) -> Tensor:
         """Give each label's frequency, which is never quite zero or one."""
-        return (y.double().nansum(0) + 0.5) / (y.isfinite().sum(0) + 1)
+        counts = 1 if weights is None else weights[:, None]
+        return ((counts * y.double()).nansum(0) + 0.5) / ((counts * y.isfinite()).sum(0) + 1)
+
+    def restart(self, base_rate: Tensor, balancing: Tensor) -> None:
+        """Set the base rate, and take the fitted bias away."""
+        self.calibration.base_rate.copy_(as_two_classes(base_rate))
+        self.calibration.bias.zero_()
 
     def forward(self, raw: LabelPrediction) -> LabelPrediction:
         """Calibrate a raw prediction."""
@@ -343,7 +369,7 @@ class Regression(Task):
         values = self._modelled(torch.tensor(self.values(images)))
         return ((values - self.centre.cpu()) / self.scale.cpu()).float()
 
-    def base_rate(self, y: Tensor) -> Tensor:
+    def base_rate(self, y: Tensor, weights: Tensor | None = None) -> Tensor:
         """Give the mean and variance of standardised targets, as (2, targets)."""
         return torch.tensor([[0.0], [1.0]], dtype=torch.float64).expand(2, len(self.names))
 

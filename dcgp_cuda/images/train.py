@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from .. import backends, limits
-from ..data import Images, is_signal
+from ..data import Images, Shape, is_signal
 from ..errors import InputError, notify
 from ..models.sizes import step_memory
 from ..options import resolved
 from ..runs.run import Job, Run, opened
 from ..training.batches import balanced_rows
 from ..training.reporting import Reporter
-from . import finishing, recipe, search, timing, transfer
+from . import features, finishing, pretrained, recipe, search, timing, transfer
 from .input_spec import read_for_training, validation_split
 from .model import ImageModel
 from .settings import Settings
@@ -24,6 +24,8 @@ def _read(
     data: Any, settings: Settings, known: ImageModel | None, fingerprint: str | None
 ) -> tuple[Images, Settings]:
     """Read the data. A known model lends its form, and its likelihood if the labels suit that."""
+    if isinstance(data, features.Features):
+        return data, settings
     numeric = task_for(settings.likelihood).numeric if settings.likelihood else None
     if known is None:
         return read_for_training(data, settings, None, numeric, None), settings
@@ -35,11 +37,11 @@ def _read(
     return images, settings
 
 
-def _require_room(images: Images, settings: Settings, device: torch.device) -> None:
-    plans = settings.plan(images.shape, len(task_for(settings.likelihood).names_in(images)))
+def _require_room(images: Images, shape: Shape, settings: Settings, device: torch.device) -> None:
+    plans = settings.plan(shape, len(task_for(settings.likelihood).names_in(images)))
     sizes = settings.sizes(plans, resolved(settings.samples))
     needs = step_memory(sizes, min(resolved(settings.batch_size), len(images)), value_bytes=4)
-    if images.in_memory:
+    if images.in_memory and not settings.backbone:
         needs["Lower image size, or stream the images from a Dataset."] = images.images.nbytes
     limits.require_memory(needs, device)
 
@@ -80,30 +82,42 @@ def _train(
         given = transfer.settings_to_continue(earlier, given)
     elif shallower:
         given = transfer.settings_to_grow(shallower, given)
+    backbone = None if isinstance(data, features.Features) else pretrained.network(given, known)
+    if backbone:
+        given = given.filled_from({"image_size": backbone.side})
     images, given = _read(data, given, known, fingerprint)
     is_new = not (known or shallower)  # a trained model may have seen the folds
     if chooses := is_new and search.chooses(given, images):
         given = given.filled_from({"validation": 0.0})  # the folds take the place of a hold-out
-    fast_bfloat16 = backends.has_fast_bfloat16(device)
-    settings = recipe.resolve(given, images, fast_bfloat16)
+    fast_bfloat16, usual = (
+        backends.has_fast_bfloat16(device),
+        pretrained.with_defaults(given, images),
+    )
+    settings = recipe.resolve(usual, images, fast_bfloat16)
     images = recipe.labelled(images, settings.likelihood)
-    _require_room(images, settings, device)
+    if backbone:
+        spec = pretrained.fit_to(backbone, images, settings, known)
+    _require_room(images, backbone.shape if backbone else images.shape, settings, device)
     epochs = (settings.steps or 0) * resolved(settings.batch_size) / len(images)
-    if settings.minutes and given.open_options() & {"kl_weight", "shift"}:
+    if settings.minutes and usual.open_options() & {"kl_weight", "shift"}:
         alone = run.group.from_rank_zero(lambda: timing.epochs_in_time(images, settings, device))
         epochs = alone * run.group.size
-        settings = recipe.resolve(given, images, fast_bfloat16, epochs)
+        settings = recipe.resolve(usual, images, fast_bfloat16, epochs)
     if earlier and given.learning_rate is None:
         factor = transfer.rate_factor(earlier, images, settings)
         settings = settings.updated(learning_rate=factor * resolved(settings.learning_rate))
-    known_spec = known.input_spec if known else None
-    training, aside = validation_split(images, resolved(settings.validation), known_spec)
-    held_out = finishing.some(aside, finishing.MAX_VALIDATED) if aside else None
 
     run.claim_folder()
     run.announce(images.summary())
     if run.group.rank == 0:
         notify(*images.notes)
+    fingerprint, folder = images.fingerprint(), run.own_folder
+    if backbone:
+        images = pretrained.features_of(images, backbone.to(device), spec, folder, run.reporter)
+    known_spec = known.input_spec if known else None
+    training, aside = validation_split(images, resolved(settings.validation), known_spec)
+    held_out = finishing.some(aside, finishing.MAX_VALIDATED) if aside else None
+
     result = search.Result(settings)
     if run.checkpoint:
         result = search.Result.stored(settings, run.checkpoint)
@@ -138,10 +152,10 @@ def _train(
             finishing.measure_bound(predictor, training)
             run.reporter.note(str(predictor.bound))
 
-    return run.train(
+    trained = run.train(
         Job(
             settings,
-            images.fingerprint(),
+            fingerprint,
             training,
             start,
             len(held_out or ()),
@@ -151,6 +165,9 @@ def _train(
             result.tensors(),
         )
     )
+    if backbone and folder:
+        features.remove_from(folder)
+    return trained
 
 
 def train(

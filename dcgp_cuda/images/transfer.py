@@ -15,6 +15,7 @@ from ..errors import InputError, notify
 from ..models import initialise
 from ..models.architecture import Architecture, Shape
 from ..runs import storage
+from .features import Features
 from .model import ImageModel
 from .settings import Settings
 from .tasks import Regression, task_for
@@ -37,6 +38,8 @@ def _hidden_layers(architecture: Architecture, shape: Shape) -> list[Any]:
 
 def settings_to_grow(shallower: ImageModel, settings: Settings) -> Settings:
     """Fill in the open settings that a grown model must share with the shallower one."""
+    if shallower.backbone or settings.backbone:
+        raise InputError("a model on a backbone cannot be grown. Use --start-from.")
     shared = {"normalise": shallower.architecture.normalise, "centre": shallower.standardise.centre}
     return settings.filled_from(shared)
 
@@ -63,6 +66,9 @@ def settings_to_continue(earlier: ImageModel, settings: Settings) -> Settings:
     """Give the settings with the trained model's own, for all that `continued` cannot change."""
     own = earlier.architecture.as_dict()
     own |= {"whiten": earlier.standardise.zca is not None, "centre": earlier.standardise.centre}
+    own["backbone"] = earlier.backbone.name if earlier.backbone else None
+    if earlier.backbone:
+        own["image_size"] = earlier.backbone.side
     del own["likelihood"], own["smoothing"]
     asked, usual = settings.as_dict(), Settings().as_dict()
     for name, value in own.items():
@@ -134,10 +140,11 @@ def continued(earlier: ImageModel, images: Images, settings: Settings) -> ImageM
     shared = _shared_outputs(earlier, names, settings)
     model = copy.deepcopy(earlier.model).cpu()
     standardise = copy.deepcopy(earlier.standardise).cpu()
-    fresh = initialise.build(settings, earlier.image_shape, len(names)).to(model.output.z.dtype)
+    fresh = initialise.build(settings, earlier.input_shape, len(names)).to(model.output.z.dtype)
     trained_likelihood, model.likelihood, model.novelty = model.likelihood, fresh.likelihood, None
     predictor = ImageModel.around(model, standardise, images, settings)
-    predictor.input_spec.inherit(earlier.input_spec, images)
+    if not isinstance(images, Features):  # which bring the trained model's own spec
+        predictor.input_spec.inherit(earlier.input_spec, images)
     _tell_changes(earlier, names, shared)
 
     def keep_shared(new: torch.Tensor, old: torch.Tensor) -> None:

@@ -7,6 +7,7 @@ perturbed training images, and only an image that is past both limits is distrus
 
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -33,6 +34,7 @@ _RIDGE, _PRIOR_COUNT = 3.0, 10  # images
 _ALLOWANCE = 0.5  # spreads of a sign, for each factor of e by which a class is rare
 _MAX_HARM = 0.03  # nats that distrust may add to the loss, under any one perturbation
 _MIN_TRUST = 1e-3
+_PRETRAINED_TOLERANCE = 3.0  # by which the limit for distrust lies above the one for a flag
 
 Observe = Callable[[Tensor], tuple[Features, Any]]
 """Takes a batch of images, and gives their features and their `Prediction` or `Estimate`."""
@@ -210,16 +212,33 @@ class Novelty(nn.Module):
         base_rate: What a prediction falls back on where it is not trusted.
         samples: The features come from the first sample of a prediction that has so many or, if
             that is 0, from the layers' means.
+        pretrained: Present if the model's input is a pretrained network's features. Perturbed
+            images would each cost a pass through that network, so `tolerant` is then `strict` with
+            a higher limit.
     """
 
     base_rate: Tensor
     samples: Tensor
+    pretrained: Tensor | None
 
-    def __init__(self, strict: Score, tolerant: Score, base_rate: Tensor, samples: int) -> None:
+    def __init__(
+        self,
+        strict: Score,
+        tolerant: Score,
+        base_rate: Tensor,
+        samples: int,
+        pretrained: bool = False,
+    ) -> None:
         super().__init__()
         self.strict, self.tolerant = strict, tolerant
         self.register_buffer("base_rate", base_rate.double().cpu().clone())
         self.register_buffer("samples", torch.tensor(samples))
+        self.register_buffer("pretrained", torch.tensor(True) if pretrained else None)
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether the model's input is a pretrained network's features."""
+        return self.pretrained is not None
 
     @classmethod
     @torch.no_grad()
@@ -230,6 +249,7 @@ class Novelty(nn.Module):
         held_out: Iterable[Tensor] | None,
         samples: int,
         base_rate: Tensor | None = None,
+        pretrained: bool = False,
     ) -> Self:
         """Fit both scores and their limits, on the CPU.
 
@@ -239,6 +259,7 @@ class Novelty(nn.Module):
             held_out: Batches of images that training did not see, which the limit must suit too.
             samples: The number that `observe` was made for.
             base_rate: What `towards` takes. By default, it is the training images' mean prediction.
+            pretrained: Whether the batches are a pretrained network's features.
         """
         first: list[Tensor] = []
 
@@ -248,17 +269,38 @@ class Novelty(nn.Module):
             return observe(batch)
 
         known, prediction = observe_all(keeping_the_first, trained)
+        unseen = None if held_out is None else observe_all(observe, held_out)[0]
+        base_rate = prediction.average() if base_rate is None else base_rate
+        if pretrained:
+            novelty = cls(score := _score_around(known), score, base_rate, samples, pretrained)
+            novelty._fit_strict(known, unseen)
+            return novelty
+
         sources, kinds = perturbations.plan(sum(map(len, first)))
         copies = perturbations.perturbed(torch.cat(first), len(first[0]))
         perturbed, perturbed_prediction = observe_all(observe, copies)
-
-        base_rate = prediction.average() if base_rate is None else base_rate
         novelty = cls(_score_around(known), _score_around(perturbed), base_rate, samples)
-        novelty._fit_strict(known, None if held_out is None else observe_all(observe, held_out)[0])
+        novelty._fit_strict(known, unseen)
         original = type(prediction)(*(part[sources] for part in prediction))
         weights = _weights(kinds, known.probs[sources])
         novelty._fit_tolerant(perturbed, sources, weights, perturbed_prediction, original)
         return novelty
+
+    @torch.no_grad()
+    def refit(self, known: Features, unseen: Features | None, base_rate: Tensor) -> None:
+        """Fit the strict score again, on the CPU, for a model that has learnt more.
+
+        An image that it no longer flags is not distrusted either, so the tolerant score can stay.
+
+        Args:
+            known: The features of the old training images and the new.
+            unseen: Those of images that training did not see.
+            base_rate: What `towards` takes.
+        """
+        self.strict, self.base_rate = _score_around(known), base_rate.double().clone()
+        added = len(self.strict.offsets) - len(self.tolerant.offsets)
+        self.tolerant.offsets = functional.pad(self.tolerant.offsets, (0, 0, 0, added))
+        self._fit_strict(known, unseen)
 
     def _fit_strict(self, known: Features, unseen: Features | None) -> None:
         """The limit is the higher of what the training and the held-out images ask for."""
@@ -269,6 +311,9 @@ class Novelty(nn.Module):
         uses_margin = unseen is not None and len(unseen.margin) >= MIN_HELD_OUT
         score.fit_scales(parts[-1 if uses_margin else 0], [1, _LATE_EMPHASIS, uses_margin])
         score.limit.copy_(torch.stack([_quantile(score.combined(each)) for each in parts]).max())
+        if self.is_pretrained:
+            self.tolerant = copy.deepcopy(score)
+            self.tolerant.limit += _PRETRAINED_TOLERANCE
 
     def _fit_tolerant(
         self, features: Features, sources: Tensor, weights: Tensor, prediction: Any, original: Any
@@ -301,6 +346,7 @@ def observer(
     samples: int,
     preprocess: Callable[[Tensor], Tensor] = lambda x: x,
     calibrate: Callable[[Any], Any] = lambda prediction: prediction,
+    pretrained: bool = False,
 ) -> Observe:
     """Wrap a model for `Novelty.fit`.
 
@@ -309,11 +355,13 @@ def observer(
         samples: The number that its predictions will usually send through its layers.
         preprocess: Turns a batch of images into its input.
         calibrate: Turns its likelihood's prediction into the one that distrust will act on.
+        pretrained: Whether its input is a pretrained network's features.
     """
     whiteners = model.whiteners()
 
     def observe(images: Tensor) -> tuple[Features, Any]:
-        mean, var, features = observe_once(model, preprocess(images), whiteners, samples)
+        x = preprocess(images)
+        mean, var, features = observe_once(model, x, whiteners, samples, pretrained)
         return features, calibrate(model.likelihood.predictive(mean.double(), var.double()))
 
     return observe
@@ -333,7 +381,8 @@ def make_room(model: DeepConvGP, state: dict[str, Tensor], prefix: str, *_: Any)
 
     model.novelty = None
     if stored:
-        novelty = Novelty(score("strict"), score("tolerant"), stored["base_rate"], 0)
+        scores = score("strict"), score("tolerant")
+        novelty = Novelty(*scores, stored["base_rate"], 0, "pretrained" in stored)
         model.novelty = novelty.to(model.output.z.device)
 
 
@@ -362,11 +411,12 @@ def assess(
     score, count, noise = model.novelty if novelty else None, len(x), model.shared_noise(samples)
     both, features = torch.cat([x, x.flip(3)]) if mirror else x, None
     if score is not None and samples == int(score.samples):
-        mean, var, features = observe(model, both, count, samples, whiteners, noise)
+        pretrained = score.is_pretrained
+        mean, var, features = observe(model, both, count, samples, whiteners, noise, pretrained)
     else:
         mean, var = model(both, samples, whiteners, noise)
         if score is not None:
-            features = observe_once(model, x, whiteners, int(score.samples))[2]
+            features = observe_once(model, x, whiteners, int(score.samples), score.is_pretrained)[2]
     shape = len(mean) * (1 + mirror), count, mean.shape[-1]
     assessment = None if score is None else score(features)
     return mean.double().reshape(shape), var.double().reshape(shape), assessment

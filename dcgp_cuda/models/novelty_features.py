@@ -7,12 +7,14 @@ three signs do, each where the others fail:
 - early: the input's outline and the texture of the first layer's channels,
 - late: the texture of all later layers, and
 - margin: how little the last layer favours its best class, where there are classes.
+
+On a pretrained network's features, the early sign is read from the direction of their mean.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -49,6 +51,18 @@ class Features(NamedTuple):
             probs = (f + likelihood.offset).sigmoid()
         return cls(torch.column_stack([*early]), torch.column_stack([*late]), margin, probs)
 
+    @classmethod
+    def again(
+        cls, early: Tensor, late: Tensor, mean: Tensor, var: Tensor, likelihood: Likelihood
+    ) -> Features:
+        """Give observed features as they are for a last layer with other (N, R) moments."""
+        return cls.of([early], [late[:, :-1], _level(var)], mean, likelihood)
+
+
+def _level(var: Tensor) -> Tensor:
+    """Give the last of the late features, from the (N, R) variances of f."""
+    return (var.double().mean(1) + 1e-12).log()
+
 
 def texture(x: Tensor, mean_var: Tensor | None = None, jointly: bool = False) -> Tensor:
     """Give each channel's mean and log spread, and the level of the layer's variance, as (N, D).
@@ -82,6 +96,11 @@ def outline(x: Tensor) -> Tensor:
     return torch.column_stack([texture(x, jointly=True), *roughness, thumbnail])
 
 
+def direction(x: Tensor) -> Tensor:
+    """Give the mean of a pretrained network's features over the image, at a length of one."""
+    return functional.normalize(x.mean((2, 3)).double())
+
+
 def observe(
     model: DeepConvGP,
     x: Tensor,
@@ -89,21 +108,33 @@ def observe(
     samples: int,
     whiteners: Sequence[Tensor],
     noise: Noise,
+    pretrained: bool = False,
+    on_sample: Callable[[Tensor], None] = lambda sample: None,
 ) -> tuple[Tensor, Tensor, Features]:
-    """Give the moments of f, and the features of the first sample of the first `count` images."""
-    textures = [outline(x[:count])]
+    """Give the moments of f, and the features of the first sample of the first `count` images.
+
+    `pretrained` says that x is a pretrained network's features. `on_sample` is called with what
+    each hidden layer passes on.
+    """
+    textures = [(direction if pretrained else outline)(x[:count])]
 
     def observer(sample: Tensor, mean_var: Tensor | None) -> None:
+        on_sample(sample)
         level = None if mean_var is None else mean_var[:count]
         textures.append(texture(sample[:count], level, jointly=len(textures) == 1))
 
     mean, var = model(x, samples, whiteners, noise, observer)
-    late = [*textures[2:], (var[0, :count].double().mean(1) + 1e-12).log()]
+    late = [*textures[2:], _level(var[0, :count])]
     return mean, var, Features.of(textures[:2], late, mean[0, :count], model.likelihood)
 
 
 def observe_once(
-    model: DeepConvGP, x: Tensor, whiteners: Sequence[Tensor], samples: int
+    model: DeepConvGP,
+    x: Tensor,
+    whiteners: Sequence[Tensor],
+    samples: int,
+    pretrained: bool = False,
+    on_sample: Callable[[Tensor], None] = lambda sample: None,
 ) -> tuple[Tensor, Tensor, Features]:
     """Run only the first sample of a prediction that has so many or, if that is 0, the means."""
     noise = model.shared_noise(samples)
@@ -111,7 +142,7 @@ def observe_once(
     def first(layer: HiddenLayer, x: Tensor) -> Tensor | None:
         return None if (every := noise(layer, x)) is None else every[:1]
 
-    return observe(model, x, len(x), min(samples, 1), whiteners, first)
+    return observe(model, x, len(x), min(samples, 1), whiteners, first, pretrained, on_sample)
 
 
 @torch.no_grad()

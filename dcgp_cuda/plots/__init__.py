@@ -7,21 +7,24 @@ from pathlib import Path
 from typing import Any, cast
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
 from ..data import Images, Table
 from ..errors import InputError
 from ..images.model import ImageModel
-from ..images.tasks import MultiLabel, Regression
+from ..images.tasks import MultiLabel, Regression, Task
 from ..models.dense import DeepGP
 from ..runs import storage
 from ..runs.predictor import Predictor
 from ..tables.regressor import Regressor
 from . import layers, priors, regression, results
+from .results import evidence as evidence
 
 Figures = Iterator[tuple[str, Figure]]
 _SOFTWARE, _DPI = "dcgp_cuda", 110
+_EXPLAINED = 10  # images
 
 
 @functools.singledispatch
@@ -30,14 +33,23 @@ def figures(model: Predictor, data: Any, by_umap: bool = False) -> Figures:
     raise NotImplementedError
 
 
+def _some_of_each(task: Task, data: Images) -> np.ndarray:
+    """Pick the rows of a few images, of as many different labels as can be."""
+    rows = np.random.default_rng(0).permutation(len(data))
+    firsts = np.unique(np.array(task.true_labels(data))[rows], return_index=True)[1]
+    return np.concatenate([rows[np.sort(firsts)], np.delete(rows, firsts)])[:_EXPLAINED]
+
+
 @figures.register(ImageModel)
 def _of_images(predictor: ImageModel, data: Images | None, by_umap: bool = False) -> Figures:
-    yield "inducing", layers.inducing_patches(predictor.model)
+    if not predictor.backbone:  # whose features are no pictures
+        yield "inducing", layers.inducing_patches(predictor.model)
     yield "weights", layers.patch_weights(predictor.model)
     if data is None:
         return
     task = predictor.task
-    y, prediction = task.encode(data), cast(Any, predictor.predict(data))
+    y, encoded = task.encode(data), predictor.encoded(data)
+    prediction = cast(Any, predictor.predict(encoded))
     if isinstance(task, Regression):
         values = task.values(data), prediction.mean, *prediction.interval
         yield "observed", results.against_observed(predictor.targets, *values)
@@ -50,7 +62,8 @@ def _of_images(predictor: ImageModel, data: Images | None, by_umap: bool = False
     if prediction.novelty is not None:
         yield "novelty", results.most_novel(data, prediction, predictor)
     yield "unsure", results.least_sure(data, prediction, predictor)
-    trace = layers.Trace.of(predictor, data)
+    yield "evidence", evidence(predictor, data[_some_of_each(task, data)])
+    trace = layers.Trace.of(predictor, encoded)
     for depth in range(1, len(trace.inputs)):
         yield f"draws-{depth}", layers.draws(trace, depth)
     yield "representations", layers.representations(trace, by_umap)

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from ..data import Images
 from ..errors import InputError
+from ..images.features import Features
 from ..images.model import ImageModel
 from ..images.tasks import Regression
 from ..models.convolutional import DeepConvGP
@@ -42,7 +43,7 @@ class Trace:
             raise InputError(f"embedding needs {_MIN_POINTS} images; {data.name} has {len(data)}")
         data = data[np.random.default_rng(0).permutation(len(data))[:_POINTS]]
         model = copy.deepcopy(model).cpu()
-        x = next(model.inputs(data.images, len(data), "NCHW"))
+        x = torch.cat([*model.inputs(data, len(data))])
         inputs, noise = [x], model.model.shared_noise(1)
         mean, _ = model.model(x, 1, None, noise, lambda sample, _: inputs.append(sample))
         return cls(data, inputs, mean[0], _groups(model, data))
@@ -77,7 +78,8 @@ def _embedding(points: Tensor, by_umap: bool) -> np.ndarray:
 
 def representations(trace: Trace, by_umap: bool = False) -> Figure:
     """Embed the images in a plane after each layer, coloured by their labels."""
-    titles = ["Images", *(f"Layer {depth}" for depth in range(1, len(trace.inputs) + 1))]
+    first = "Features" if isinstance(trace.data, Features) else "Images"
+    titles = [first, *(f"Layer {depth}" for depth in range(1, len(trace.inputs) + 1))]
     figure, (row,) = panels(1, len(titles), 3, 3)
     for axes, title, points in zip(row, titles, [*trace.inputs, trace.outputs], strict=True):
         places = _embedding(points, by_umap)

@@ -1,5 +1,6 @@
 """How training went, and how far the predictions can be trusted."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..likelihoods.predictions import Flags
 from .canvas import depict, panels, show
 
 _MAX_NAMED = 20  # classes or labels, in one picture
-_MAX_TARGETS, _MAX_INTERVALS = 4, 500
+_MAX_TARGETS, _MAX_INTERVALS, _MAX_EXPLAINED = 4, 500, 12
 _CURVES = {
     "elbo": "ELBO for each datum, at the run's KL weight",
     "rows_per_second": "Rows a second",
@@ -159,4 +160,27 @@ def most_novel(data: Images, prediction: Flags, model: ImageModel) -> Figure:
         shown = show(bottom, novelty_map, cmap="magma", vmin=0, vmax=maps.max())
     figure.colorbar(shown, ax=below, label="unexplained")
     figure.suptitle("The least and most familiar inputs (red if flagged), and what is new in them")
+    return figure
+
+
+def evidence(model: ImageModel, images: Any, label: Any = None) -> Figure:
+    """Show a few images, each over the map that `explain` gives of it.
+
+    Args:
+        model: A trained model.
+        images: Anything that `predict` takes. The first twelve are shown.
+        label: What to explain, as `explain` takes it.
+    """
+    batches = model.input_spec.batches(images, _MAX_EXPLAINED)
+    pixels = torch.cat([*itertools.islice(batches, _MAX_EXPLAINED)])[:_MAX_EXPLAINED].numpy()
+    encoded = model.encoded(Images(pixels, on_scale=True))
+    titles = model.task.predicted_labels(model.predict(encoded))
+    figure, (above, below) = panels(2, len(pixels), 1.25, 1.3)
+    maps = model.explain(encoded, label).numpy()
+    for top, bottom, image, title, own in zip(above, below, pixels, titles, maps, strict=True):
+        depict(top, image)
+        top.set_title(f"says {str(title)[:18] or 'none'}", size=8)
+        shown = show(bottom, own / (abs(own).max() or 1), cmap="RdBu_r", vmin=-1, vmax=1)
+    figure.colorbar(shown, ax=below, ticks=[-1, 0, 1]).set_ticklabels(["against", "", "for"])
+    figure.suptitle(f"The evidence for {'each prediction' if label is None else label}")
     return figure

@@ -26,9 +26,11 @@ class RunFolder:
     def __init__(self, path: str | Path, tensorboard: bool = False) -> None:
         self.path = Path(path)
         self.model = self.path / storage.MODEL_FILE
+        self.memory = self.path / storage.MEMORY_FILE
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.settings = self.path / "settings.json"
         self.metrics = self.path / "metrics.jsonl"
+        self._files = self.checkpoint, self.model, self.memory, self.settings, self.metrics
         self.tensorboard = tensorboard
         self._board: Any = None
         if tensorboard:
@@ -38,7 +40,7 @@ class RunFolder:
         """Refuse to overwrite anything. With `resume`, a folder that has no run starts one."""
         if resume and self.checkpoint.exists():
             return
-        for file in self.checkpoint, self.model, self.settings, self.metrics:
+        for file in self._files:
             if file.exists():
                 advice = (
                     "Pass --resume to continue it, or choose"
@@ -48,6 +50,11 @@ class RunFolder:
                 raise InputError(
                     f"{self.path} already holds a run ({file.name}). {advice} another folder."
                 )
+
+    def require_no_run(self) -> None:
+        """Refuse a folder that has any of a run's files, for work that cannot be resumed."""
+        if any(file.exists() for file in self._files):
+            raise InputError(f"{self.path} already holds a run. Choose another folder.")
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:

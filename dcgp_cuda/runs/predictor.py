@@ -45,6 +45,10 @@ class Predictor(nn.Module):
         storage.check_destination(Path(path), None, "a model file", storage.is_model_file)
         storage.write(self, Path(path))
 
+    def write_finished(self, folder: Path) -> None:
+        """Write the files by which a run folder holds this model once it is finished."""
+        storage.write(self, folder / storage.MODEL_FILE)
+
     def _require_storable(self) -> None:
         """Refuse a model that has been changed in a way that its file would not bring back."""
         advice, state = "Save the state_dict instead.", self.state_dict()

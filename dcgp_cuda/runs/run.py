@@ -86,6 +86,11 @@ class Run(Generic[P]):
     stack: ExitStack
     checkpoint: storage.Contents[P] | None = None
 
+    @property
+    def own_folder(self) -> Path | None:
+        """The run's folder, if it has one and this process is the one that writes there."""
+        return self.folder.path if self.folder and self.group.rank == 0 else None
+
     def claim_folder(self) -> None:
         """Create a new run's folder, and keep other runs out of it until this one ends."""
         if self.folder and not self.checkpoint:
@@ -188,7 +193,7 @@ class Run(Generic[P]):
             with threads.for_kernels(group.device):
                 job.finish(predictor)
             if folder:
-                storage.write(predictor, folder.model)
+                predictor.write_finished(folder.path)
             return predictor.cpu() if group.size > 1 else predictor
 
         finished = group.from_rank_zero(finish).to(group.device).eval()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .predictor import Predictor
 
 FORMAT_VERSION = 3
-MODEL_FILE = "model.safetensors"
+MODEL_FILE, MEMORY_FILE = "model.safetensors", "memory.safetensors"
 _KEY, _EXTRA = "dcgp_cuda", "training."
 _DESCRIPTION = "_extra_state"  # its name in a state_dict
 # What a model's constructors raise on values of the wrong kind.
@@ -94,13 +94,26 @@ def write_atomically(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def _checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+def checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     """SHA-256 of the description, then of each tensor's name, type, shape and bytes."""
     digest = hashlib.sha256(json.dumps(description).encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def require_sound(description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Raise a `ValueError` unless a file's content matches its checksum, which is taken out."""
+    if description.pop("checksum") != checksum(description, tensors):
+        raise ValueError("its content does not match its checksum")
+
+
+def write_tensors(path: Path, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Write tensors and their description, with a checksum."""
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    description = description | {"checksum": checksum(description, tensors)}
+    write_atomically(path, safetensors.torch.save(tensors, {_KEY: json.dumps(description)}))
 
 
 def write(
@@ -116,20 +129,19 @@ def write(
     tensors = predictor.state_dict()
     del tensors[_DESCRIPTION]
     tensors |= {_EXTRA + name: tensor for name, tensor in (training_tensors or {}).items()}
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    description["checksum"] = _checksum(description, tensors)
-    write_atomically(path, safetensors.torch.save(tensors, {_KEY: json.dumps(description)}))
+    write_tensors(path, description, tensors)
 
 
 def is_model_file(path: Path) -> bool:
     """Tell whether a file is one of our models, and no checkpoint."""
     try:
-        return not json.loads(_contents(path)[0])["training"]
+        return not json.loads(contents(path)[0])["training"]
     except _MALFORMED:
         return False
 
 
-def _contents(path: Path) -> tuple[str, dict[str, Tensor]]:
+def contents(path: Path) -> tuple[str, dict[str, Tensor]]:
+    """Read the description, as JSON, and the tensors of one of our files."""
     try:
         with safe_open(path, "pt") as file:
             if _KEY not in (metadata := file.metadata() or {}):
@@ -141,7 +153,8 @@ def _contents(path: Path) -> tuple[str, dict[str, Tensor]]:
 
 
 @contextmanager
-def _as_damage(path: Path) -> Iterator[None]:
+def as_damage(path: Path) -> Iterator[None]:
+    """Within this, an error that a wrong value would cause is put down to the file."""
     try:
         yield
     except _MALFORMED as error:
@@ -153,8 +166,10 @@ def _as_damage(path: Path) -> Iterator[None]:
 
 def read(path: Path, kinds: Sequence[type[P]]) -> Contents[P]:
     """Read a file of any format version onto the CPU, if it is sound and of one of these kinds."""
-    text, tensors = _contents(path)
-    with _as_damage(path):
+    if path.name == MEMORY_FILE:
+        raise InputError(f"{path} holds no model. Open its folder, or {MODEL_FILE} beside it.")
+    text, tensors = contents(path)
+    with as_damage(path):
         description = json.loads(text)
         version, name = description["format_version"], description["kind"]
     if version not in range(1, FORMAT_VERSION + 1):
@@ -166,10 +181,9 @@ def read(path: Path, kinds: Sequence[type[P]]) -> Contents[P]:
         raise InputError(
             f"cannot read {path}: it holds the run of a {name}, and no {kinds[0].kind}"
         )
-    with _as_damage(path):
-        has_checksum = version > 1 or "checksum" in description
-        if has_checksum and description.pop("checksum") != _checksum(description, tensors):
-            raise ValueError("its content does not match its checksum")
+    with as_damage(path):
+        if version > 1 or "checksum" in description:
+            require_sound(description, tensors)
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():
                 raise ValueError(f"{name} holds NaN or infinity")

@@ -142,7 +142,7 @@ def _fill_later_keys(description: Description) -> None:
     if description["kind"] == "regressor":
         _fill(description, samples=256)
         return
-    _fill(description, samples=8, bound=None)
+    _fill(description, samples=8, bound=None, backbone=None)
     if run := description["training"]:
         _fill(run["settings"], covariance_rate=1.0, kl_warm_up=0.0)
 

@@ -25,7 +25,7 @@ def test_every_picture_is_written_whatever_the_labels(tmp_path, monkeypatch):
     records = RunFolder(tmp_path).records()
     paths = list(plots.write_all(classifier, records, data, tmp_path / "plots"))
     assert " ".join(path.stem for path in paths) == (
-        "training inducing weights reliability confusion novelty unsure draws-1 "
+        "training inducing weights reliability confusion novelty unsure evidence draws-1 "
         "representations patches"
     )
     assert all(imread(path).std() > 0.02 for path in paths)

@@ -14,7 +14,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from dcgp_cuda import DeepConvGPClassifier, DeepGPRegressor, Settings, estimators, train
+from dcgp_cuda import (
+    DeepConvGPClassifier,
+    DeepConvGPRegressor,
+    DeepGPRegressor,
+    Settings,
+    estimators,
+    train,
+)
 from dcgp_cuda.errors import InputError, Notice
 
 pytestmark = pytest.mark.usefixtures("brief_novelty")
@@ -47,6 +54,19 @@ def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 
 
+def test_the_regressor_learns_one_target_or_several():
+    ink = X.mean((1, 2))
+    options = {"layers": "1:1", "inducing": 8, "steps": 60, "learning_rate": 0.1}
+    regressor = DeepConvGPRegressor(image_shape=(8, 8), **options).fit(X.reshape(-1, 64), ink)
+    mean, sd = regressor.predict(X.reshape(-1, 64), return_std=True)
+    assert mean.shape == sd.shape == ink.shape
+    assert regressor.score(X.reshape(-1, 64), ink) > 0.8
+    whole = np.column_stack([ink.round(), X[:, 3, 3]]).astype(int)
+    assert clone(regressor).set_params(steps=2).fit(X, whole).predict(X[:4]).shape == (4, 2)
+    with pytest.raises(InputError, match="not for continuous targets"):
+        DeepConvGPRegressor(likelihood="softmax").fit(X, ink)
+
+
 def test_it_takes_every_setting():
     of_tables = {"target", "files", "group", "label_separator"}
     of_labels = {"minus_one", "spelling", "log_targets"}
@@ -54,7 +74,10 @@ def test_it_takes_every_setting():
     assert left_out == {"seed", *of_tables, *of_labels}
 
 
-@pytest.mark.parametrize(("kind", "layers"), [(DeepConvGPClassifier, "3:1"), (DeepGPRegressor, 1)])
+@pytest.mark.parametrize(
+    ("kind", "layers"),
+    [(DeepConvGPClassifier, "3:1"), (DeepConvGPRegressor, "3:1"), (DeepGPRegressor, 1)],
+)
 def test_every_parameter_is_explained_and_kept(kind, layers):
     estimator = kind(layers, inducing=7, random_state=2)
     assert repr(estimator) == f"{kind.__name__}(inducing=7, layers={layers!r}, random_state=2)"

@@ -309,11 +309,13 @@ class ImageModel(Predictor):
         return max(1, _BATCH_VALUES * (16 if self.standardise.mean.is_cuda else 1) // each)
 
     def encoded(self, images: Images) -> Images:
-        """Give a backbone's features of labelled images, which then need not go through it again.
+        """Give a backbone's features of images, which then need not go through it again.
 
         Without a backbone, it gives the images themselves.
         """
-        return extract(images, self.backbone, self.input_spec) if self.backbone else images
+        if not self.backbone or isinstance(images, Features):
+            return images
+        return extract(images, self.backbone, self.input_spec)
 
     def batches(self, images: Any, size: int, layout: str | None = None) -> Iterator[Tensor]:
         """Turn anything that `predict` takes into batches of what `standardise` takes."""

@@ -250,6 +250,8 @@ def cross_validate(
     best = candidates[0]
     if usual.likelihood == "gaussian":  # a short run may be too rough to show what shifts blur
         best = min(candidates, key=lambda candidate: bool(candidate.settings.shift))
+    if usual.backbone:  # only a clear gain is worth giving up the bound
+        best = max(candidates, key=lambda candidate: resolved(candidate.settings.kl_weight))
     if len(tried) > 1:
         notify(f"Cross-validation chose {best.name}, out of: {'; '.join(tried)}")
     spent = min(time.monotonic() - began, 2 * seconds)  # most of a timed run is left to train

@@ -309,7 +309,9 @@ class Novelty(nn.Module):
         if unseen is not None:
             parts.append(score.signs(unseen))
         uses_margin = unseen is not None and len(unseen.margin) >= MIN_HELD_OUT
-        score.fit_scales(parts[-1 if uses_margin else 0], [1, _LATE_EMPHASIS, uses_margin])
+        # On pretrained features the late sign is f's variance, which is low for training images.
+        late = 0 if self.is_pretrained else _LATE_EMPHASIS
+        score.fit_scales(parts[-1 if uses_margin else 0], [1, late, uses_margin])
         score.limit.copy_(torch.stack([_quantile(score.combined(each)) for each in parts]).max())
         if self.is_pretrained:
             self.tolerant = copy.deepcopy(score)

@@ -50,10 +50,10 @@ SHAPES = {
 }
 
 
-def publish(folder, kind):
+def publish(folder, kind, **changes):
     """Write a random network as its makers would, and give it."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SHAPES[kind])
+    config = transformers.AutoConfig.for_model(kind, **SHAPES[kind] | changes)
     (network := transformers.AutoModel.from_config(config).eval()).save_pretrained(folder)
     sizes = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}
     (folder / "preprocessor_config.json").write_text(json.dumps(sizes | SCALING))
@@ -187,17 +187,18 @@ def test_every_likelihood_learns_and_is_updated(likelihood, quick):
     torch.testing.assert_close(first, mean.cpu(), atol=2e-3, rtol=1e-3)
 
 
-def test_the_map_adds_up_to_the_predicted_class_and_peaks_on_the_digit(tiny):
+def test_the_map_adds_up_to_the_predicted_class_and_mostly_peaks_on_the_digit(tmp_path):
+    publish(tmp_path, "resnet", hidden_sizes=[32], depths=[1], embedding_size=32, layer_type="basic")
     digits = data.training_part("digits")
-    two = digits[np.flatnonzero(digits.labels < 2)]
-    images, boxes = cluttered(two.images, seed=0, fragments=2)
-    settings = Settings(backbone=tiny, steps=150, inducing=24, kl_weight=0.1, validation=0)
+    two = digits[np.flatnonzero(np.isin(digits.labels, (0, 7))).repeat(2)]
+    images, boxes = cluttered(two.images, seed=0, fragments=3)
+    settings = Settings(backbone=tmp_path, image_size=64, inducing=32, kl_weight=0.01, steps=400)
     with pytest.warns(Notice, match="0 as black, and one of 16 as white"):
         model = train((images[60:], two.labels[60:]), settings=settings, device="cpu")
     maps, predicted = model.explain(images[:60]), model.predict(images[:60]).probs.argmax(1)
     mean = model.model.predict_f(torch.cat([*model.inputs(images[:60], 60)]))[0]
     torch.testing.assert_close(maps.sum((1, 2)), mean[range(60), predicted], atol=2e-3, rtol=1e-3)
-    assert peaks_on_digit(maps, boxes[:60]) > 3 * boxes.mean()
+    assert peaks_on_digit(maps, boxes[:60]) > 0.7 > 3 * boxes.mean()
 
 
 def test_a_model_goes_on_with_its_own_backbone(run, tiny, passes):
@@ -213,12 +214,12 @@ def test_a_model_goes_on_with_its_own_backbone(run, tiny, passes):
 def test_the_commands_take_a_folder_of_large_pictures(dcgp, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("dcgp_cuda.plots._save", lambda *_: None)
-    write(tmp_path / "data", shape=(3, 130, 195), count=27)
+    write(tmp_path / "data", shape=(3, 130, 195), count=15)
     write(tmp_path / "new", count=3, seed=1, classes=["other"])
     options = "--backbone", tiny, "--steps", 5, "--inducing", 6
     assert "32×48, with 3 channels" in dcgp("train", "data", "--out", "run", *options)
     dcgp("train", "data", "--out", "run", "--resume", "--steps", 6)
-    assert json.loads(dcgp("evaluate", "run", "data", "--json"))["count"] == 6
+    assert json.loads(dcgp("evaluate", "run", "data", "--json"))["count"] == 3
     dcgp("update", "run", "new", "--out", "more")
     assert "p_other" in dcgp("predict", "more", "new")
     assert "evidence.png" in dcgp("plot", "more", "data")
@@ -232,7 +233,8 @@ def test_the_estimator_takes_a_backbone(tiny):
 
 def test_it_trains_updates_and_explains_on_a_gpu(gpu, quick, monkeypatch):
     monkeypatch.setattr(backends, "has_fast_bfloat16", lambda device: False)
-    model = train((X[:12], Y[:12]), settings=quick.updated(steps=2, inducing=4), device=gpu)
+    settings = quick.updated(steps=1, inducing=4, kl_weight=0.1)
+    model = train((X[:6], Y[:6]), settings=settings, device=gpu)
     model.update(TEST_X[:2], ["new", "new"])
     assert all(tensor.is_cuda for tensor in (*model.parameters(), *model.buffers()))
     host = copy.deepcopy(model).cpu()

@@ -48,7 +48,7 @@ def test_continuous_targets_are_scored_over_all_folds():
 
 def test_the_command_keeps_groups_together_and_sets_no_test_aside(dcgp, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write(tmp_path / "data", count=18)
+    write(tmp_path / "data", count=18, classes=["a", "b", "c"])
     files = sorted(tmp_path.glob("data/*/*"))
     patients = np.arange(18) % 3
     columns = {"file": files, "kind": [f.parent.name for f in files], "patient": patients}

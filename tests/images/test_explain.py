@@ -30,7 +30,7 @@ def test_through_hidden_layers_the_peak_lies_on_the_digit():
     digits = data.training_part("digits")
     digits = digits[np.flatnonzero(np.isin(digits.labels, (0, 4, 7)))]
     images, boxes = cluttered(digits.images, seed=0, fragments=3)
-    layers = "3:1:same:max2:m12:c8,3:1:same:m24"
+    layers = "3:1:same:max2:m12:c8,3:1:same:max2:m24:c12,3:1:same:m24"
     settings = Settings(layers=layers, steps=200, batch_size=32, positions=False, validation=0)
     model = train((images[40:], digits.labels[40:]), settings=settings, device="cpu")
     with torch.inference_mode():

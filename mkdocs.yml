@@ -42,8 +42,10 @@ nav:
   - Home: index.md
   - install.md
   - tutorial.md
+  - pictures.md
   - Guides:
       - training.md
+      - pretrained.md
       - tasks.md
       - data.md
       - uncertainty.md

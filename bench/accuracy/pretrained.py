@@ -126,7 +126,9 @@ def main(words: list[str] | None = None) -> None:
         parts = [part[np.flatnonzero(np.isin(part.labels, given.only))] for part in parts]
     parts = [parts[0][: given.train], parts[1][: given.test]]
     training, test = (Images.of(part.images, part.labels, "NCHW") for part in parts)
-    firsts = [np.flatnonzero(training.labels == c)[: given.each] for c in np.unique(training.labels)]
+    firsts = [
+        np.flatnonzero(training.labels == c)[: given.each] for c in np.unique(training.labels)
+    ]
     training = training[np.sort(np.concatenate(firsts))]
     settings = Settings(backbone=given.backbone, image_size=given.image_size, steps=given.steps)
     print(json.dumps(EXPERIMENTS[given.experiment](training, test, settings)), flush=True)

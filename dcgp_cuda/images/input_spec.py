@@ -213,7 +213,7 @@ class InputSpec:
 
     def additions(self, data: Any, numeric: bool) -> Images:
         """Read all of a training part as the model's own was read, to add it to that."""
-        options = self._options() | {"numeric": numeric}
+        options: dict[str, Any] = self._options() | {"numeric": numeric}
         if not (
             isinstance(data, str | Path) and image_tables.parts(Path(data), Reading(**options))
         ):
@@ -303,7 +303,7 @@ def read_for_training(
     """
     options = {name: getattr(settings, name) for name in OPTIONS}
     reading = Reading(**options, numeric=numeric, asks=fingerprint is None)
-    use = {"for_backbone": bool(settings.backbone), "whole": whole}
+    use: dict[str, Any] = {"for_backbone": bool(settings.backbone), "whole": whole}
     if known is None:
         return sources.for_training(data, settings.image_size, reading, **use)
     return sources.for_training(

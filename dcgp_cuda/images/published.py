@@ -83,7 +83,7 @@ def read(name: str) -> Published:
         config, preprocessing = (
             json.loads((folder / file).read_bytes()) for file in (_CONFIG, _PREPROCESSING)
         )
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for file in files:
             weights |= safetensors.torch.load(file.read_bytes())
         return Published(dict(config), _side(preprocessing), *_scaling(preprocessing), weights)

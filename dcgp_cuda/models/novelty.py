@@ -34,7 +34,7 @@ _RIDGE, _PRIOR_COUNT = 3.0, 10  # images
 _ALLOWANCE = 0.5  # spreads of a sign, for each factor of e by which a class is rare
 _MAX_HARM = 0.03  # nats that distrust may add to the loss, under any one perturbation
 _MIN_TRUST = 1e-3
-_PRETRAINED_TOLERANCE = 3.0  # by which the limit for distrust lies above the one for a flag
+_PRETRAINED_TOLERANCE = 0.5  # by which the limit for distrust lies above the one for a flag
 
 Observe = Callable[[Tensor], tuple[Features, Any]]
 """Takes a batch of images, and gives their features and their `Prediction` or `Estimate`."""

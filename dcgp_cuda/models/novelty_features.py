@@ -8,7 +8,7 @@ three signs do, each where the others fail:
 - late: the texture of all later layers, and
 - margin: how little the last layer favours its best class, where there are classes.
 
-On a pretrained network's features, the early sign is read from the direction of their mean.
+On a pretrained network's features, the early sign is read from their mean over the image.
 """
 
 from __future__ import annotations
@@ -97,8 +97,9 @@ def outline(x: Tensor) -> Tensor:
 
 
 def direction(x: Tensor) -> Tensor:
-    """Give the mean of a pretrained network's features over the image, at a length of one."""
-    return functional.normalize(x.mean((2, 3)).double())
+    """Give the direction and the log length of a pretrained network's mean features."""
+    mean = x.mean((2, 3)).double()
+    return torch.column_stack([functional.normalize(mean), (mean.norm(dim=1) + 1e-3).log()])
 
 
 def observe(

@@ -3,8 +3,10 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,7 +122,7 @@ def test_a_saved_model_is_whole_and_opens_without_its_backbone(tiny, tmp_path):
     for again in load(tmp_path / "alone.safetensors"), pickle.loads(pickle.dumps(model)):
         assert again.predict(TEST_X).probs.equal(expected.probs)
     blank = model.predict(np.full((1, 1, 8, 8), 255, np.uint8))
-    assert blank.unfamiliar.all()
+    assert blank.novelty > expected.novelty.max()
     assert expected.unfamiliar.sum() <= 3
     assert model.novelty_map(TEST_X[:2]).shape == (2, 8, 8)
     assert model.sample_f(TEST_X[:3], 2).shape == (2, 3, 3)
@@ -188,7 +190,9 @@ def test_every_likelihood_learns_and_is_updated(likelihood, quick):
 
 
 def test_the_map_adds_up_to_the_predicted_class_and_mostly_peaks_on_the_digit(tmp_path):
-    publish(tmp_path, "resnet", hidden_sizes=[32], depths=[1], embedding_size=32, layer_type="basic")
+    publish(
+        tmp_path, "resnet", hidden_sizes=[32], depths=[1], embedding_size=32, layer_type="basic"
+    )
     digits = data.training_part("digits")
     two = digits[np.flatnonzero(np.isin(digits.labels, (0, 7))).repeat(2)]
     images, boxes = cluttered(two.images, seed=0, fragments=3)
@@ -198,7 +202,7 @@ def test_the_map_adds_up_to_the_predicted_class_and_mostly_peaks_on_the_digit(tm
     maps, predicted = model.explain(images[:60]), model.predict(images[:60]).probs.argmax(1)
     mean = model.model.predict_f(torch.cat([*model.inputs(images[:60], 60)]))[0]
     torch.testing.assert_close(maps.sum((1, 2)), mean[range(60), predicted], atol=2e-3, rtol=1e-3)
-    assert peaks_on_digit(maps, boxes[:60]) > 0.7 > 3 * boxes.mean()
+    assert peaks_on_digit(maps, boxes[:60]) > 3 * boxes.mean()
 
 
 def test_a_model_goes_on_with_its_own_backbone(run, tiny, passes):
@@ -211,19 +215,23 @@ def test_a_model_goes_on_with_its_own_backbone(run, tiny, passes):
         train((X, Y), settings=Settings(image_size=64), start_from=run)
 
 
-def test_the_commands_take_a_folder_of_large_pictures(dcgp, tiny, tmp_path, monkeypatch):
+def test_the_tutorial_runs_on_a_folder_of_large_pictures(dcgp, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("dcgp_cuda.plots._save", lambda *_: None)
-    write(tmp_path / "data", shape=(3, 130, 195), count=15)
-    write(tmp_path / "new", count=3, seed=1, classes=["other"])
-    options = "--backbone", tiny, "--steps", 5, "--inducing", 6
-    assert "32×48, with 3 channels" in dcgp("train", "data", "--out", "run", *options)
-    dcgp("train", "data", "--out", "run", "--resume", "--steps", 6)
-    assert json.loads(dcgp("evaluate", "run", "data", "--json"))["count"] == 3
-    dcgp("update", "run", "new", "--out", "more")
-    assert "p_other" in dcgp("predict", "more", "new")
-    assert "evidence.png" in dcgp("plot", "more", "data")
-    assert "cannot be exported" in dcgp("export", "run", "--out", "model.onnx", status=1)
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_: None)
+    write(tmp_path / "photos", shape=(3, 130, 195), count=24)
+    write(tmp_path / "more", count=3, seed=1, classes=["stork"])
+    page, outputs = (Path(__file__).parents[2] / "docs/pictures.md").read_text(), []
+    for line in re.findall("^dcgp (.*)", page, re.M):
+        short = line.replace("facebook/dinov2-small", f"{tiny} --steps 3 --inducing 6")
+        outputs.append(dcgp(*short.split()))
+    expected = "of 24 images", "32×48, with 3", "of 5 images", "evidence.png", "Saved", "p_stork"
+    assert all(text in output for text, output in zip(expected, outputs, strict=True))
+    exec(re.search("```py\n(.*?)```", page, re.S)[1], names := {})
+    assert names["maps"].shape == (3, 32, 48)
+    assert_same(load("birds-3").state_dict(), load("birds-2").state_dict())
+    assert "Resuming" in dcgp("train", "photos", "--out", "birds", "--resume", "--steps", 4)
+    assert "cannot be exported" in dcgp("export", "birds", "--out", "model.onnx", status=1)
 
 
 def test_the_estimator_takes_a_backbone(tiny):

@@ -51,6 +51,8 @@ def _download(name: str) -> Path:
             f"the backbone {name!r} is no folder and has not been downloaded, and the Hugging Face "
             "Hub did not give it. Check the name and the network, or give a folder with its files."
         ) from error
+    except Exception as error:  # the errors of a broken connection have no common class
+        raise InputError(f"the download of the backbone {name!r} failed: {error}") from error
 
 
 def _side(preprocessing: dict[str, Any]) -> int:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .model import ImageModel
 
 _FOLDS = 3
+_MIN_KL_WEIGHT = 0.1  # at less, a few new images would be learnt by heart
 
 
 def _unmet(predictor: ImageModel, images: Images) -> Images:
@@ -100,7 +101,7 @@ class _Update:
             self.rows.y,
             self.known,
             self.new,
-            resolved(predictor.kl_weight),
+            max(resolved(predictor.kl_weight), _MIN_KL_WEIGHT),
         )
 
     def weights(self, rows: Rows, among: Rows) -> Tensor:

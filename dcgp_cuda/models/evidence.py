@@ -7,7 +7,7 @@ from torch.nn import functional
 from .convolutional import DeepConvGP, OutputLayer
 
 _PATH_POINTS = 24  # at which integrated gradients are taken
-_SPREAD = 0.55  # cells: the least deviation at which equal cells give an even map
+_SPREAD = 0.55  # cells: the least deviation at which equal cells leave no ripple
 
 
 @torch.no_grad()
@@ -72,8 +72,6 @@ def spread(maps: Tensor, size: tuple[int, ...]) -> Tensor:
 
     def shares(cells: int, pixels: int) -> Tensor:
         places, centres = (torch.arange(pixels) + 0.5) * cells / pixels, torch.arange(cells) + 0.5
-        mirrored = torch.stack([centres, -centres, 2 * cells - centres])  # nothing leaves the edge
-        bells = (-0.5 * ((mirrored[..., None] - places) / _SPREAD).square()).exp().sum(0)
-        return (bells / bells.sum(1, keepdim=True)).to(maps)
+        return (-0.5 * ((centres[:, None] - places) / _SPREAD).square()).softmax(1).to(maps)
 
     return shares(maps.shape[1], size[0]).T @ maps @ shares(maps.shape[2], size[1])

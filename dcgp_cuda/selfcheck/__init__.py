@@ -82,7 +82,7 @@ class _Example(NamedTuple):
 
 
 @functools.cache
-def _examples(*kernels: type) -> list[_Example]:
+def _examples(*kernels: str) -> list[_Example]:
     """The references are slow, so they are worked out once for each set of covariance functions."""
     examples = []
     for name, call, inputs in all_examples():
@@ -114,7 +114,7 @@ def check(device: torch.device, backend: str, variant: operators.Sizes | None = 
     small, large = ({}, {"tile": 64, "warp_tile": 32}) if variant is None else (variant, variant)
     ratios = []
     with backends.use(backend):
-        for operator, call, inputs, dtype, rule in _examples(*KERNELS.values()):
+        for operator, call, inputs, dtype, rule in _examples(*KERNELS):
             what, leaves = f"{operator} in {dtype}", leaf_copies(inputs, device, dtype)
             outcome = functools.partial(differentiate, functools.partial(call, ops), leaves)
             with variants.forced(small):

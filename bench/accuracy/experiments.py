@@ -110,10 +110,7 @@ GROUPS = {
         _tested("mnist-5", "mnist", minutes=5, rivals=_CNN),
         _tested("mnist-10", "mnist", minutes=10),
     ],
-    "elbo": [
-        _tested("cifar-10", "cifar-10", "cifar-elbo", steps=7000),
-        _tested("mnist", "mnist", "mnist-elbo", steps=5000),
-    ],
+    "elbo": [_tested("cifar-10", "cifar-10", "cifar-elbo", steps=7000)],
     "precision": [
         Experiment(
             f"{name}-{seed}", "cifar-10", {"steps": 1200, "precision": name, "seed": seed}, "cifar"

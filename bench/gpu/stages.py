@@ -23,7 +23,7 @@ _SANITIZER = "compute-sanitizer --error-exitcode 1 --kernel-name kns=dcgp"
 # Without this, `doctor` and the tests would pass on a machine that has no usable GPU.
 _HAS_GPU = "python -c 'from dcgp_cuda import backends; backends.choose_device(\"cuda\")'"
 _PYTEST = {"pytest and hypothesis": "python -c 'import pytest, hypothesis'"}
-_STEPS = "recipes three training prediction"
+_STEPS = "recipes three paper training prediction"
 _KERNEL_TESTS = "tests/test_backends.py", "tests/ops", "tests/gpu"
 _WINNERS = "OUT/winners.json"
 

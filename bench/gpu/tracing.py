@@ -38,21 +38,6 @@ def products(launch: emulator.Launch) -> float:
     return launch.tf32 / 3 + launch.bf16 + launch.fma
 
 
-def useful_products(case: cases.Case) -> float:
-    """The least for the patches of a step: no padding, no zeros of a triangle, nothing twice."""
-    settings, total = case.settings, 0.0
-    plans = settings.plan(case.image, cases.CLASSES)
-    for depth, plan in enumerate(plans):
-        m, r = plan.inducing, plan.outputs
-        # Forward, and a gradient for each factor. The first layer's input takes none.
-        each = m * plan.input_shape[0] * math.prod(plan.size) * (3 if depth else 2)
-        if depth < len(plans) - 1:
-            spread = r * m * (m / 2 if settings.covariance == "full" else 1)
-            each += 3 * (m * m / 2 + r * m + spread)
-        total += each * math.prod(plan.grid) * (settings.samples if depth else 1)
-    return total * settings.batch_size
-
-
 @dataclass
 class Trace:
     case: cases.Case
@@ -69,7 +54,7 @@ class Trace:
         return {
             "layers": self.case.settings.layers.count(",") + 1,
             "nodes": self.torch_nodes.total() + len(self.launches),
-            "useful_share": round(useful_products(self.case) / self.issued, 4),
+            "useful_share": round(self.case.products() / self.issued, 4),
             "patch_sums_fill": round(self.fill("patch_sums"), 4),
             "weight_bytes": sum(each.weight_bytes for _, each in self.launches),
         }

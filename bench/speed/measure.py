@@ -20,7 +20,6 @@ from dcgp_cuda.errors import NotReplayable
 from dcgp_cuda.training import cuda_graph
 
 from .baselines import FORMS
-from .timing import MIN_ROUNDS as ROUNDS  # noqa: F401  (tests/bench/test_gpu_check.py names it)
 from .timing import Times, rounds, seconds_of, turn_of
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "99")  # or the profiler announces each start and stop

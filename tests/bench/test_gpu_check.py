@@ -17,7 +17,6 @@ import pytest
 
 from bench.gpu import check, commands, packages, report, stages
 from bench.gpu.stages import Stage
-from bench.speed import measure
 from tests import standin
 from tests.gpu.runs import perturb_few_copies
 
@@ -179,7 +178,6 @@ def test_the_rehearsal_passes_and_publishes_no_times(tmp_path, monkeypatch, caps
     perturb_few_copies(monkeypatch)
     monkeypatch.setattr("bench.speed.run._fair_settings", lambda: None)
     monkeypatch.setattr("bench.speed.steps.FORMS", ["conv2d"])  # test_speed.py has the others
-    monkeypatch.setattr(measure, "ROUNDS", measure.ROUNDS)  # which the benchmark changes
     monkeypatch.setattr(signal, "signal", lambda *_: signal.SIG_DFL)
     monkeypatch.setattr(sys, "argv", ["gpu_check", "--rehearse", "--out", str(tmp_path)])
     with pytest.raises(SystemExit) as stop:

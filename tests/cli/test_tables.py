@@ -28,7 +28,7 @@ def test_scores_and_predictions_are_in_the_targets_units(dcgp, layers):
     arguments = "--target", "=y", "--test", "test.csv", "--layers", layers, "--out", "run"
     scores = json.loads(dcgp("regress", "train.csv", *arguments, *QUICK, "--json"))
     assert scores == json.loads(dcgp("evaluate", "run", "test.csv", "--json"))
-    header, *rows = csv.reader(dcgp("predict", "run", "test.csv").splitlines())
+    header, *rows = csv.reader(dcgp("predict", "run", "test.csv", "--samples", 256).splitlines())
     assert header == ["index", "mean", "sd", "lower_95", "upper_95"]
     _, mean, sd, low, high = np.array(rows, float).T
     y = 100 + 10 * Y[90:]

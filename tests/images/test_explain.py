@@ -29,15 +29,17 @@ def test_without_hidden_layers_the_map_adds_up_to_the_mean(options):
 def test_through_hidden_layers_the_peak_lies_on_the_digit():
     digits = data.training_part("digits")
     digits = digits[np.flatnonzero(np.isin(digits.labels, (0, 4, 7)))]
-    images, boxes = cluttered(digits.images, seed=0, fragments=3)
+    known, unseen = digits[60:], digits[:60]
+    scenes = np.concatenate([cluttered(known.images, seed, fragments=3)[0] for seed in range(8)])
     layers = "3:1:same:max2:m12:c8,3:1:same:max2:m24:c12,3:1:same:m24"
-    settings = Settings(layers=layers, steps=200, batch_size=32, positions=False, validation=0)
-    model = train((images[40:], digits.labels[40:]), settings=settings, device="cpu")
+    settings = Settings(layers=layers, steps=700, batch_size=32, positions=False, validation=0)
+    model = train((scenes, np.tile(known.labels, 8)), settings=settings, device="cpu")
+    images, boxes = cluttered(unseen.images.repeat(2, 0), seed=99, fragments=3)
     with torch.inference_mode():
-        maps = model.explain(images[:40])
-    assert peaks_on_digit(maps, boxes[:40]) >= 0.9
-    x, predicted = next(model.inputs(images, 40)), model.predict(images[:40]).probs.argmax(1)
-    gain = (model.model(x, 0)[0] - model.model(0 * x, 0)[0])[0, range(40), predicted]
+        maps = model.explain(images)
+    assert peaks_on_digit(maps, boxes) >= 0.9
+    x, predicted = next(model.inputs(images, 120)), model.predict(images).probs.argmax(1)
+    gain = (model.model(x, 0)[0] - model.model(0 * x, 0)[0])[0, range(120), predicted]
     assert (maps.sum((1, 2)) - gain).abs().mean() < 0.03 * gain.abs().mean()
 
 

@@ -34,7 +34,7 @@ def test_the_papers_presets_take_none_of_those_defaults(name):
 
 @pytest.mark.parametrize("name", ["mnist-elbo", "cifar-elbo"])
 def test_the_elbo_presets_train_on_every_image_as_it_is_and_do_not_calibrate(name):
-    settings = presets.preset(name).updated(steps=4, inducing=8, channels=2)
+    settings = presets.preset(name).updated(steps=4, layers="3:1:m8:c2,3:1:m8")
     images = Images.of(*stripes(300))
     images = images[(images.labels > 0) | (np.arange(300) < 9)]  # one class is rare
     suited = recipe.resolve(settings, images)

@@ -9,12 +9,16 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
 
 _SOFT_PAUSE = 1  # omp_pause_soft: a runtime ends its threads, and keeps its settings
 
@@ -73,6 +77,26 @@ def for_kernels(device: torch.device | str = "cpu") -> Iterator[None]:
         if torch.get_num_threads() == 1:  # or else the block has chosen another count
             set_openmp(before)
             set_mkl(of_mkl)
+
+
+def side_by_side(work: Callable[[torch.Tensor], T], pieces: Sequence[torch.Tensor]) -> list[T]:
+    """Do some work on each piece in a thread of its own, without gradients, and give the results.
+
+    Each thread runs its kernels alone. Unlike `for_kernels`, this shares out torch's small
+    operators between the kernels too.
+    """
+
+    def alone(piece: torch.Tensor) -> T:
+        with torch.no_grad(), for_kernels():
+            reserved, _reserved.count = _reserved.count, 1
+            try:
+                return work(piece)
+            finally:
+                _reserved.count = reserved
+
+    with ThreadPoolExecutor(len(pieces)) as pool:
+        others = pool.map(alone, pieces[1:])
+        return [alone(pieces[0]), *others]
 
 
 def _end_openmp_threads() -> None:

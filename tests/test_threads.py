@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -103,6 +104,41 @@ def test_training_and_prediction_give_torchs_threads_to_the_kernels(threads, mon
     train((images, np.arange(60) % 2), settings=settings, device="cpu").predict(images)
     assert seen == {("head", 1, 3), ("update", 1, 3)}
     assert counts() == (3, 3)
+
+
+@pytest.fixture(scope="module")
+def small_model_and_images():
+    images = np.random.default_rng(0).integers(0, 256, (200, 8, 8), np.uint8)
+    settings = Settings(steps=2, layers="3:1,3:1", inducing=8, validation=0.2)
+    return train((images, np.arange(200) % 2), settings=settings, device="cpu"), images
+
+
+def test_a_large_prediction_is_shared_out_and_keeps_its_order(
+    threads, monkeypatch, small_model_and_images
+):
+    model, images = small_model_and_images
+    threads(1)
+    expected, raw_batch, seen = model.predict(images), model.raw_batch, []
+
+    def watched(x, *rest):
+        seen.append((len(x), *counts(), torch.is_grad_enabled()))
+        return raw_batch(x, *rest)
+
+    monkeypatch.setattr(model, "raw_batch", watched)
+    threads(3)
+    prediction = model.predict(images)
+    assert sorted(seen) == [(66, 1, 1, False), (67, 1, 1, False), (67, 1, 1, False)]
+    torch.testing.assert_close(prediction.probs, expected.probs, atol=1e-5, rtol=0)
+    torch.testing.assert_close(prediction.novelty, expected.novelty, atol=1e-3, rtol=0)
+    assert counts() == (3, 3)
+
+
+def test_a_hook_sees_a_prediction_on_the_thread_that_called(threads, small_model_and_images):
+    (model, images), seen = small_model_and_images, []
+    threads(3)
+    with model.model.output.register_forward_hook(lambda *_: seen.append(threading.get_ident())):
+        model.predict(images)
+    assert set(seen) == {threading.get_ident()}
 
 
 FORK_AND_EXIT = """

@@ -67,10 +67,16 @@ def _of_images(case: Case, count: int, suite: Suite, device: torch.device) -> Re
         prediction = classifier.predict(images)
         return [*prediction, prediction.novelty]
 
+    def on_one_thread() -> None:
+        """Only the caller's memory can be weighed, and a hook keeps all of the work there."""
+        with classifier.model.register_forward_hook(lambda *_: None):
+            ours(images)
+
     def baseline(form: str, compiles: bool = False) -> Contender:
         return _contender(ImageBaseline(classifier, form, compiles), images, _OF_IMAGES)
 
-    contenders = {OURS: _contender(ours, images, _OF_IMAGES)} | {f: baseline(f) for f in FORMS}
+    contenders = {OURS: _contender(ours, images, _OF_IMAGES)._replace(weighed=on_one_thread)}
+    contenders |= {form: baseline(form) for form in FORMS}
     compiled = functools.partial(baseline, compiles=True) if suite.compiling(True) else None
     # Only the first recipe is exported, as that takes up to a minute.
     exports = case == suite.recipes[0] and count > 1 and device.type == "cpu"

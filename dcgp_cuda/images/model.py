@@ -32,6 +32,7 @@ from ..runs.folder import RunFolder
 from ..runs.predictor import Columns, Predictor, Progress
 from ..training.batches import Batches, Stream, balanced_rows
 from ..training.distributed import ProcessGroup
+from ..training.replay import is_plain
 from ..training.step import Step
 from . import metrics, recipe, updating
 from .backbone import Backbone
@@ -42,6 +43,7 @@ from .settings import Settings
 from .tasks import Regression, Task, task_for
 
 _BATCH_VALUES = 1 << 23  # in the largest layer of a prediction
+_THREAD_IMAGES = 64  # the fewest that repay a thread of their own
 _HEAD_COPIES = 16  # float32 values that the last layer holds for each inducing patch or class
 _START_PIXELS = 1 << 25  # in the images that a model starts from
 
@@ -348,6 +350,11 @@ class ImageModel(Predictor):
         mean, var, assessment = assess(self.model, x, samples, whiteners, self.mirror, novelty)
         return [*self.model.likelihood.predictive(mean, var), *(assessment or ())]
 
+    def _ways(self, size: int) -> int:
+        """Count the threads that can each take a batch of this size through the whole model."""
+        suits = self.standardise.mean.is_cpu and not self.backbone and size >= _THREAD_IMAGES
+        return threads.count() if suits else 1
+
     @torch.no_grad()
     def raw_batches(
         self,
@@ -359,12 +366,20 @@ class ImageModel(Predictor):
     ) -> list[Tensor]:
         """Give what `raw_batch` does, on the CPU, for the raw images of all parts in turn."""
         size, whiteners = self.batch_size(samples), self._whiteners.of(self.model)
+        ways = self._ways(size)
+
+        def predict(x: Tensor) -> list[Tensor]:
+            return self.raw_batch(x, samples, whiteners, novelty)
 
         def batches() -> Iterator[list[Tensor]]:
             done, total = 0, sum(map(len, parts)) if progress else 0
             for part in parts:
-                for x in self.inputs(part, size, layout):
-                    yield self.raw_batch(x, samples, whiteners, novelty)
+                for x in self.inputs(part, ways * size, layout):
+                    # A user's own Python sees the images in order, on the thread that called.
+                    if ways > 1 and len(x) >= ways * _THREAD_IMAGES and is_plain(self.model):
+                        yield from threads.side_by_side(predict, x.tensor_split(ways))
+                    else:
+                        yield predict(x)
                     if progress:
                         progress((done := done + len(x)) / total)
 

@@ -27,15 +27,24 @@ def _internals() -> Any:
     return torch_internals
 
 
-def _require_plain(step: Step, internals: Any) -> None:
+def _require_plain(model: Any, internals: Any) -> None:
     """Refuse a model whose owner expects Python of their own to run in every step."""
     if torch.is_anomaly_enabled():
         raise NotReplayable("anomaly detection is on")
-    if internals.has_hooks(step.model):
+    if internals.has_hooks(model):
         raise NotReplayable("the model has hooks")
-    for module in step.model, *step.model.named_layers().values():
+    for module in model, *model.named_layers().values():
         if not str(getattr(module.forward, "__module__", "")).startswith(("dcgp_cuda.", "torch.")):
             raise NotReplayable(f"{type(module).__name__} has a forward method of its own")
+
+
+def is_plain(model: Any) -> bool:
+    """Tell whether a model is known to have no hook, and no `forward` of its owner's."""
+    try:
+        _require_plain(model, _internals())
+    except NotReplayable:
+        return False
+    return True
 
 
 def _checked_replay(step: Step, internals: Any) -> Work:
@@ -101,7 +110,7 @@ def fastest_way(step: Step, note: Callable[[str], None] = lambda text: None) -> 
         if step.group.size > 1:
             note("Steps are not replayed, as the processes exchange their gradients within each")
             return step
-        _require_plain(step, internals)
+        _require_plain(step.model, internals)
         if not on_gpu:
             return _checked_replay(step, internals)
         graph = cuda_graph.checked_replay(step)

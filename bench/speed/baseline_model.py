@@ -53,6 +53,8 @@ class BaselineModel:
                 "the baselines have only the RBF kernel with one lengthscale; found "
                 f"kernel={self.architecture.kernel!r} and ard={self.architecture.ard}"
             )
+        if self.architecture.symmetric:
+            raise ValueError("the baselines have no symmetric model")
         stored = classifier.model.state_dict()
         plans = self.architecture.plan(classifier.image_shape, len(classifier.classes))
         self.tensors = {name: t.clone() for name, t in classifier.standardise.state_dict().items()}

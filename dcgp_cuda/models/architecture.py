@@ -173,6 +173,11 @@ class Architecture(Options):
         "Whether every layer has a lengthscale for each of its input channels, which is known as "
         "automatic relevance determination.",
     )
+    symmetric: bool = option(
+        False,
+        "Whether the prior is invariant to mirroring left and right. Both views of an image then "
+        "go through the hidden layers.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -260,6 +265,8 @@ class Architecture(Options):
         """Work out each layer's sizes. A model that cannot be built is an `InputError`."""
         plans: list[LayerPlan] = []
         texts = (self.layers or self._default_layers(image_shape, MANY_IMAGES)).split(",")
+        if self.symmetric and len(texts) == 1:
+            raise InputError("a symmetric model needs a hidden layer; these layers have none")
         for depth, text in enumerate(texts, 1):
             shape = plans[-1].output_shape if plans else image_shape
             plans.append(plan := self._layer(text, shape, classes if depth == len(texts) else None))
@@ -285,6 +292,7 @@ class Architecture(Options):
             # Its input and that gradient; a hidden layer's moments and sample, and a = L⁻¹k.
             results = 0 if last else math.prod(p.grid) * (3 * p.outputs + p.inducing * (not full))
             values = (samples if depth else 1) * (2 * math.prod(p.input_shape) + results)
+            values *= 2 if self.symmetric and not last else 1
             patch = p.input_shape[0] * math.prod(p.size)
             sizes.append(LayerSize(p.inducing, patch, p.outputs, full, values))
         return sizes

@@ -484,16 +484,33 @@ class DeepConvGP(DeepModel):
         hidden: Any number of hidden layers, from the input on.
         output: The last layer.
         likelihood: p(y | f), for that layer's outputs f.
+        symmetric: Whether the prior is invariant to mirroring. Each image and its mirror image then
+            go through the hidden layers, and the last layer takes the mean of the two results.
     """
 
     output: OutputLayer
 
     def __init__(
-        self, hidden: Sequence[HiddenLayer], output: OutputLayer, likelihood: Likelihood
+        self,
+        hidden: Sequence[HiddenLayer],
+        output: OutputLayer,
+        likelihood: Likelihood,
+        symmetric: bool = False,
     ) -> None:
         super().__init__(hidden, output, likelihood)
+        if symmetric and not hidden:
+            raise ValueError("a symmetric model needs a hidden layer")
+        self.symmetric = symmetric
         self.novelty: novelty.Novelty | None = None
         self.register_load_state_dict_pre_hook(novelty.make_room)
+
+    @property
+    def views(self) -> int:
+        """How many views of each image go through the hidden layers: 2 if symmetric, or else 1."""
+        return 2 if self.symmetric else 1
+
+    def _with_views(self, x: Tensor) -> Tensor:
+        return torch.cat([x, x.flip(3)]) if self.symmetric else x
 
     def forward(
         self,
@@ -524,11 +541,14 @@ class DeepConvGP(DeepModel):
         noise = noise if samples else self.shared_noise(0)
         momentum = MOMENTUM if self.training and noise is None else None
         noise, level = noise or self.fresh_noise(x), bool(observer and samples)
+        x = self._with_views(x)
         for depth, layer in enumerate(self.layers[:-1]):
             draws = 1 if depth else shape[0]  # the first layer's moments serve all samples
             x, mean_var = layer.draw(
                 x, noise(layer, x), draws, whiteners[depth], momentum=momentum, level=level
             )
+            if self.symmetric and layer is self.hidden[-1]:
+                x = x.unflatten(0, (shape[0], self.views, shape[1])).mean(1).flatten(0, 1)
             if observer:
                 observer(x, mean_var)
         mean, var = self.output(x) if _is_overridden(self.output) else self.output(x, whiteners[-1])
@@ -539,13 +559,12 @@ class DeepConvGP(DeepModel):
         keys = iter(torch.rand(len(self.hidden), 2, **noise_on(x.device, generator)))
         return lambda layer, x: next(keys)
 
-    @staticmethod
-    def shared_noise(samples: int, seed: int = 0) -> Noise:
+    def shared_noise(self, samples: int, seed: int = 0) -> Noise:
         """Make seeded noise for one pass. All images share it, so none depends on its batch."""
         if not samples:
             return lambda layer, x: None
-        generator = torch.Generator().manual_seed(seed)
-        return lambda layer, x: torch.randn(samples, *layer.noise_shape(x), generator=generator)
+        generator, groups = torch.Generator().manual_seed(seed), samples * self.views
+        return lambda layer, x: torch.randn(groups, *layer.noise_shape(x), generator=generator)
 
     def expected_log_prob(
         self, x: Tensor, y: Tensor, samples: int, whiteners: Sequence[Tensor] | None = None
@@ -637,7 +656,7 @@ class DeepConvGP(DeepModel):
         if not any(layer.normalise for layer in self.hidden):
             return
         generator, count = torch.Generator().manual_seed(0), 0
-        for x in _each(batches):
+        for x in map(self._with_views, _each(batches)):
             count += (size := len(x))
             noise = self.fresh_noise(x, generator)
             for layer in self.layers[:-1]:

@@ -57,7 +57,7 @@ def build(architecture: Architecture, image_shape: Shape, classes: int) -> DeepC
         kernel=architecture.kernel,
         ard=architecture.ard,
     )
-    return DeepConvGP(hidden, output, architecture.make_likelihood(classes))
+    return DeepConvGP(hidden, output, architecture.make_likelihood(classes), architecture.symmetric)
 
 
 @torch.no_grad()

@@ -141,7 +141,7 @@ def observe_once(
     noise = model.shared_noise(samples)
 
     def first(layer: HiddenLayer, x: Tensor) -> Tensor | None:
-        return None if (every := noise(layer, x)) is None else every[:1]
+        return None if (every := noise(layer, x)) is None else every[: model.views]
 
     return observe(model, x, len(x), min(samples, 1), whiteners, first, pretrained, on_sample)
 

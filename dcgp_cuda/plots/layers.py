@@ -45,7 +45,7 @@ class Trace:
         model = copy.deepcopy(model).cpu()
         x = torch.cat([*model.inputs(data, len(data))])
         inputs, noise = [x], model.model.shared_noise(1)
-        mean, _ = model.model(x, 1, None, noise, lambda sample, _: inputs.append(sample))
+        mean, _ = model.model(x, 1, None, noise, lambda sample, _: inputs.append(sample[: len(x)]))
         return cls(data, inputs, mean[0], _groups(model, data))
 
 

@@ -41,7 +41,9 @@ def scans(tmp_path, monkeypatch):
 
 def run(source, known=None, resumed=None, **options):
     """What a run reads, and the spec as its model's file gives it back."""
-    settings = SimpleNamespace(**dict.fromkeys(OPTIONS) | {"image_size": None, "backbone": None} | options)
+    settings = SimpleNamespace(
+        **dict.fromkeys(OPTIONS) | {"image_size": None, "backbone": None} | options
+    )
     images = read_for_training(source, settings, known, None, resumed)
     training, validation = validation_split(images, 0.25, known)
     spec = InputSpec.of(training, settings)

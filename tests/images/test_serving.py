@@ -27,7 +27,8 @@ CASES = {
     "robust-max": (
         GREY,
         Y,
-        {"layers": "2:1:pool2,3:1", "covariance": "full", "mean": "linear"} | ROUGH,
+        {"layers": "2:1:pool2,3:1", "covariance": "full", "mean": "linear", "symmetric": True}
+        | ROUGH,
     ),
     "gaussian": (GREY.reshape(-1, 1, 1, 64), TARGETS, {"layers": "1x4:1x2,1x5:1", "centre": True}),
     "bernoulli": (GREY, np.c_[Y > 0, Y < 2], {"layers": "4:2", "positions": False}),

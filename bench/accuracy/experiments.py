@@ -97,6 +97,17 @@ def _finding(name: str, **changes: Any) -> Experiment:
 _CNN = ("CNN",)
 _ROBUSTNESS: dict[str, Any] = {"novelty": True, "corruptions": True, "rivals": _CNN}
 _ALL = "CNN", "shallow CNN", "deep kernel learning"
+_DEPTH_RUN: dict[str, Any] = {"steps": 3000, "kl_warm_up": 0.5, "symmetric": False}
+_DEPTHS = (
+    "8:4:m256",
+    "5:3:m256",
+    "3:1:max3:m32:c16,4:2:m256",
+    "5:2:same:max2:m64:c16,4:2:m256",
+    "3:1:max2:m32:c16,3:1:max3:m128:c16,3:1:m256",
+    "5:2:same:max2:m64:c16,3:1:same:max2:m128:c16,3:1:m256",
+    "3:1:max2:m32:c8,3:1:max2:m64:c8,3:1:same:max2:m64:c8,3:1:m256",
+    "3:1:max2:m32:c16,3:1:max2:m128:c16,3:1:same:max2:m128:c32,2:1:m256",
+)
 PAPER = [name for name in presets.PRESETS if name.startswith("paper")]
 DATA_OF = {name: "cifar-10" if "cifar" in name else "mnist" for name in PAPER}
 GROUPS = {
@@ -110,7 +121,19 @@ GROUPS = {
         _tested("mnist-5", "mnist", minutes=5, rivals=_CNN),
         _tested("mnist-10", "mnist", minutes=10),
     ],
-    "elbo": [_tested("cifar-10", "cifar-10", "cifar-elbo", steps=7000)],
+    "elbo": [
+        _tested("cifar-10", "cifar-10", "cifar-elbo", minutes=10),
+        _tested("cifar-long", "cifar-10", "cifar-elbo"),
+        _tested("mnist", "mnist", "mnist-elbo"),
+    ],
+    "reproduction": [
+        *(
+            _tested(f"{name}-{steps}", DATA_OF[name], name, steps=steps, resumes=resumes)
+            for name in ("paper-mnist-1", "paper-cifar-1")
+            for steps, resumes in ((10_000, None), (25_000, f"{name}-10000"))
+        ),
+        _tested("paper-cifar-2-25000", "cifar-10", "paper-cifar-2", steps=25_000),
+    ],
     "precision": [
         Experiment(
             f"{name}-{seed}", "cifar-10", {"steps": 1200, "precision": name, "seed": seed}, "cifar"
@@ -135,10 +158,13 @@ GROUPS = {
         _tested("mnist", "mnist", steps=500, images=1000, **_ROBUSTNESS),
         _tested("breast", "breastmnist.npz", steps=300, **_ROBUSTNESS),
         _tested("cifar", "cifar-10", "cifar", steps=150, **_ROBUSTNESS),
+        _tested("cifar-elbo", "cifar-10", "cifar-elbo", steps=1000, novelty=True, corruptions=True),
     ],
     "unseen": [
-        _tested(f"{name}-six", name, steps=steps, classes=6, novelty=True, rivals=_CNN)
-        for name, steps in (("mnist", 100), ("cifar-10", 60))
+        _tested("mnist-six", "mnist", steps=100, classes=6, novelty=True, rivals=_CNN),
+        _tested("mnist-elbo-six", "mnist", "mnist-elbo", steps=1000, classes=6, novelty=True),
+        _tested("cifar-10-six", "cifar-10", steps=60, classes=6, novelty=True, rivals=_CNN),
+        _tested("cifar-elbo-six", "cifar-10", "cifar-elbo", steps=1000, classes=6, novelty=True),
     ],
     "features": [
         _feature("the preset"),
@@ -148,8 +174,7 @@ GROUPS = {
         _feature("a KL weight of 0.03", kl_weight=0.03),
     ],
     "depth": [
-        _finding(f"{depth}", layers=layers)
-        for depth, layers in enumerate(("5:1", "5:3,5:1", "4:2,5:1,5:1"), 1)
+        _tested(layers, "cifar-10", "cifar-elbo", layers=layers, **_DEPTH_RUN) for layers in _DEPTHS
     ],
     "channels": [_finding(f"{n}", layers="5:3,5:1", channels=n) for n in (1, 2, 5, 10, 16, 32)],
     "paper": [

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
+from string import ascii_uppercase
 
 from matplotlib.figure import Figure
 
@@ -71,6 +72,21 @@ def _test_runs(group: str, with_bound: bool = False) -> str:
     ]
     header = "`dcgp train …`|Steps|On|Core minutes|Accuracy|NLL|ECE" + "|ELBO" * with_bound
     return table(header, rows) if rows else "None has been run."
+
+
+def _depths() -> str:
+    rows = [
+        [
+            letter,
+            f"`{layers}`",
+            f"{r['cpu_seconds'] / 60:.1f}",
+            f"{r['scores']['elbo']:.3f}",
+            _accuracy(r),
+            _nll(r),
+        ]
+        for letter, (layers, r) in zip(ascii_uppercase, _in_order("depth").items(), strict=False)
+    ]
+    return table("Model|`--layers`|Core minutes|ELBO|Test accuracy|NLL", rows)
 
 
 def _contests() -> str:
@@ -147,14 +163,11 @@ def _robustness() -> str:
 
     rows = []
     for name, ours in _with_corruptions().items():
-        cnn = results("rivals")[f"{name}: CNN"]
+        models = [("**ours**", ours, "scored"), ("without the score", ours, "plain")]
+        if cnn := results("rivals").get(f"{name}: CNN"):
+            models += [("CNN with the score", cnn, "scored"), ("CNN", cnn, "plain")]
         title = f"{_title(name, ours)}; {ours['cpu_seconds']:.0f} core seconds"
-        for model, run, key in (
-            ("**ours**", ours, "scored"),
-            ("without the score", ours, "plain"),
-            ("CNN with the score", cnn, "scored"),
-            ("CNN", cnn, "plain"),
-        ):
+        for model, run, key in models:
             others = run["unfamiliar"].values()
             sure = fmean(each["sure" if key == "scored" else "sure_without"] for each in others)
             rows.append([title, model, *(cell(run, key, each) for each in columns), f"{sure:.1%}"])
@@ -186,7 +199,8 @@ def _corruptions() -> str:
 def _unseen() -> str:
     rows = []
     for name, ours in _in_order("unseen").items():
-        for model, run in ("**ours**", ours), ("CNN", results("rivals")[f"{name}: CNN"]):
+        cnn = results("rivals").get(f"{name}: CNN")
+        for model, run in [("**ours**", ours), *([("CNN", cnn)] if cnn else [])]:
             unseen = run["unfamiliar"][UNSEEN]
             cells = "{novelty:.3f}|{entropy:.3f}|{sure:.0%}|{sure_without:.0%}".format(**unseen)
             rows.append([_command(ours) * (run is ours), model, _accuracy(run), *cells.split("|")])
@@ -211,7 +225,8 @@ def parts() -> dict[str, str]:
             "Precision and seed|Accuracy|NLL|ms a step",
             _rows("precision", _accuracy, _nll, _ms_per_step),
         ),
-        "depth": table("Layers|Accuracy|ELBO", _rows("depth", _accuracy, _late_elbo)),
+        "reproduction": _test_runs("reproduction", with_bound=True),
+        "depth": _depths(),
         "channels": table("Channels|Accuracy|ELBO", _rows("channels", _accuracy, _late_elbo)),
         "paper": table(
             "Preset|Steps|ms a step|First ELBO|Last ELBO|Accuracy",
@@ -236,7 +251,22 @@ def curves(path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def depth_figure(path: Path) -> None:
+    """Plot each architecture's test accuracy against its depth, and against its bound."""
+    figure = Figure((9, 3.4), layout="constrained")
+    by_depth, by_bound = figure.subplots(1, 2, sharey=True)
+    for letter, (layers, run) in zip(ascii_uppercase, _in_order("depth").items(), strict=False):
+        depth, accuracy = len(layers.split(",")), 100 * run["scores"]["accuracy"]
+        for axes, x in (by_depth, depth), (by_bound, run["scores"]["elbo"]):
+            axes.scatter(x, accuracy, color=f"C{depth - 1}")
+            axes.annotate(letter, (x, accuracy), (6, -4), textcoords="offset points")
+    by_depth.set(xlabel="layers", ylabel="test accuracy, %", xticks=range(1, 5))
+    by_bound.set(xlabel="ELBO for each training image")
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     for page in "results.md", "uncertainty.md":
         publish(DOCS / page, parts())
     curves(DOCS / "results-curves.png")
+    depth_figure(DOCS / "results-depth.png")

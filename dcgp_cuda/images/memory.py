@@ -13,7 +13,7 @@ from torch import Tensor
 from ..data import Images
 from ..errors import InputError
 from ..models.novelty_features import observe_once
-from ..models.refit import Projection
+from ..models.projection import Projection
 from ..runs import storage
 
 if TYPE_CHECKING:

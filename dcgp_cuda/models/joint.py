@@ -15,13 +15,14 @@ first of those samples alone. Its variances are each sample's own.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError, notify
 from ..limits import MAX_JOINT_ROWS, require_memory, require_range
+from .projection import Projection
 
 if TYPE_CHECKING:
     from .convolutional import DeepConvGP, OutputLayer
@@ -72,10 +73,6 @@ def _require_room(model: DeepConvGP, count: int, draws: int, result: int, matric
     require_memory({advice: size + features + 8 * matrices * count**2}, z.device)
 
 
-def _options(layer: OutputLayer) -> dict[str, Any]:
-    return {"stride": layer.stride, "kernel": layer.kernel.name}
-
-
 def _parts_of_batch(
     model: DeepConvGP, x: Tensor, draws: int, whiteners: Sequence[Tensor]
 ) -> _Parts:
@@ -83,14 +80,9 @@ def _parts_of_batch(
     layer, inputs = model.output, [x]
     noise = model.shared_noise(draws)
     mean, _ = model(x, draws, whiteners, noise, lambda sample, _: inputs.append(sample))
-    compared, z, lengthscale = layer.compared(inputs[-1])
-    scales, options = (lengthscale, layer.variance), _options(layer)
-    k = layer.operators.patch_rbf_sum(compared, z, layer.w, *scales, **options)
-    prior = layer.operators.patch_rbf_diag(compared, layer.w, z.shape[2:], *scales, **options)
-    a = k.double() @ whiteners[-1].double().T
-    residual_sd = (prior - a.square().sum(1)).clamp_min(0).sqrt()
-    a, residual_sd = (each.to(mean).unflatten(0, mean.shape[:2]) for each in (a, residual_sd))
-    return _Parts(mean, a, residual_sd, compared[: len(x)].clone())
+    a, residual = Projection.of(layer, inputs[-1], whiteners[-1])
+    a, residual_sd = (each.to(mean).unflatten(0, mean.shape[:2]) for each in (a, residual.sqrt()))
+    return _Parts(mean, a, residual_sd, layer.compared(inputs[-1][: len(x)])[0].clone())
 
 
 def _parts(model: DeepConvGP, batches: Iterable[Tensor], draws: int) -> _Parts:
@@ -127,7 +119,8 @@ def _fill_both_halves(matrix: Tensor, rows: slice, columns: slice, strip: Tensor
 def _prior_covariance(layer: OutputLayer, x: Tensor, x2: Tensor, lengthscale: Tensor) -> Tensor:
     """Compute K, (N, N2), between two batches of images as the layer compares them."""
     w, (height, width), (down, across) = layer.w, layer.z.shape[2:], layer.stride
-    scales, options = (lengthscale, layer.variance), _options(layer)
+    scales = lengthscale, layer.variance
+    options = {"stride": layer.stride, "kernel": layer.kernel.name}
     if w.numel() > _FEW_PATCHES:
         return layer.operators.patch_rbf_gram(x, x2, w, (height, width), *scales, **options)
     # At one place, the patches of x2 serve as inducing patches.

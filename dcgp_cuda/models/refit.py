@@ -22,29 +22,12 @@ from ..modules import noise_from
 from ..ops import linalg
 from . import lbfgs
 from .convolutional import OutputLayer
+from .projection import Projection
 from .sparse import OFF_DIAGONAL_SCALE
 
 _ITERATIONS = 30
 _CURVATURE = 0.05  # of a typical image's log likelihood in f, which only speeds the search up
 _IMPOSSIBLE = -100.0  # the f of a class that the model does not know yet
-
-
-class Projection(NamedTuple):
-    """All that the last layer's posterior needs of N images."""
-
-    a: Tensor  # (N, M)
-    residual: Tensor  # (N,)
-
-    @classmethod
-    def of(cls, layer: OutputLayer, x: Tensor, whitener: Tensor) -> "Projection":
-        """Project the layer's (N, C, H, W) input, with its L⁻¹."""
-        x, z, lengthscale = layer.compared(x)
-        scales = lengthscale, layer.variance
-        options = {"stride": layer.stride, "kernel": layer.kernel.name}
-        k = layer.operators.patch_rbf_sum(x, z, layer.w, *scales, **options)
-        prior = layer.operators.patch_rbf_diag(x, layer.w, z.shape[2:], *scales, **options)
-        a = k.double() @ whitener.double().T
-        return cls(a, (prior - a.square().sum(1)).clamp_min(0))
 
 
 class Posterior(NamedTuple):

@@ -11,7 +11,8 @@ import torch
 from dcgp_cuda import Heteroscedastic, Softmax, load, train
 from dcgp_cuda.data import Images
 from dcgp_cuda.errors import InputError, Notice
-from dcgp_cuda.models.refit import Posterior, Projection, Refit
+from dcgp_cuda.models.projection import Projection
+from dcgp_cuda.models.refit import Posterior, Refit
 from tests.data.test_pictures import write
 from tests.helpers import assert_same, small, stripes
 

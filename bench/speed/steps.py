@@ -86,11 +86,11 @@ def stepping(step: Step | BaselineStep) -> Contender:
     with for_kernels():
         recorded = record(step)
 
-    def replay() -> None:
-        with for_kernels():  # as the trainer has it
-            recorded()
-
-    return taking(replay, replay)._replace(weighed=lambda: record(step))
+    # As in the trainer, the batch is loaded within it too. Or torch's threads would wake, and spin.
+    replay = taking(recorded, recorded)
+    return Contender(
+        for_kernels()(replay.run), for_kernels()(replay.outcome), weighed=lambda: record(step)
+    )
 
 
 def our_step(case: Case, classifier: Classifier) -> Step:

@@ -260,6 +260,8 @@ def depth_figure(path: Path) -> None:
         for axes, x in (by_depth, depth), (by_bound, run["scores"]["elbo"]):
             axes.scatter(x, accuracy, color=f"C{depth - 1}")
             axes.annotate(letter, (x, accuracy), (6, -4), textcoords="offset points")
+    for axes in by_depth, by_bound:
+        axes.margins(0.1)
     by_depth.set(xlabel="layers", ylabel="test accuracy, %", xticks=range(1, 5))
     by_bound.set(xlabel="ELBO for each training image")
     figure.savefig(path, dpi=110)

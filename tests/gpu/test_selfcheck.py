@@ -163,6 +163,8 @@ def test_the_emulated_kernels_take_a_whole_step(likelihood, options):
     settings = Settings(inducing=12, channels=3, batch_size=2, likelihood=likelihood, **options)
     settings = recipe.resolve(settings, data)
     start = Classifier.from_data(data, settings)
+    # With equal means, robust-max has no slope in the layers, and Adam would follow the rounding.
+    start.model.output.q_mu.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(0))
 
     def state_after_a_step(kernels):
         with standin.gpus(kernels=kernels):

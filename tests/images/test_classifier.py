@@ -74,14 +74,15 @@ def test_one_image_or_none_in_any_form(channels):
         classifier.predict(images[..., :7])
 
 
-def test_more_images_are_predicted_in_more_batches_of_the_same_size():
-    images, labels = stripes(1000)
+def test_more_images_are_predicted_in_more_batches_of_the_same_size(threads):
+    threads(2)  # a batch has a share for each
+    images, labels = stripes(2000)
     classifier = Classifier.from_data(Images.of(images, labels), small())
     sizes = []
     classifier.model.register_forward_pre_hook(lambda _, arguments: sizes.append(len(arguments[0])))
     classifier.predict(images)
     largest = max(sizes)
-    assert len(classifier.predict(images.repeat(3, 0)).probs) == 3000
+    assert len(classifier.predict(images.repeat(3, 0)).probs) == 6000
     assert max(sizes) == largest
 
 

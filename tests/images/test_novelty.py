@@ -57,7 +57,12 @@ def test_garbage_is_flagged_and_gets_even_probabilities(classifier, kind):
     assert metrics.auroc(known.novelty, garbage.novelty) > 0.99
     assert garbage.unfamiliar.all()
     assert garbage.probs.max() < 0.6
-    assert (garbage.mutual_information > 0.8 * garbage.entropy).all()
+    assert (garbage.mutual_information / garbage.entropy).median() > 0.8
+    own = classifier.predict(GARBAGE[kind].astype("u1"), novelty=False)
+    noise = garbage.trust * (own.entropy - own.mutual_information)
+    torch.testing.assert_close(
+        garbage.mutual_information, garbage.entropy - noise, atol=0.01, rtol=0
+    )
 
 
 def test_real_images_are_seldom_flagged_and_keep_their_probabilities(classifier):
@@ -94,11 +99,11 @@ def test_brighter_images_are_flagged_but_only_garbage_is_distrusted(likelihood, 
 
     x, y = labelled(200, 1)
     brighter = as_bytes(x + 22.0)
-    # A log density's cost comes from a handful of images, and varies tenfold with the seed.
+    # The cost comes from a handful of images, and varies tenfold with the seed.
     settings = small(steps=100, validation=0.2, likelihood=likelihood)
     models = [
         train(labelled(200, 0), settings=settings.updated(seed=seed), device="cpu")
-        for seed in range(3 if likelihood == "gaussian" else 1)
+        for seed in range(3 if likelihood in ("bernoulli", "gaussian") else 1)
     ]
     assert models[0].predict(brighter).unfamiliar.float().mean() > 0.5
     assert np.mean([cost_of_distrust(model, brighter, y) for model in models]) < 0.05
